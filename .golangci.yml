@@ -1,0 +1,51 @@
+version: "2"
+run:
+  timeout: 10m
+  build-tags: [soak]
+linters:
+  default: standard
+  enable:
+    - bodyclose
+    - copyloopvar
+    - durationcheck
+    - errorlint
+    - exhaustive
+    - gocritic
+    - intrange
+    - loggercheck
+    - misspell
+    - nolintlint
+    - revive
+    - unconvert
+    - usestdlibvars
+    - depguard
+  settings:
+    exhaustive:
+      default-signifies-exhaustive: true
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+    depguard:
+      rules:
+        lifecycle-stays-small:
+          files: ["**/lifecycle/*.go"]
+          deny:
+            - pkg: k8s.io/client-go
+              desc: lifecycle declares interfaces that the other packages satisfy
+            - pkg: github.com/prometheus
+              desc: lifecycle offers Status, and metricsserver exports it
+        one-adapter:
+          files: ["$all", "!**/ctrlruntime/*.go", "!**/examples/controller-runtime/*.go", "!**/test/**"]
+          deny:
+            - pkg: sigs.k8s.io/controller-runtime
+              desc: it registers flags and metrics at import, so only the adapter may import it
+  exclusions:
+    presets: [std-error-handling]
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
+formatters:
+  enable: [gofmt, goimports]
+  settings:
+    goimports:
+      local-prefixes: [github.com/stepdown/stepdown]

@@ -1,0 +1,100 @@
+package lifecycle
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"time"
+
+	"k8s.io/klog/v2"
+)
+
+const (
+	exitFailure = 1
+	exitUsage   = 2
+	exitSignal  = 128 // plus the signal's number
+
+	// The kubelet keeps no more of the termination log than this.
+	maxTerminationLog = 4096
+
+	// A log that nobody drains must not keep the process alive.
+	lastWordsPatience = time.Second
+)
+
+// Main is [Runner.Run] for a process of its own, and does not return.
+//
+// TERM or INT begins shutdown. A second one exits at once with 128 plus the
+// signal's number, and releases nothing. Otherwise Main ends as [Exit] does.
+func (r *Runner) Main(ctx context.Context) {
+	logger := klog.FromContext(ctx)
+	if r.opts.Version != "" {
+		logger = logger.WithValues("version", r.opts.Version)
+	}
+
+	signals := make(chan os.Signal, 2)
+	signal.Notify(signals, syscall.SIGTERM, os.Interrupt)
+	go func() {
+		second := r.awaitSecondSignal(signals)
+		number, _ := second.(syscall.Signal)
+		exit(logger, r.opts.TerminationLog, exitSignal+int(number), fmt.Errorf("received a second signal: %v", second))
+	}()
+
+	err := r.Run(ctx)
+	exit(logger, r.opts.TerminationLog, exitCode(err), err)
+}
+
+func (r *Runner) awaitSecondSignal(signals <-chan os.Signal) os.Signal {
+	first := <-signals
+	debounce := time.Now().Add(r.opts.SignalDebounce)
+	go r.Stop("received signal: " + first.String()) // it logs, and a log can block
+	for {
+		if next := <-signals; !time.Now().Before(debounce) {
+			return next
+		}
+	}
+}
+
+// Exit ends the process with the code for err: 0 for nil, 2 for [ErrUsage], and
+// 1 for anything else. First it logs err, flushes the log, and writes err to
+// /dev/termination-log if that exists. Use it for errors met before
+// [Runner.Main].
+func Exit(err error) {
+	exit(klog.Background(), defaultTerminationLog, exitCode(err), err)
+}
+
+func exitCode(err error) int {
+	switch {
+	case err == nil:
+		return 0
+	case errors.Is(err, ErrUsage):
+		return exitUsage
+	}
+	return exitFailure
+}
+
+func exit(logger klog.Logger, terminationLog string, code int, err error) {
+	time.AfterFunc(lastWordsPatience, func() { os.Exit(code) })
+	if err == nil {
+		logger.Info("Exiting", "code", code)
+	} else {
+		writeTerminationLog(terminationLog, err)
+		logger.Error(err, "Exiting", "code", code)
+	}
+	klog.Flush()
+	os.Exit(code)
+}
+
+// writeTerminationLog is best effort: the same cause goes to the log.
+func writeTerminationLog(path string, cause error) {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_TRUNC, 0)
+	if err != nil {
+		return
+	}
+	text := cause.Error()
+	_, _ = file.WriteString(strings.ToValidUTF8(text[:min(len(text), maxTerminationLog)], ""))
+	_ = file.Close()
+}

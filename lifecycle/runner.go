@@ -1,0 +1,208 @@
+package lifecycle
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+)
+
+type role string
+
+const (
+	roleServer     role = "server"
+	roleCache      role = "cache"
+	roleBackground role = "background"
+	roleCatchUp    role = "catch-up"
+	roleInit       role = "leader-init"
+	roleWrite      role = "write-loop"
+)
+
+// A body is what a goroutine runs. It calls report with nil once it is ready.
+type body func(ctx context.Context, report func(error)) error
+
+type spec struct {
+	name string
+	role role
+	body body
+}
+
+// A Runner runs named goroutines in the order of their roles. Register them
+// all, then call [Runner.Run] or [Runner.Main] once.
+//
+// Every function is expected to run until its context ends, unless it is a
+// [Task]. An error, a panic or an early return begins a shutdown that fails.
+// Mistakes in registration, such as a name used twice, fail Run too.
+type Runner struct {
+	opts     Options
+	deadline *deadline
+
+	// stopping ends when shutdown begins.
+	stopping  context.Context
+	beginStop context.CancelCauseFunc
+
+	// mu is never held while logging, since a log can block.
+	mu        sync.Mutex
+	base      context.Context // the values of Run's context; nil until Run
+	specs     map[role][]spec
+	names     map[string]bool
+	running   map[string]*goroutine
+	phase     phase
+	unreadyAt time.Time // when shutdown made a ready process unready
+	steps     map[string]time.Duration
+	errs      []error
+}
+
+// New returns a Runner with nothing registered.
+func New(opts Options) *Runner {
+	r := &Runner{
+		opts:     opts.withDefaults(),
+		deadline: newDeadline(),
+		specs:    map[role][]spec{},
+		names:    map[string]bool{},
+		running:  map[string]*goroutine{},
+		phase:    phaseStarting,
+		steps:    map[string]time.Duration{},
+	}
+	r.stopping, r.beginStop = context.WithCancelCause(context.Background())
+	return r
+}
+
+// Serve registers a server: first up, last down, on every replica. run calls
+// report with nil once it accepts connections. When its context ends it may
+// finish the requests in progress under [Finishing].
+func (r *Runner) Serve(name string, run func(ctx context.Context, report func(error)) error) {
+	r.register(spec{name, roleServer, run})
+}
+
+// Cache registers a cache. It syncs before the election, on every replica, and
+// catches up after each win before anything is written.
+func (r *Runner) Cache(name string, cache Cache) {
+	if cache == nil {
+		r.register(spec{name: name, role: roleCache})
+		return
+	}
+	r.register(spec{name, roleCache, cache.Run}, spec{name + "/catch-up", roleCatchUp, awaited(func(ctx context.Context) error {
+		late := fmt.Errorf("not caught up within %v", r.opts.CatchUpTimeout)
+		ctx, cancel := context.WithTimeoutCause(ctx, r.opts.CatchUpTimeout, late)
+		defer cancel()
+		err := cache.CatchUp(ctx)
+		if err != nil && errors.Is(context.Cause(ctx), late) && !errors.Is(err, late) {
+			return fmt.Errorf("%w: %w", late, err)
+		}
+		return err
+	})})
+}
+
+// Background registers a loop that runs on every replica, from when the caches
+// have synced until after the release. It must not write.
+func (r *Runner) Background(name string, run func(context.Context) error) {
+	r.register(spec{name, roleBackground, readyAtOnce(run)})
+}
+
+// Init registers leader init, which runs to its end at the start of each term,
+// before the write loops. It may write, and may start more write loops with
+// [Go]; those begin at once.
+func (r *Runner) Init(name string, run func(context.Context) error) {
+	r.register(spec{name, roleInit, awaited(run)})
+}
+
+// Lead registers a write loop, which runs only while this process leads. Its
+// context ends when it should stop taking work. It can then finish the current
+// item under [Finishing]: the lease is held until it returns.
+func (r *Runner) Lead(name string, run func(context.Context) error) {
+	r.register(spec{name, roleWrite, readyAtOnce(run)})
+}
+
+// Stop begins a clean shutdown, and logs cause as the reason. It does not wait.
+// It may be called from any goroutine, any number of times.
+func (r *Runner) Stop(cause string) {
+	r.mu.Lock()
+	first := r.stopping.Err() == nil
+	if first {
+		if r.phase != phaseStarting {
+			r.unreadyAt = time.Now()
+		}
+		r.phase = phaseStopping
+		r.deadline.tighten(r.opts.ShutdownTimeout)
+		r.beginStop(errors.New(cause))
+	}
+	running := r.base != nil
+	r.mu.Unlock()
+
+	if first && running {
+		r.logger().Info("Shutdown begins", "cause", cause, "timeout", r.opts.ShutdownTimeout)
+		r.logPhase(phaseStopping)
+	}
+}
+
+// fail records err for Run to return, and begins shutdown.
+func (r *Runner) fail(err error) {
+	r.mu.Lock()
+	r.errs = append(r.errs, err)
+	r.mu.Unlock()
+	r.Stop(err.Error())
+}
+
+func (r *Runner) register(specs ...spec) {
+	for _, s := range specs {
+		if err := r.add(s); err != nil {
+			err = fmt.Errorf("cannot register %s %q: %w", s.role, s.name, err)
+			// Run may have returned already, and then only the log can tell.
+			r.logger().Error(err, "Registration failed")
+			r.fail(err)
+			return
+		}
+	}
+}
+
+func (r *Runner) add(s spec) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case r.base != nil:
+		return errors.New("the runner has already started: register before Run, or start a child with lifecycle.Go")
+	case s.name == "":
+		return errors.New("the name is empty: give every goroutine one")
+	case s.body == nil:
+		return errors.New("there is nothing to run: pass a value that is not nil")
+	case r.names[s.name]:
+		return errDuplicate
+	}
+	r.names[s.name] = true
+	r.specs[s.role] = append(r.specs[s.role], s)
+	return nil
+}
+
+var errDuplicate = errors.New("duplicate name: give each goroutine its own")
+
+func (r *Runner) logger() klog.Logger {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.base == nil {
+		return klog.Background()
+	}
+	return klog.FromContext(r.base)
+}
+
+// readyAtOnce adapts a function that later stages need not wait for.
+func readyAtOnce(run func(context.Context) error) body {
+	if run == nil {
+		return nil
+	}
+	return func(ctx context.Context, report func(error)) error {
+		report(nil)
+		return run(ctx)
+	}
+}
+
+// awaited adapts a task that must finish before the next step begins.
+func awaited(run func(context.Context) error) body {
+	if run == nil {
+		return nil
+	}
+	return func(ctx context.Context, _ func(error)) error { return Task(run)(ctx) }
+}
