@@ -1,0 +1,110 @@
+package lease
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	metav1validation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+// podNameVariable is set from the downward API, as operator-lib also expects.
+const podNameVariable = "POD_NAME"
+
+// Config names a Lease and says how to hold it. Only Namespace and Name are
+// required.
+type Config struct {
+	Namespace, Name string
+
+	// Labels are added to the Lease. Those of others are kept.
+	Labels map[string]string
+
+	// Profile supplies each of the three timings that is left zero. Empty means
+	// [Auto].
+	Profile Profile
+
+	// LeaseDuration is how long a standby waits after the last renewal that it
+	// saw. It must exceed RenewDeadline by at least a second.
+	LeaseDuration time.Duration
+
+	// RenewDeadline is how long a leader may write after sending a renewal that
+	// succeeded.
+	RenewDeadline time.Duration
+
+	// RetryPeriod is the time between renewals.
+	RetryPeriod time.Duration
+
+	// AcquireTimeout fails a campaign that has not won in this time, naming
+	// what blocks it. Zero waits for ever, as a standby should.
+	AcquireTimeout time.Duration
+
+	// StateDir lets a restarted container take over at once from its dead
+	// predecessor. It must be on local storage, such as an emptyDir.
+	StateDir string
+
+	// LegacyConfigMap is the lock, in Namespace, of an older release. It is held
+	// together with the Lease, so that upgrades and downgrades are both safe.
+	LegacyConfigMap string
+
+	// LegacyStyle is how that release used it.
+	LegacyStyle LegacyStyle
+}
+
+// validate makes no request, and reports every mistake at once.
+func (c Config) validate() error {
+	var problems []error
+	add := func(format string, args ...any) {
+		problems = append(problems, fmt.Errorf("%w: %s", lifecycle.ErrUsage, fmt.Sprintf(format, args...)))
+	}
+	checkName := func(what, name string, complaints []string) {
+		if len(complaints) > 0 {
+			add("the %s %q is invalid: %s", what, clip(name), strings.Join(complaints, "; "))
+		}
+	}
+
+	checkName("Lease namespace", c.Namespace, validation.IsDNS1123Label(c.Namespace))
+	checkName("Lease name", c.Name, validation.IsDNS1123Subdomain(c.Name))
+	if errs := metav1validation.ValidateLabels(c.Labels, field.NewPath("labels")); len(errs) > 0 {
+		add("the Lease's labels are invalid: %v", errs.ToAggregate())
+	}
+	if c.AcquireTimeout < 0 {
+		add("the acquire timeout is %v: make it positive, or zero to wait for ever", c.AcquireTimeout)
+	}
+	if err := c.validateTimings(); err != nil {
+		add("%v", err)
+	}
+
+	switch {
+	case c.LegacyConfigMap == "" && c.LegacyStyle == "":
+	case c.LegacyConfigMap == "":
+		add("a legacy style is set without a legacy ConfigMap: name the older release's lock")
+	case c.LegacyStyle != Annotation && c.LegacyStyle != ForLife:
+		add("the legacy style is %q: use %q or %q, as the older release did", c.LegacyStyle, Annotation, ForLife)
+	case c.LegacyStyle == ForLife && os.Getenv(podNameVariable) == "":
+		add("the %s lock is owned by a Pod, but %s is not set: set it from the downward API field metadata.name", ForLife, podNameVariable)
+	default:
+		checkName("legacy ConfigMap name", c.LegacyConfigMap, validation.IsDNS1123Subdomain(c.LegacyConfigMap))
+	}
+	return errors.Join(problems...)
+}
+
+// validateTimings refuses what no cluster could make right. Whether explicit
+// values suit the profile that Auto picks is known only after asking.
+func (c Config) validateTimings() error {
+	if c.Profile != "" && c.Profile != Auto {
+		if _, known := c.Profile.timings(); !known {
+			return fmt.Errorf("the profile is %q: use %s, %s, %s or %s", c.Profile, Auto, Kubernetes, OpenShift, SingleNode)
+		}
+		return c.timings(c.Profile).validate()
+	}
+	if c.timings(OpenShift).validate() == nil || c.timings(SingleNode).validate() == nil {
+		return nil
+	}
+	return c.timings(Kubernetes).validate()
+}

@@ -1,0 +1,288 @@
+package lease
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/uuid"
+	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+// reminderInterval is how often a campaign repeats what it is waiting for.
+const reminderInterval = time.Minute
+
+// An Elector campaigns for one Lease. A process may have several, for different
+// Leases. Campaign and Close must not be called concurrently; everything else
+// may be.
+type Elector struct {
+	config  Config
+	host    string
+	metrics metrics
+
+	// The way to the cluster, and the only randomness that affects a decision.
+	survey  func(context.Context) (timings, error)
+	connect func(life context.Context) (*connection, error)
+	jitter  func() float64
+
+	// Set by the first Campaign.
+	timings  timings
+	logger   klog.Logger
+	life     context.Context
+	die      context.CancelFunc
+	stateDir *stateDir
+
+	goroutines, events sync.WaitGroup
+
+	// turn is a mutex that can be waited for with a timeout. It guards the rest,
+	// is taken only by update, and is never held across I/O or logging.
+	turn    chan struct{}
+	changed chan struct{}
+	after   []func()
+
+	locks    []*lock // in the order of taking
+	link     *link
+	timer    *time.Timer
+	inFlight map[*request]struct{}
+	closed   bool
+
+	// candidate is the identity that is campaigning, if one is.
+	candidate string
+	// unwinding is set while the locks are being let go, last first.
+	unwinding bool
+	term      *term // the current or the last
+	// ended are identities that will never write again, oldest first.
+	ended []string
+	// quietUntil is when writes cut off by a loss have had their margin.
+	quietUntil time.Time
+}
+
+var _ lifecycle.Elector = (*Elector)(nil)
+
+// New checks c, and makes no request. Mistakes in c wrap [lifecycle.ErrUsage].
+//
+// cfg must not be a guarded config. The Elector makes its own connection and
+// rate limiter from it.
+func New(cfg *rest.Config, c Config) (*Elector, error) {
+	if err := c.validate(); err != nil {
+		return nil, err
+	}
+	if cfg == nil {
+		return nil, fmt.Errorf("%w: the REST config is nil: load one first", lifecycle.ErrUsage)
+	}
+	host := os.Getenv(podNameVariable)
+	if host == "" {
+		var err error
+		if host, err = os.Hostname(); err != nil {
+			return nil, fmt.Errorf("finding the host name for the identity: %w: set %s instead", err, podNameVariable)
+		}
+	}
+	cluster := newCluster(cfg, c)
+	e := newElector(c, host)
+	e.survey, e.connect = cluster.survey, cluster.connect
+	return e, nil
+}
+
+func newElector(c Config, host string) *Elector {
+	return &Elector{
+		config: c, host: host, metrics: newMetrics(c.Name), jitter: rand.Float64,
+		turn: make(chan struct{}, 1), inFlight: map[*request]struct{}{},
+	}
+}
+
+func (e *Elector) leaseName() string { return e.config.Namespace + "/" + e.config.Name }
+
+// Campaign waits until this process holds the Lease, and the legacy lock if
+// there is one. The term is renewed, whatever becomes of ctx, until it is
+// released or abandoned. Guarded writes are refused until it is opened.
+//
+// Each term has a new identity. Call Campaign again only once all the work of
+// the last term has stopped, since a Lease that still names it is taken at once.
+func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
+	if limit := e.config.AcquireTimeout; limit > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, limit, fmt.Errorf("not elected within the acquire timeout of %v", limit))
+		defer cancel()
+	}
+	if err := e.prepare(ctx); err != nil {
+		return nil, stopOr(ctx, err)
+	}
+
+	identity := e.host + "_" + string(uuid.NewUUID())
+	e.stateDir.record(e.logger, identity)
+	e.update(func(time.Time) { e.candidate, e.unwinding = identity, false })
+
+	won, err := e.awaitVictory(ctx)
+	if err != nil {
+		e.update(func(time.Time) {
+			e.candidate = ""
+			e.markEnded(identity)
+			e.unwind()
+		})
+		return nil, stopOr(ctx, err)
+	}
+	return won, nil
+}
+
+// stopOr reports a cancellation as itself, whatever it interrupted.
+func stopOr(ctx context.Context, err error) error {
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return ctx.Err()
+	}
+	return err
+}
+
+// prepare starts the Elector on its first campaign, and checks on later ones
+// that the last term is over.
+func (e *Elector) prepare(ctx context.Context) error {
+	var err error
+	var quietUntil time.Time
+	e.update(func(time.Time) {
+		switch {
+		case e.closed:
+			err = errors.New("the elector is closed: make a new one")
+		case e.leading():
+			err = errors.New("the last term has not ended: release or abandon it first")
+		case e.term != nil:
+			e.markEnded(e.term.identity)
+		}
+		quietUntil = e.quietUntil
+	})
+	switch {
+	case err != nil:
+		return err
+	case e.life == nil:
+		return e.start(ctx)
+	case !sleep(ctx, time.Until(quietUntil)):
+		return context.Cause(ctx)
+	}
+	return nil
+}
+
+func (e *Elector) start(ctx context.Context) error {
+	logger := klog.FromContext(ctx).WithName("elector").WithValues("lease", e.leaseName())
+	ctx = klog.NewContext(ctx, logger)
+	t, err := e.survey(ctx)
+	if err != nil {
+		return err
+	}
+	e.stateDir = openStateDir(logger, e.config)
+
+	e.update(func(time.Time) {
+		e.timings, e.logger = t, logger
+		e.life, e.die = context.WithCancel(context.WithoutCancel(ctx))
+		e.ended = e.stateDir.predecessors()
+		e.reconnect()
+		e.addLock("Lease "+e.leaseName(), false)
+		if name := e.config.LegacyConfigMap; name != "" {
+			// It is watched from the start, so that after a crash both locks
+			// expire together.
+			e.addLock("ConfigMap "+e.config.Namespace+"/"+name, e.config.LegacyStyle == ForLife)
+		}
+	})
+	return nil
+}
+
+func (e *Elector) awaitVictory(ctx context.Context) (won *term, err error) {
+	var said, blocker, reason string
+	var saidAt time.Time
+	look := func(now time.Time) bool {
+		for _, l := range e.locks {
+			if l.state != holding && l.view.unusable != nil {
+				err = l.view.unusable
+				return true
+			}
+		}
+		l := e.blockingLock()
+		if l == nil {
+			won = e.beginTerm()
+			return true
+		}
+		blocker, reason = l.name, l.view.obstacle()
+		if !l.view.known || l.free(now) {
+			reason = fmt.Sprint("requests for it have not succeeded: ", cmp.Or(l.lastErr, errNoAnswer))
+			if l.lastErr == nil && (saidAt.IsZero() || now.Sub(saidAt) < reminderInterval) {
+				saidAt = cmp.Or(saidAt, now)
+				return false // nothing stands in the way but a request under way
+			}
+		}
+		if reason != said && !l.failing() || now.Sub(saidAt) >= reminderInterval {
+			said, saidAt = reason, now
+			e.note("Waiting for the lock", "lock", blocker, "reason", reason)
+		}
+		return false
+	}
+	if !e.await(ctx, look) {
+		return nil, fmt.Errorf("%w: waiting for the %s: %s", context.Cause(ctx), blocker, reason)
+	}
+	return won, err
+}
+
+var errNoAnswer = errors.New("no answer yet")
+
+// blockingLock is the lock that a campaign is waiting for, or nil.
+func (e *Elector) blockingLock() *lock {
+	if i := slices.IndexFunc(e.locks, func(l *lock) bool { return !l.view.known }); i >= 0 {
+		return e.locks[i]
+	}
+	if i := slices.IndexFunc(e.locks, func(l *lock) bool { return l.state != holding }); i >= 0 {
+		return e.locks[i]
+	}
+	return nil
+}
+
+func (e *Elector) markEnded(identity string) {
+	if !slices.Contains(e.ended, identity) {
+		e.ended = appendBounded(e.ended, identity)
+	}
+}
+
+// Close ends the Elector's work. A term that is still alive is abandoned, not
+// released. If a campaign was interrupted with a write unanswered, Close makes
+// sure, for up to one renew deadline, that the write does not leave the Lease
+// held by nobody. It then waits briefly for Events to be recorded.
+//
+// The lock on the state directory is kept until the process dies.
+func (e *Elector) Close(ctx context.Context) error {
+	var last *term
+	e.update(func(time.Time) { last = e.term })
+	if last != nil {
+		last.Abandon()
+	}
+
+	var err error
+	if e.life != nil {
+		err = e.awaitUnwound(ctx)
+	}
+	e.update(func(time.Time) { e.closed = true })
+	if e.life != nil {
+		wait(ctx, &e.events)
+		e.die()
+		// A credential plugin, for one, can ignore its context.
+		ctx, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		wait(ctx, &e.goroutines)
+	}
+	return err
+}
+
+func wait(ctx context.Context, group *sync.WaitGroup) {
+	done := make(chan struct{})
+	go func() {
+		group.Wait()
+		close(done)
+	}()
+	select {
+	case <-done:
+	case <-ctx.Done():
+	}
+}

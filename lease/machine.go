@@ -1,0 +1,319 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+)
+
+type state int
+
+const (
+	observing state = iota
+	acquiring
+	holding
+	// settling leaves nothing of the identity on the lock, now or later.
+	settling
+)
+
+// A machine makes every decision about one lock. It has no clock, does no I/O
+// and starts no goroutine: it is told the time and what happened, and next says
+// what to send.
+type machine struct {
+	timings timings
+	jitter  func() float64
+	// ended reports whether an identity is proven never to write again.
+	ended func(identity string) bool
+
+	view     view
+	state    state
+	identity string
+
+	// mine and renewedAt are the claim and the time of sending of the last
+	// write that was answered with success.
+	mine      claim
+	renewedAt time.Time
+	// lastChanceUsed is reset by each renewal.
+	lastChanceUsed bool
+	// loss is why holding turned into observing.
+	loss error
+
+	// unanswered counts the writes on the base doubtedKey that may yet land.
+	// Writes on any earlier base can only conflict.
+	unanswered int
+	doubtedKey string
+
+	// outdated is set when the view is known, or feared, to be behind.
+	outdated bool
+	readAt   time.Time
+	// polling is set while there is no watch.
+	polling bool
+	// unwatched counts the states learned from answers since the watch spoke.
+	unwatched int
+
+	// pending is the latest request, until it is answered.
+	pending                  *request
+	failures                 int
+	backoffUntil, retryAfter time.Time
+	timedOut                 bool
+}
+
+func newMachine(t timings, deletionReleases bool, jitter func() float64, ended func(string) bool) *machine {
+	return &machine{
+		timings: t, jitter: jitter, ended: ended, outdated: true,
+		view: view{fallback: t.recorded(), deletionReleases: deletionReleases},
+	}
+}
+
+func (m *machine) acquire(identity string) {
+	m.identity, m.loss = identity, nil
+	m.state, m.backoffUntil = acquiring, time.Time{}
+}
+
+// release does not wait for a renewal that is under way: at worst they conflict.
+func (m *machine) release() {
+	m.state, m.pending, m.backoffUntil = settling, nil, time.Time{}
+}
+
+func (m *machine) abandon() { m.state = observing }
+
+// deadline is when the right to write ends. It runs from the sending, because
+// a standby may have seen the renewal at any moment after that.
+func (m *machine) deadline() time.Time { return m.renewedAt.Add(m.timings.renewDeadline) }
+
+// expire must precede every other call that is given the same time.
+func (m *machine) expire(now time.Time) {
+	if m.state == holding && !now.Before(m.deadline()) {
+		m.state, m.loss = observing, fmt.Errorf("no renewal succeeded within the renew deadline of %v", m.timings.renewDeadline)
+	}
+}
+
+// watched takes in a record from the watch, which may lag by any amount.
+func (m *machine) watched(now time.Time, r record) {
+	m.polling, m.unwatched = false, 0
+	switch newer, comparable := m.view.newer(r); {
+	case !comparable:
+		m.outdated = m.outdated || r.key() != m.view.key()
+	case newer:
+		m.learn(now, r)
+		if m.state == acquiring && (m.pending == nil || m.pending.verb == verbRead) {
+			// Trouble with reads is no reason to sit out a release.
+			m.pending, m.backoffUntil = nil, time.Time{}
+		}
+	}
+}
+
+// answered takes in the outcome of a request.
+func (m *machine) answered(now time.Time, req *request, r record, err error) {
+	if m.pending == req {
+		m.pending = nil
+	}
+	if req.verb != verbRead && req.base.key() == m.doubtedKey && definite(err) {
+		m.unanswered = max(0, m.unanswered-1)
+	}
+
+	switch {
+	case err == nil:
+		m.failures, m.backoffUntil = 0, time.Time{}
+		m.succeeded(now, req, r)
+	case req.conflicted(err):
+		m.outdated = m.outdated || req.base.key() == m.view.key()
+	default:
+		m.backoffUntil = now.Add(m.timings.backoff(m.failures, m.jitter()))
+		m.failures++
+		m.timedOut = m.timedOut || errors.Is(err, context.DeadlineExceeded)
+		if seconds, ok := apierrors.SuggestsClientDelay(err); ok {
+			m.retryAfter = now.Add(min(time.Duration(seconds)*time.Second, m.timings.duration))
+		}
+	}
+}
+
+func (m *machine) succeeded(now time.Time, req *request, r record) {
+	if req.verb == verbRead {
+		m.readAt = now
+	}
+	// If nothing was learned while the request was out, its answer is the
+	// latest whatever its version, as after a restore of etcd.
+	switch newer, comparable := m.view.newer(r); {
+	case req.epoch == m.view.epoch || newer:
+		if m.learn(now, r) {
+			m.unwatched++
+		}
+	case !comparable:
+		m.outdated = m.outdated || r.key() != m.view.key()
+	case r.key() == m.view.key():
+		m.learn(now, r) // only a read knows whether an owner Pod has ended
+	}
+
+	if req.verb != verbAcquire && req.verb != verbRenew || req.by != m.identity || req.sent.Before(m.renewedAt) {
+		return
+	}
+	inTime := now.Before(req.sent.Add(m.timings.renewDeadline))
+	if m.state == holding || m.state == acquiring && inTime && m.view.holder == m.identity {
+		m.state, m.mine, m.renewedAt, m.lastChanceUsed = holding, req.claim, req.sent, false
+	}
+}
+
+func (m *machine) learn(now time.Time, r record) (moved bool) {
+	moved = m.view.adopt(now, r)
+	m.outdated = false
+	switch {
+	case m.state != holding || !r.exists || r.holder == m.identity:
+	case r.holder == "":
+		m.state, m.loss = observing, errors.New("its holder was blanked")
+	default:
+		m.state, m.loss = observing, fmt.Errorf("it is now held by %q", clip(r.holder))
+	}
+	return moved
+}
+
+// next returns a request to send now, or else the time by which to ask again.
+func (m *machine) next(now time.Time) (_ *request, wake time.Time) {
+	verb, due := m.plan(now)
+	if m.outdated {
+		verb, due = verbRead, now
+	}
+
+	due = latest(due, m.backoffUntil, m.retryAfter)
+	if m.pending != nil {
+		due = latest(due, m.pending.sent.Add(m.timings.patience()))
+	}
+	reconnect := m.pending != nil || m.timedOut
+
+	if m.state == holding {
+		if lastChance := m.deadline().Add(-m.timings.lastChance()); !m.lastChanceUsed {
+			due = earliest(due, lastChance)
+			if !now.Before(lastChance) {
+				// The server's wishes are spent too, so that a conflict can be
+				// followed up in the time that is left.
+				m.lastChanceUsed, reconnect, m.backoffUntil, m.retryAfter = true, true, time.Time{}, time.Time{}
+			}
+		}
+		due = earliest(due, m.deadline())
+	}
+	if now.Before(due) {
+		return nil, due
+	}
+	return m.send(now, verb, reconnect), now
+}
+
+// plan is what the state calls for, and when, if the view is current.
+func (m *machine) plan(now time.Time) (verb, time.Time) {
+	v := &m.view
+	// A watch can stall in silence, so a long silence is checked.
+	check := m.readAt.Add(m.timings.retry)
+	if !m.polling {
+		check = latest(check, v.changedAt.Add(m.timings.silence()))
+	}
+
+	switch m.state {
+	case holding:
+		if !v.exists {
+			return verbRenew, now
+		}
+		return verbRenew, m.renewedAt.Add(m.timings.retry)
+
+	case acquiring:
+		if m.free(now) {
+			return verbAcquire, now
+		}
+		if m.free(check) {
+			return verbAcquire, v.freeAt
+		}
+
+	case settling:
+		switch {
+		case !m.owing():
+		case v.exists && v.holder != m.identity:
+			return verbFence, now
+		default:
+			// Where the lock is missing this creates it, free, which is the only
+			// way to fence an earlier create.
+			return verbRelease, now
+		}
+
+	case observing:
+	}
+	return verbRead, check
+}
+
+// free reports whether the lock may be taken at the given time, if it stays as
+// it is.
+func (m *machine) free(at time.Time) bool {
+	v := &m.view
+	if !v.known || v.pin != "" || v.unusable != nil {
+		return false
+	}
+	return !at.Before(v.freeAt) || v.heldBy != "" && (v.heldBy == m.identity || m.ended(v.heldBy))
+}
+
+// owing reports whether the lock names this candidate, or may yet come to.
+func (m *machine) owing() bool {
+	v := &m.view
+	if v.exists && v.holder != "" && v.holder == m.identity {
+		return true
+	}
+	// A leader-for-life lock that lands late goes with its Pod, or expires.
+	return m.unanswered > 0 && m.doubtedKey == v.key() && (v.exists || !v.deletionReleases)
+}
+
+// watchStalled reports, once, that answers keep telling what the watch has not.
+func (m *machine) watchStalled() bool {
+	if m.polling || m.unwatched < 3 {
+		return false
+	}
+	m.unwatched = 0
+	return true
+}
+
+func (m *machine) send(now time.Time, verb verb, reconnect bool) *request {
+	req := &request{verb: verb, base: m.view.record, by: m.identity, reconnect: reconnect, sent: now, epoch: m.view.epoch}
+	m.pending, m.timedOut = req, false
+	if verb == verbRead {
+		return req
+	}
+
+	if m.doubtedKey != req.base.key() {
+		m.doubtedKey, m.unanswered = req.base.key(), 0
+	}
+	m.unanswered++
+
+	stamp := now.UnixMicro()
+	if stamp == req.base.renewed {
+		stamp++ // a write that changes nothing is not seen by anyone
+	}
+	switch verb {
+	case verbAcquire:
+		req.claim = claim{m.identity, m.timings.recorded(), stamp, stamp, req.base.transitions}
+		if req.base.exists && req.base.holder != m.identity {
+			req.claim.transitions = max(0, req.base.transitions+1)
+		}
+	case verbRenew:
+		req.claim = m.mine
+		req.claim.renewed = stamp
+	case verbRelease:
+		req.claim = claim{"", releasedDuration, stamp, stamp, req.base.transitions}
+	case verbFence, verbRead:
+		req.claim = req.base.claim
+	}
+	return req
+}
+
+func earliest(a, b time.Time) time.Time {
+	if b.Before(a) {
+		return b
+	}
+	return a
+}
+
+func latest(first time.Time, rest ...time.Time) time.Time {
+	for _, t := range rest {
+		if t.After(first) {
+			first = t
+		}
+	}
+	return first
+}
