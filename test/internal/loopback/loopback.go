@@ -1,0 +1,31 @@
+// Package loopback hands out ports that can be given up and bound again.
+package loopback
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"sync/atomic"
+)
+
+// The range lies below the ephemeral ports of Linux and macOS, so the kernel
+// gives none of it to an outgoing connection while a server is away.
+const first, count = 10000, 22000
+
+var (
+	offset = rand.Uint32N(count)
+	tried  atomic.Uint32
+)
+
+// Listen listens on a free port of 127.0.0.1.
+func Listen() (net.Listener, error) {
+	var err error
+	for range 100 {
+		var l net.Listener
+		port := first + (offset+tried.Add(1))%count
+		if l, err = net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", port)); err == nil {
+			return l, nil
+		}
+	}
+	return nil, fmt.Errorf("finding a free loopback port: %w", err)
+}

@@ -1,0 +1,60 @@
+package proxy
+
+import "slices"
+
+// A Match selects requests. Where several are given, all must hold.
+type Match func(Request) bool
+
+func matchAll(r Request, matches []Match) bool {
+	for _, match := range matches {
+		if !match(r) {
+			return false
+		}
+	}
+	return true
+}
+
+// From matches the requests of the named client.
+func From(client string) Match { return func(r Request) bool { return r.Client == client } }
+
+// Verb matches requests with any of the verbs.
+func Verb(verbs ...string) Match {
+	return func(r Request) bool { return slices.Contains(verbs, r.Verb) }
+}
+
+// Resource matches requests for a resource, such as "configmaps".
+func Resource(resource string) Match {
+	return func(r Request) bool { return r.Resource == resource }
+}
+
+// Object matches requests for the object with this namespace and name.
+func Object(namespace, name string) Match {
+	return func(r Request) bool { return r.Namespace == namespace && r.Name == name }
+}
+
+// Not matches what match does not.
+func Not(match Match) Match { return func(r Request) bool { return !match(r) } }
+
+// Lease matches all Lease traffic.
+func Lease(r Request) bool { return r.Resource == "leases" }
+
+// Write matches mutating requests.
+func Write(r Request) bool { return r.Verb != "get" && r.Verb != "list" && r.Verb != "watch" }
+
+// Claim matches Lease writes that name a holder: acquisitions and renewals.
+func Claim(r Request) bool { return r.Sent.Holder() != "" }
+
+// Release matches Lease writes that name no holder.
+func Release(r Request) bool { return r.Sent.Lease != nil && r.Sent.Holder() == "" }
+
+// Faulted matches requests that met a fault.
+func Faulted(r Request) bool { return r.Fault != "" }
+
+// Abandoned matches requests whose client gave up while a fault held them.
+func Abandoned(r Request) bool { return !r.Abandoned.IsZero() }
+
+// Answered matches requests that the server has answered.
+func Answered(r Request) bool { return !r.Answered.IsZero() }
+
+// Succeeded matches requests that the server has answered with success.
+func Succeeded(r Request) bool { return r.Status/100 == 2 }
