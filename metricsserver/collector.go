@@ -1,0 +1,85 @@
+package metricsserver
+
+import (
+	"runtime"
+	"runtime/debug"
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+func newRegistry(status func() lifecycle.Status, version string) *prometheus.Registry {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(
+		collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
+		newBuildInfo(version),
+		newRunnerCollector(status),
+	)
+	return registry
+}
+
+func newBuildInfo(version string) prometheus.Collector {
+	labels := prometheus.Labels{"version": strings.ToValidUTF8(version, "?"), "revision": "", "goversion": runtime.Version()}
+	if build, ok := debug.ReadBuildInfo(); ok {
+		if version == "" {
+			labels["version"] = build.Main.Version
+		}
+		for _, setting := range build.Settings {
+			if setting.Key == "vcs.revision" {
+				labels["revision"] = setting.Value
+			}
+		}
+	}
+	return prometheus.NewGaugeFunc(prometheus.GaugeOpts{
+		Name:        "stepdown_build_info",
+		Help:        "Always 1. The labels say what is running.",
+		ConstLabels: labels,
+	}, func() float64 { return 1 })
+}
+
+// runnerCollector reads the runner at each scrape, so it is never out of date.
+type runnerCollector struct {
+	status                   func() lifecycle.Status
+	phase, goroutines, steps *prometheus.Desc
+}
+
+func newRunnerCollector(status func() lifecycle.Status) runnerCollector {
+	return runnerCollector{
+		status:     status,
+		phase:      prometheus.NewDesc("stepdown_phase", "1 for the phase that the process is in, and 0 for the others.", []string{"phase"}, nil),
+		goroutines: prometheus.NewDesc("stepdown_goroutines", "Named goroutines that have not been collected.", []string{"role"}, nil),
+		steps:      prometheus.NewDesc("stepdown_shutdown_step_seconds", "Time taken by each finished step of the shutdown.", []string{"step"}, nil),
+	}
+}
+
+func (c runnerCollector) Describe(descs chan<- *prometheus.Desc) {
+	descs <- c.phase
+	descs <- c.goroutines
+	descs <- c.steps
+}
+
+func (c runnerCollector) Collect(metrics chan<- prometheus.Metric) {
+	status := c.status()
+
+	// The zeros are there because a series that comes and goes breaks queries.
+	phases := map[string]float64{"starting": 0, "standby": 0, "catching-up": 0, "leading": 0, "stopping": 0, "stopped": 0}
+	phases[status.Phase] = 1
+	roles := map[string]float64{"server": 0, "cache": 0, "background": 0, "catch-up": 0, "leader-init": 0, "write-loop": 0}
+	for _, g := range status.Goroutines {
+		roles[g.Role]++
+	}
+	steps := map[string]float64{}
+	for step, took := range status.Steps {
+		steps[step] = took.Seconds()
+	}
+
+	for desc, values := range map[*prometheus.Desc]map[string]float64{c.phase: phases, c.goroutines: roles, c.steps: steps} {
+		for label, value := range values {
+			metrics <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, label)
+		}
+	}
+}

@@ -1,0 +1,111 @@
+package metricsserver
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+// lifecyclePage serves /debug/lifecycle.
+type lifecyclePage struct {
+	status  func() lifecycle.Status
+	elector elector // may be nil
+}
+
+type processView struct {
+	Phase      string          `json:"phase"`
+	Unready    string          `json:"unready,omitempty"`
+	Lease      *leaseView      `json:"lease,omitempty"`
+	Goroutines []goroutineView `json:"goroutines"`
+}
+
+type leaseView struct {
+	Name      string  `json:"name"`
+	Holder    string  `json:"holder"`
+	Identity  string  `json:"identity"`
+	Leading   bool    `json:"leading"`
+	Remaining seconds `json:"remainingSeconds"`
+}
+
+type goroutineView struct {
+	Name  string  `json:"name"`
+	Role  string  `json:"role"`
+	State string  `json:"state"`
+	Age   seconds `json:"ageSeconds"`
+}
+
+// seconds is a number in JSON, and a duration in text.
+type seconds float64
+
+func (s seconds) String() string {
+	return time.Duration(float64(s) * float64(time.Second)).Round(time.Millisecond).String()
+}
+
+func (p lifecyclePage) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	format := r.URL.Query().Get("format")
+	if format == "" && strings.Contains(r.Header.Get("Accept"), "application/json") {
+		format = "json"
+	}
+	switch format {
+	case "", "text":
+		writeText(w, http.StatusOK, p.view().text())
+	case "json":
+		setContentType(w, "application/json")
+		_ = json.NewEncoder(w).Encode(p.view()) // it fails only if the client has gone
+	default:
+		writeText(w, http.StatusBadRequest, fmt.Sprintf("the format %q is unknown: use text or json\n", format))
+	}
+}
+
+func (p lifecyclePage) view() processView {
+	status := p.status()
+	view := processView{Phase: status.Phase, Goroutines: []goroutineView{}}
+	if status.Unready != nil {
+		view.Unready = reason(status.Unready)
+	}
+	if p.elector != nil {
+		l := p.elector.Status()
+		view.Lease = &leaseView{l.Lease, l.Holder, l.Identity, l.Leading, seconds(l.Remaining.Seconds())}
+	}
+	for _, g := range status.Goroutines {
+		view.Goroutines = append(view.Goroutines, goroutineView{g.Name, g.Role, g.State, seconds(time.Since(g.Started).Seconds())})
+	}
+	return view
+}
+
+func (v processView) text() string {
+	var page strings.Builder
+	table := tabwriter.NewWriter(&page, 0, 0, 2, ' ', 0)
+	row := func(cells ...string) {
+		for i, cell := range cells {
+			cells[i] = oneLine(cell)
+		}
+		fmt.Fprintln(table, strings.Join(cells, "\t"))
+	}
+
+	row("Phase:", v.Phase)
+	if v.Unready != "" {
+		row("Unready:", v.Unready)
+	}
+	if l := v.Lease; l != nil {
+		row("Lease:", l.Name)
+		row("Holder:", cmp.Or(l.Holder, "<none>"))
+		row("Identity:", l.Identity)
+		if l.Leading {
+			row("Term left:", l.Remaining.String())
+		}
+	}
+	row()
+	row("NAME", "ROLE", "STATE", "AGE")
+	for _, g := range v.Goroutines {
+		row(g.Name, g.Role, g.State, g.Age.String())
+	}
+	_ = table.Flush() // a Builder cannot fail
+	return page.String()
+}

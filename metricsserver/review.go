@@ -1,0 +1,163 @@
+package metricsserver
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"net/http"
+	"strings"
+	"time"
+
+	authenticationv1 "k8s.io/api/authentication/v1"
+	authorizationv1 "k8s.io/api/authorization/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/cache"
+	authenticationclient "k8s.io/client-go/kubernetes/typed/authentication/v1"
+	authorizationclient "k8s.io/client-go/kubernetes/typed/authorization/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/util/flowcontrol"
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+const (
+	reviewTimeout = 10 * time.Second
+	allowedFor    = time.Minute
+	deniedFor     = 10 * time.Second
+	maxDecisions  = 1024
+
+	// Anyone who can reach the port can cause a review, so reviews have a limit
+	// of their own, whatever the operator's is.
+	reviewQPS   = 20
+	reviewBurst = 50
+)
+
+// NewReviewFilter returns an [Options.Filter] that asks the API server who a
+// bearer token belongs to, and whether they may use the method on the path as a
+// non-resource URL. It answers 401 to a missing or bad token, 403 to a user who
+// may not, and 503 if it cannot find out. A yes is remembered for a minute, and
+// a no for ten seconds.
+//
+// config needs the right to create tokenreviews and subjectaccessreviews. It may
+// be a guarded one: reviews pass on a standby too.
+func NewReviewFilter(config *rest.Config) (func(http.Handler) http.Handler, error) {
+	if config == nil {
+		return nil, fmt.Errorf("%w: token review needs an API server: pass a client configuration", lifecycle.ErrUsage)
+	}
+	config = rest.CopyConfig(config)
+	config.RateLimiter = flowcontrol.NewTokenBucketRateLimiter(reviewQPS, reviewBurst)
+	authentication, err := authenticationclient.NewForConfig(config)
+	if err != nil {
+		return nil, fmt.Errorf("making a client for token reviews: %w", err)
+	}
+	authorization, err := authorizationclient.NewForConfig(config)
+	if err != nil {
+		return nil, fmt.Errorf("making a client for access reviews: %w", err)
+	}
+	r := &reviewer{
+		tokens:  authentication.TokenReviews(),
+		access:  authorization.SubjectAccessReviews(),
+		allowed: cache.NewLRUExpireCache(maxDecisions),
+		denied:  cache.NewLRUExpireCache(maxDecisions),
+	}
+	return r.filter, nil
+}
+
+type reviewer struct {
+	tokens authenticationclient.TokenReviewInterface
+	access authorizationclient.SubjectAccessReviewInterface
+
+	// Apart, so that a stream of bad tokens cannot push out the good ones.
+	allowed, denied *cache.LRUExpireCache
+}
+
+type question struct{ token, verb, path string }
+
+// key is of a fixed size, and keeps no token in memory.
+func (q question) key() [sha256.Size]byte {
+	return sha256.Sum256(fmt.Appendf(nil, "%q %q %q", q.token, q.verb, q.path))
+}
+
+type decision struct {
+	code    int
+	message string
+}
+
+func (r *reviewer) filter(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		d := r.decide(req)
+		if d.code == http.StatusOK {
+			next.ServeHTTP(w, req)
+			return
+		}
+		if d.code == http.StatusUnauthorized {
+			w.Header().Set("WWW-Authenticate", "Bearer")
+		}
+		http.Error(w, http.StatusText(d.code)+": "+d.message, d.code)
+	})
+}
+
+func (r *reviewer) decide(req *http.Request) decision {
+	fields := strings.Fields(req.Header.Get("Authorization"))
+	if len(fields) != 2 || !strings.EqualFold(fields[0], "Bearer") {
+		return decision{http.StatusUnauthorized, "send a bearer token"}
+	}
+	q := question{fields[1], strings.ToLower(req.Method), req.URL.Path}
+	key := q.key()
+	for _, decisions := range []*cache.LRUExpireCache{r.allowed, r.denied} {
+		if d, ok := decisions.Get(key); ok {
+			return d.(decision)
+		}
+	}
+
+	d, err := r.review(req.Context(), q)
+	switch {
+	case err != nil:
+		if req.Context().Err() == nil {
+			klog.FromContext(req.Context()).Error(err, "Cannot review a request", "path", q.path)
+		}
+		return decision{http.StatusServiceUnavailable, "the request could not be reviewed: see the operator's log"}
+	case d.code == http.StatusOK:
+		r.allowed.Add(key, d, allowedFor)
+	default:
+		r.denied.Add(key, d, deniedFor)
+	}
+	return d
+}
+
+func (r *reviewer) review(ctx context.Context, q question) (decision, error) {
+	ctx, cancel := context.WithTimeout(ctx, reviewTimeout)
+	defer cancel()
+	// From verbosity 8 client-go logs request bodies, and this one is the token.
+	ctx = klog.NewContext(ctx, klog.Logger{})
+
+	token, err := r.tokens.Create(ctx, &authenticationv1.TokenReview{
+		Spec: authenticationv1.TokenReviewSpec{Token: q.token},
+	}, metav1.CreateOptions{})
+	if err != nil {
+		return decision{}, fmt.Errorf("token review: %w", err)
+	}
+	if !token.Status.Authenticated {
+		return decision{http.StatusUnauthorized, "the API server does not accept the token"}, nil
+	}
+
+	user := token.Status.User
+	extra := map[string]authorizationv1.ExtraValue{}
+	for name, values := range user.Extra {
+		extra[name] = authorizationv1.ExtraValue(values)
+	}
+	access, err := r.access.Create(ctx, &authorizationv1.SubjectAccessReview{
+		Spec: authorizationv1.SubjectAccessReviewSpec{
+			User: user.Username, UID: user.UID, Groups: user.Groups, Extra: extra,
+			NonResourceAttributes: &authorizationv1.NonResourceAttributes{Verb: q.verb, Path: q.path},
+		},
+	}, metav1.CreateOptions{})
+	if err != nil {
+		return decision{}, fmt.Errorf("access review: %w", err)
+	}
+	if !access.Status.Allowed {
+		return decision{http.StatusForbidden, fmt.Sprintf("%q may not %s this path: grant it under nonResourceURLs in a ClusterRole", user.Username, q.verb)}, nil
+	}
+	return decision{code: http.StatusOK}, nil
+}

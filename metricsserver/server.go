@@ -1,0 +1,201 @@
+package metricsserver
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/http"
+
+	"github.com/oklog/run"
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/lease"
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+// A Server serves metrics, probes and debug pages. Checks, handlers and
+// collectors may be added at any time, from any goroutine.
+type Server struct {
+	opts        Options
+	registry    *prometheus.Registry
+	pages       *http.ServeMux
+	ready, live *checks
+	scrapes     *scrapes
+}
+
+// New checks opts, and binds nothing. Pass [Server.Run] to
+// [lifecycle.Runner.Serve].
+func New(runner *lifecycle.Runner, opts Options) (*Server, error) {
+	if runner == nil {
+		return nil, fmt.Errorf("%w: the metrics server has no runner to report on: pass one from lifecycle.New", lifecycle.ErrUsage)
+	}
+	if opts.Elector == nil {
+		return newServer(runner.Status, nil, opts)
+	}
+	return newServer(runner.Status, opts.Elector, opts)
+}
+
+type elector interface {
+	prometheus.Collector
+	Status() lease.Status
+}
+
+func newServer(status func() lifecycle.Status, elector elector, opts Options) (*Server, error) {
+	opts = opts.withDefaults()
+	if err := opts.validate(); err != nil {
+		return nil, err
+	}
+	s := &Server{
+		opts:     opts,
+		registry: newRegistry(status, opts.Version),
+		pages:    http.NewServeMux(),
+		ready:    newChecks("lifecycle", func(*http.Request) error { return status().Unready }),
+		live:     newChecks("lifecycle", func(*http.Request) error { return status().Wedged }),
+	}
+	s.scrapes = newScrapes(merged{s.registry, opts.Gatherer})
+	s.pages.Handle("/metrics", s.scrapes)
+	s.pages.Handle("/debug/lifecycle", lifecyclePage{status, elector})
+	if opts.Pprof {
+		routeProfiles(s.pages)
+	}
+	if opts.sharesListener() {
+		s.routeProbes(s.pages) // so that Handle refuses what the probes would hide
+	}
+	if elector != nil {
+		wedged := func(*http.Request) error { return elector.Status().Wedged }
+		if err := errors.Join(s.Register(elector), s.AddLiveCheck("elector", wedged)); err != nil {
+			return nil, err
+		}
+	}
+	return s, nil
+}
+
+// AddReadyCheck adds a check to /readyz. It must not depend on leadership, or a
+// rolling update deadlocks. Its error is shown to whoever asks.
+func (s *Server) AddReadyCheck(name string, check func(*http.Request) error) error {
+	return s.ready.add(name, check)
+}
+
+// AddLiveCheck adds a check to /livez and /healthz. Its error is shown to whoever
+// asks.
+func (s *Server) AddLiveCheck(name string, check func(*http.Request) error) error {
+	return s.live.add(name, check)
+}
+
+// Handle adds a handler to the metrics address, behind its guards. pattern is as
+// for [http.ServeMux], but one that is taken or malformed is an error.
+func (s *Server) Handle(pattern string, handler http.Handler) (err error) {
+	defer func() {
+		if problem := recover(); problem != nil {
+			err = fmt.Errorf("cannot handle %q: %v: give a handler and a path of its own", pattern, problem)
+		}
+	}()
+	s.pages.Handle(pattern, handler)
+	return nil
+}
+
+// Register adds a collector to /metrics.
+func (s *Server) Register(collector prometheus.Collector) error {
+	if collector == nil {
+		return errors.New("cannot register a nil collector: pass one that is not nil")
+	}
+	if err := s.registry.Register(collector); err != nil {
+		return fmt.Errorf("cannot register a collector: %w", err)
+	}
+	return nil
+}
+
+// Run binds both addresses, calls report with nil, and serves until ctx ends. It
+// then waits for the final scrape, if asked to, and for the requests in progress.
+// Those that outlast [lifecycle.Finishing] are cut off, which is not an error.
+func (s *Server) Run(ctx context.Context, report func(error)) error {
+	// A group keeps only the first error, and the first actor to return in a
+	// shutdown has none.
+	var (
+		group run.Group
+		errs  [2]error
+	)
+	serving, stopServing := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopServing()
+	add := func(actor func()) {
+		group.Add(func() error { actor(); return nil }, func(error) { stopServing() })
+	}
+
+	var tlsConfig *tls.Config
+	if s.opts.Secure && s.opts.MetricsAddress != addressOff {
+		credentials, err := loadCredentials(s.opts)
+		if err != nil {
+			return err
+		}
+		tlsConfig = credentials.config
+		add(func() { credentials.reloadUntilDone(serving) })
+	}
+
+	for i, site := range s.sites(tlsConfig) {
+		endpoint, err := listen(klog.NewContext(ctx, klog.FromContext(ctx).WithValues("server", site.name)), site.server)
+		if err != nil {
+			return fmt.Errorf("%s address: %w", site.name, err)
+		}
+		defer endpoint.listener.Close() // in case the next cannot be bound
+		add(func() { errs[i] = endpoint.serve(serving) })
+	}
+
+	add(func() {
+		select {
+		case <-serving.Done():
+		case <-ctx.Done():
+			if s.opts.FinalScrape > 0 && s.opts.MetricsAddress != addressOff {
+				s.scrapes.awaitNext(lifecycle.Finishing(ctx), s.opts.FinalScrape)
+			}
+		}
+	})
+
+	report(nil)
+	_ = group.Run()
+	return errors.Join(errs[:]...)
+}
+
+type site struct {
+	name   string
+	server *http.Server
+}
+
+func (s *Server) sites(tlsConfig *tls.Config) []site {
+	probes := http.NewServeMux()
+	s.routeProbes(probes)
+
+	var sites []site
+	if s.opts.MetricsAddress != addressOff {
+		metrics := newHTTPServer(s.opts.MetricsAddress, s.guardedPages())
+		metrics.TLSConfig = tlsConfig
+		sites = append(sites, site{"metrics", metrics})
+		if s.opts.sharesListener() {
+			probes.Handle("/", metrics.Handler)
+			metrics.Handler = probes
+			return sites
+		}
+	}
+	if s.opts.ProbeAddress != addressOff {
+		sites = append(sites, site{"probes", newHTTPServer(s.opts.ProbeAddress, probes)})
+	}
+	return sites
+}
+
+func (s *Server) guardedPages() http.Handler {
+	var handler http.Handler = s.pages
+	if s.opts.Filter != nil {
+		handler = s.opts.Filter(handler)
+	}
+	if s.opts.ClientCAFile != "" {
+		handler = requireClientCertificate(handler)
+	}
+	return handler
+}
+
+func (s *Server) routeProbes(mux *http.ServeMux) {
+	s.ready.route(mux, "readyz")
+	s.live.route(mux, "livez")
+	s.live.route(mux, "healthz")
+}
