@@ -1,0 +1,50 @@
+// Package logging chooses where the process-wide klog sends its lines.
+package logging
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"strconv"
+
+	"github.com/go-logr/logr"
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+// Setup configures klog. Like klog's own setters, it must be called before any
+// other goroutine logs.
+//
+// format is "text" (or empty) for klog's own, or "json" for one object a line on
+// standard error, which then takes in the packages log and log/slog too. Unless
+// own is the zero Logger, it gets klog's lines instead, whatever the format.
+//
+// A verbosity of zero leaves klog's alone, since the program may have flags of
+// its own for that.
+func Setup(format string, verbosity int, own logr.Logger) error {
+	if format != "" && format != "text" && format != "json" {
+		return fmt.Errorf("%w: the logging format %q is unknown: use text or json", lifecycle.ErrUsage, format)
+	}
+	if verbosity < 0 {
+		return fmt.Errorf("%w: the log verbosity is %d: use 0 or more", lifecycle.ErrUsage, verbosity)
+	}
+	if verbosity > 0 {
+		// klog.V checks this level before it asks any logger. Set changes the
+		// global one, whatever its receiver.
+		if err := new(klog.Level).Set(strconv.Itoa(verbosity)); err != nil {
+			return fmt.Errorf("%w: the log verbosity %d is too large: 10 already logs everything", lifecycle.ErrUsage, verbosity)
+		}
+	}
+
+	switch {
+	case own.GetSink() != nil:
+		// Package log is not redirected: own may well write through it.
+		klog.SetLoggerWithOptions(own, klog.ContextualLogger(true))
+	case format == "json":
+		logger := logr.New(newJSONSink(os.Stderr, verbosity))
+		klog.SetLoggerWithOptions(logger, klog.ContextualLogger(true))
+		slog.SetDefault(slog.New(logr.ToSlogHandler(logger)))
+	}
+	return nil
+}
