@@ -3,6 +3,7 @@ package lease
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -24,7 +25,10 @@ type lock struct {
 	restartWatch context.CancelFunc
 }
 
-func (l *lock) failing() bool { return l.lastErr != nil }
+var errNoAnswer = errors.New("no answer yet")
+
+// trouble is why requests for the lock have not got anywhere.
+func (l *lock) trouble() error { return cmp.Or(l.lastErr, errNoAnswer) }
 
 // A link is the connection in use. It is made on first use, outside the turn.
 type link struct {
@@ -127,8 +131,8 @@ func (e *Elector) sequence() {
 			switch {
 			case !mayTake:
 				l.abandon()
-			case l.state == observing || l.state == settling:
-				l.acquire(e.candidate)
+			case l.state == observing:
+				l.acquire()
 			}
 			mayTake = mayTake && l.state == holding
 		}
@@ -168,7 +172,7 @@ func (e *Elector) awaitUnwound(ctx context.Context) (err error) {
 	e.update(func(time.Time) {
 		for _, l := range e.locks {
 			if e.unwinding && l.state == settling {
-				err = fmt.Errorf("could not free the %s, so a successor may have to wait for it to expire: %w", l.name, cmp.Or(l.lastErr, errNoAnswer))
+				err = fmt.Errorf("could not free the %s, so a successor may have to wait for it to expire: %w", l.name, l.trouble())
 			}
 			l.abandon()
 		}
@@ -246,7 +250,10 @@ func (e *Elector) watch(l *lock) {
 	for failures := 0; e.life.Err() == nil; {
 		ctx, restart := context.WithCancel(e.life)
 		var link *link
-		e.update(func(time.Time) { link, l.restartWatch = e.link, restart })
+		e.update(func(time.Time) {
+			link, l.restartWatch = e.link, restart
+			l.watching(true)
+		})
 
 		began := time.Now()
 		conn, err := link.connection()
@@ -259,7 +266,10 @@ func (e *Elector) watch(l *lock) {
 			failures = 0
 		} else {
 			var pause time.Duration
-			e.update(func(time.Time) { l.polling, pause = true, e.timings.backoff(failures, e.jitter()) })
+			e.update(func(time.Time) {
+				pause = e.timings.backoff(failures, e.jitter())
+				l.watching(false)
+			})
 			failures++
 			if apierrors.IsForbidden(err) {
 				// A server that has just started forbids everything for a moment.

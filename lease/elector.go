@@ -1,7 +1,6 @@
 package lease
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -119,7 +118,12 @@ func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 
 	identity := e.host + "_" + string(uuid.NewUUID())
 	e.stateDir.record(e.logger, identity)
-	e.update(func(time.Time) { e.candidate, e.unwinding = identity, false })
+	e.update(func(time.Time) {
+		e.candidate, e.unwinding = identity, false
+		for _, l := range e.locks {
+			l.become(identity)
+		}
+	})
 
 	won, err := e.awaitVictory(ctx)
 	if err != nil {
@@ -193,12 +197,11 @@ func (e *Elector) start(ctx context.Context) error {
 }
 
 func (e *Elector) awaitVictory(ctx context.Context) (won *term, err error) {
-	var said, blocker, reason string
-	var saidAt time.Time
+	var current, said struct{ lock, reason string }
+	saidAt := time.Now()
 	look := func(now time.Time) bool {
 		for _, l := range e.locks {
-			if l.state != holding && l.view.unusable != nil {
-				err = l.view.unusable
+			if err = l.view.unusable; err != nil {
 				return true
 			}
 		}
@@ -207,27 +210,23 @@ func (e *Elector) awaitVictory(ctx context.Context) (won *term, err error) {
 			won = e.beginTerm()
 			return true
 		}
-		blocker, reason = l.name, l.view.obstacle()
-		if !l.view.known || l.free(now) {
-			reason = fmt.Sprint("requests for it have not succeeded: ", cmp.Or(l.lastErr, errNoAnswer))
-			if l.lastErr == nil && (saidAt.IsZero() || now.Sub(saidAt) < reminderInterval) {
-				saidAt = cmp.Or(saidAt, now)
-				return false // nothing stands in the way but a request under way
-			}
+		// A new obstacle is said at once. Failed requests have their own lines.
+		obstructed := l.view.known && !l.free(now)
+		current.lock, current.reason = l.name, l.view.obstacle()
+		if !obstructed {
+			current.reason = fmt.Sprint("requests for it have not succeeded: ", l.trouble())
 		}
-		if reason != said && !l.failing() || now.Sub(saidAt) >= reminderInterval {
-			said, saidAt = reason, now
-			e.note("Waiting for the lock", "lock", blocker, "reason", reason)
+		if obstructed && current != said || now.Sub(saidAt) >= reminderInterval {
+			said, saidAt = current, now
+			e.note("Waiting for the lock", "lock", said.lock, "reason", said.reason)
 		}
 		return false
 	}
 	if !e.await(ctx, look) {
-		return nil, fmt.Errorf("%w: waiting for the %s: %s", context.Cause(ctx), blocker, reason)
+		return nil, fmt.Errorf("%w: waiting for the %s: %s", context.Cause(ctx), current.lock, current.reason)
 	}
 	return won, err
 }
-
-var errNoAnswer = errors.New("no answer yet")
 
 // blockingLock is the lock that a campaign is waiting for, or nil.
 func (e *Elector) blockingLock() *lock {

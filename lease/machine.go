@@ -41,10 +41,9 @@ type machine struct {
 	// loss is why holding turned into observing.
 	loss error
 
-	// unanswered counts the writes on the base doubtedKey that may yet land.
-	// Writes on any earlier base can only conflict.
-	unanswered int
-	doubtedKey string
+	// doubted counts the writes on the view that may have landed, or may yet.
+	// Writes on any earlier view can only conflict.
+	doubted int
 
 	// outdated is set when the view is known, or feared, to be behind.
 	outdated bool
@@ -68,10 +67,10 @@ func newMachine(t timings, deletionReleases bool, jitter func() float64, ended f
 	}
 }
 
-func (m *machine) acquire(identity string) {
-	m.identity, m.loss = identity, nil
-	m.state, m.backoffUntil = acquiring, time.Time{}
-}
+// become gives up whatever was held, or owed, under the last identity.
+func (m *machine) become(identity string) { m.state, m.identity = observing, identity }
+
+func (m *machine) acquire() { m.state, m.backoffUntil = acquiring, time.Time{} }
 
 // release does not wait for a renewal that is under way: at worst they conflict.
 func (m *machine) release() {
@@ -91,9 +90,12 @@ func (m *machine) expire(now time.Time) {
 	}
 }
 
+// watching says that a watch is being opened, or that it has failed.
+func (m *machine) watching(open bool) { m.polling, m.unwatched = !open, 0 }
+
 // watched takes in a record from the watch, which may lag by any amount.
 func (m *machine) watched(now time.Time, r record) {
-	m.polling, m.unwatched = false, 0
+	m.unwatched = 0
 	switch newer, comparable := m.view.newer(r); {
 	case !comparable:
 		m.outdated = m.outdated || r.key() != m.view.key()
@@ -108,11 +110,17 @@ func (m *machine) watched(now time.Time, r record) {
 
 // answered takes in the outcome of a request.
 func (m *machine) answered(now time.Time, req *request, r record, err error) {
-	if m.pending == req {
+	superseded, onView := m.pending != req, req.epoch == m.view.epoch
+	if !superseded {
 		m.pending = nil
 	}
-	if req.verb != verbRead && req.base.key() == m.doubtedKey && definite(err) {
-		m.unanswered = max(0, m.unanswered-1)
+	// A conflict stays in doubt until the next read, since a proxy that repeats
+	// a request makes it conflict with itself.
+	if req.verb != verbRead && onView && definite(err) && !req.conflicted(err) {
+		m.doubted--
+	}
+	if seconds, ok := apierrors.SuggestsClientDelay(err); ok {
+		m.retryAfter = now.Add(min(time.Duration(seconds)*time.Second, m.timings.duration))
 	}
 
 	switch {
@@ -120,14 +128,14 @@ func (m *machine) answered(now time.Time, req *request, r record, err error) {
 		m.failures, m.backoffUntil = 0, time.Time{}
 		m.succeeded(now, req, r)
 	case req.conflicted(err):
-		m.outdated = m.outdated || req.base.key() == m.view.key()
+		m.outdated = m.outdated || onView
+	case superseded:
+		// Old trouble says nothing of the connection now in use, and a pause
+		// could outlast the term.
 	default:
 		m.backoffUntil = now.Add(m.timings.backoff(m.failures, m.jitter()))
 		m.failures++
-		m.timedOut = m.timedOut || errors.Is(err, context.DeadlineExceeded)
-		if seconds, ok := apierrors.SuggestsClientDelay(err); ok {
-			m.retryAfter = now.Add(min(time.Duration(seconds)*time.Second, m.timings.duration))
-		}
+		m.timedOut = errors.Is(err, context.DeadlineExceeded)
 	}
 }
 
@@ -158,7 +166,9 @@ func (m *machine) succeeded(now time.Time, req *request, r record) {
 }
 
 func (m *machine) learn(now time.Time, r record) (moved bool) {
-	moved = m.view.adopt(now, r)
+	if moved = m.view.adopt(now, r); moved {
+		m.doubted = 0
+	}
 	m.outdated = false
 	switch {
 	case m.state != holding || !r.exists || r.holder == m.identity:
@@ -257,17 +267,11 @@ func (m *machine) owing() bool {
 		return true
 	}
 	// A leader-for-life lock that lands late goes with its Pod, or expires.
-	return m.unanswered > 0 && m.doubtedKey == v.key() && (v.exists || !v.deletionReleases)
+	return m.doubted > 0 && (v.exists || !v.deletionReleases)
 }
 
-// watchStalled reports, once, that answers keep telling what the watch has not.
-func (m *machine) watchStalled() bool {
-	if m.polling || m.unwatched < 3 {
-		return false
-	}
-	m.unwatched = 0
-	return true
-}
+// watchStalled reports whether answers keep telling what the watch has not.
+func (m *machine) watchStalled() bool { return !m.polling && m.unwatched >= 3 }
 
 func (m *machine) send(now time.Time, verb verb, reconnect bool) *request {
 	req := &request{verb: verb, base: m.view.record, by: m.identity, reconnect: reconnect, sent: now, epoch: m.view.epoch}
@@ -276,11 +280,7 @@ func (m *machine) send(now time.Time, verb verb, reconnect bool) *request {
 		return req
 	}
 
-	if m.doubtedKey != req.base.key() {
-		m.doubtedKey, m.unanswered = req.base.key(), 0
-	}
-	m.unanswered++
-
+	m.doubted++
 	stamp := now.UnixMicro()
 	if stamp == req.base.renewed {
 		stamp++ // a write that changes nothing is not seen by anyone

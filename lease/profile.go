@@ -108,8 +108,7 @@ func ask[T any](ctx context.Context, request *rest.Request) (answer T, err error
 func sleep(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-time.After(d):
-		return true
 	case <-ctx.Done():
-		return false
 	}
+	return ctx.Err() == nil
 }

@@ -2,11 +2,11 @@ package lease
 
 import (
 	"errors"
+	"net"
 	"net/http"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	utilnet "k8s.io/apimachinery/pkg/util/net"
 )
 
 type verb string
@@ -48,5 +48,8 @@ func definite(err error) bool {
 		code := status.Status().Code
 		return code >= http.StatusBadRequest && code < http.StatusInternalServerError && code != http.StatusRequestTimeout
 	}
-	return err == nil || utilnet.IsConnectionRefused(err)
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		return op.Op == "dial"
+	}
+	return err == nil
 }

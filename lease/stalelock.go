@@ -1,7 +1,6 @@
 package lease
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -53,7 +52,7 @@ func RemoveStaleLock(ctx context.Context, configMaps corev1client.ConfigMapInter
 			}
 		}
 		if !sleep(ctx, staleLockPoll) {
-			return fmt.Errorf("removing the stale lock %q: %s: %w", name, remover.view.obstacle(), cmp.Or(context.Cause(ctx), err))
+			return fmt.Errorf("removing the stale lock %q: %s: %w", name, remover.view.obstacle(), context.Cause(ctx))
 		}
 	}
 }

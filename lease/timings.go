@@ -26,6 +26,9 @@ const (
 	// can start counting that much early.
 	minMargin = time.Second
 
+	// minRetry is as often as the election's rate limiter lets a leader renew.
+	minRetry = time.Second / electionQPS
+
 	// maxDuration is the most that the record's int32 of seconds can hold.
 	maxDuration = math.MaxInt32 * time.Second
 )
@@ -64,6 +67,8 @@ func (t timings) validate() error {
 			t.duration, t.renewDeadline, t.retry)
 	case t.duration > maxDuration:
 		return fmt.Errorf("the lease duration %v does not fit in a Lease: shorten it", t.duration)
+	case t.retry < minRetry:
+		return fmt.Errorf("the retry period %v would flood the API server: make it at least %v", t.retry, minRetry)
 	case t.margin() < minMargin:
 		return fmt.Errorf("the lease duration %v must exceed the renew deadline %v by at least %v, the margin between two leaders: raise the lease duration or lower the renew deadline",
 			t.duration, t.renewDeadline, minMargin)
