@@ -1,0 +1,168 @@
+// Package scenario lets a test tell a story about a [deployment.Deployment] in
+// steps that wait for events and fail the test on any error. Whatever else the
+// test asserts, the checker judges its history at the end.
+package scenario
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stepdown/stepdown/test/controlplane"
+	"github.com/stepdown/stepdown/test/deployment"
+	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/test/replica"
+)
+
+// patience bounds each step. It only turns a hang into a report.
+const patience = 100 * time.Second
+
+// A Scenario is a deployment that belongs to one test.
+type Scenario struct {
+	*deployment.Deployment
+	// Program and Args are what Add, Start, Leader and Standby run.
+	Program replica.Program
+	Args    []string
+	// LegacyLock names a ConfigMap that the checker is to take for a lock.
+	LegacyLock string
+
+	t         *testing.T
+	stopChurn func()
+}
+
+// New returns a scenario on the shared control plane, with one source.
+func New(t *testing.T, program replica.Program, args ...string) *Scenario {
+	t.Helper()
+	return On(t, shared, deployment.Options{}, program, args...)
+}
+
+// On is New with a choice of control plane and options.
+func On(t *testing.T, cp *controlplane.ControlPlane, opts deployment.Options, program replica.Program, args ...string) *Scenario {
+	t.Helper()
+	s := &Scenario{Program: program, Args: args, t: t, stopChurn: func() {}}
+	var err error
+	s.Deployment, err = deployment.New(s.Context(), cp, opts)
+	s.Must(err)
+	t.Cleanup(s.finish)
+	s.Edit(deployment.Source)
+	return s
+}
+
+// Context returns a context for one step.
+func (s *Scenario) Context() context.Context {
+	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
+	s.t.Cleanup(cancel)
+	return ctx
+}
+
+// Must fails the test if err is not nil.
+func (s *Scenario) Must(err error) {
+	s.t.Helper()
+	if err != nil {
+		s.t.Fatal(err)
+	}
+}
+
+// Edit creates or changes a source, and returns its new version.
+func (s *Scenario) Edit(name string, targets ...string) int {
+	s.t.Helper()
+	version, err := s.Deployment.Edit(s.Context(), name, targets...)
+	s.Must(err)
+	return version
+}
+
+// Churn keeps changing the source until stop or Settle is called.
+func (s *Scenario) Churn() (stop func()) {
+	s.stopChurn()
+	s.stopChurn = s.Deployment.Churn(s.t.Context(), 250*time.Millisecond)
+	return s.stopChurn
+}
+
+// Await returns the first matching request that arrived after since, waiting
+// for one if need be. The zero time takes in the whole record.
+func (s *Scenario) Await(since time.Time, matches ...proxy.Match) proxy.Request {
+	s.t.Helper()
+	r, err := s.Recorder.Wait(s.Context(), since, matches...)
+	s.Must(err)
+	return r
+}
+
+// Never fails the test if a matching request has been recorded.
+func (s *Scenario) Never(what string, matches ...proxy.Match) {
+	s.t.Helper()
+	if found := s.Recorder.Requests(matches...); len(found) > 0 {
+		s.t.Errorf("%s, in %d requests, first: %s", what, len(found), found[0])
+	}
+}
+
+// Mirror changes the source, and returns the write that brings its copy up to date.
+func (s *Scenario) Mirror() proxy.Request {
+	s.t.Helper()
+	return s.Await(time.Time{}, s.Copy, proxy.Succeeded, deployment.AtLeast(s.Edit(deployment.Source)))
+}
+
+// Settle ends a story. It stops the faults, waits until somebody works, and
+// sends TERM to every replica that still runs. Each must exit with 0, the
+// copies must match their sources, and the Lease must be free.
+func (s *Scenario) Settle() {
+	s.t.Helper()
+	s.stopChurn()
+	for _, r := range s.Replicas() {
+		s.Must(r.Proxy.Heal())
+	}
+	healed := time.Now()
+	s.Mirror()
+
+	var stopping []*Replica
+	for _, r := range s.Replicas() {
+		if r.Running() {
+			stopping = append(stopping, &Replica{r, s})
+		}
+	}
+	for _, r := range stopping {
+		r.Logs("Listening") // by now it handles signals
+		r.Send(syscall.SIGTERM)
+	}
+	for _, r := range stopping {
+		r.Exits(0)
+	}
+	s.Must(s.History().CheckSettled(healed))
+}
+
+func (s *Scenario) finish() {
+	s.stopChurn()
+	if err := s.Close(); err != nil {
+		s.t.Error(err)
+	}
+	h := s.History()
+	h.LegacyLock = s.LegacyLock
+	if err := h.Check(); err != nil {
+		s.t.Errorf("the checker found:\n%v", err)
+	}
+	if s.t.Failed() {
+		s.report()
+	}
+}
+
+func (s *Scenario) report() {
+	var requests strings.Builder
+	s.Recorder.Dump(&requests)
+	s.t.Logf("requests:\n%s", tail(requests.String(), 150))
+	for _, r := range s.Replicas() {
+		if r.Replica != nil {
+			s.t.Logf("log of %s:\n%s", r.Name, tail(r.Output(), 60))
+		}
+	}
+}
+
+func tail(text string, n int) string {
+	lines := strings.Split(strings.TrimSpace(text), "\n")
+	var b strings.Builder
+	for _, line := range lines[max(0, len(lines)-n):] {
+		fmt.Fprintf(&b, "%.600s\n", line)
+	}
+	return b.String()
+}
