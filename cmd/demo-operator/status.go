@@ -1,0 +1,133 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	corev1informers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/conditions"
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+const (
+	conditionsKey = "conditions"
+	leaderKey     = "leader"
+)
+
+// A statusLoop keeps the status ConfigMap.
+type statusLoop struct {
+	configMaps corev1client.ConfigMapInterface
+	name       string
+	tracker    *conditions.Tracker
+
+	// The informer only tells of changes, so that others' edits are put right.
+	informer corev1informers.ConfigMapIndexInformer
+	edited   chan struct{}
+
+	// stored is as last read or written, which saves the final write a read.
+	stored *corev1.ConfigMap
+}
+
+func newStatusLoop(client kubernetes.Interface, namespace, name string, tracker *conditions.Tracker) (*statusLoop, error) {
+	s := &statusLoop{configMaps: client.CoreV1().ConfigMaps(namespace), name: name, tracker: tracker, edited: make(chan struct{}, 1)}
+	s.informer = corev1informers.NewTypedFilteredConfigMapInformer(client, namespace, 0, nil, func(o *metav1.ListOptions) {
+		o.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()
+	})
+	_, err := s.informer.AddTypedEventHandler(corev1informers.ConfigMapHandlerFuncs{
+		UpdateFunc: func(_, _ *corev1.ConfigMap) { s.noteEdit() },
+		DeleteFunc: func(corev1informers.DeletedConfigMap) { s.noteEdit() },
+	})
+	return s, err
+}
+
+func (s *statusLoop) noteEdit() {
+	select {
+	case s.edited <- struct{}{}:
+	default:
+	}
+}
+
+func (s *statusLoop) run(stop context.Context) error {
+	leader, _ := lifecycle.Leading(stop)
+	if leader == "" { // there is no election
+		leader, _ = os.Hostname()
+	}
+	write := func(stop context.Context, leader string) error {
+		return conditions.Retry(stop, func(ctx context.Context) error { return s.write(ctx, leader) })
+	}
+
+	for s.stored = nil; stop.Err() == nil; {
+		var retry <-chan time.Time
+		if err := write(stop, leader); err != nil && stop.Err() == nil {
+			klog.FromContext(stop).Error(err, "Cannot write the status", "configMap", s.name)
+			retry = time.After(longestBackoff)
+		}
+		select {
+		case <-s.edited:
+			s.stored = nil
+		case <-s.tracker.Changed():
+		case <-retry:
+		case <-stop.Done():
+		}
+	}
+
+	finishing := lifecycle.Finishing(stop)
+	if _, lost := lifecycle.Leading(stop); lost != nil {
+		return nil // the status is the successor's now, and the runner reports the loss
+	}
+	if err := write(finishing, ""); err != nil {
+		return fmt.Errorf("writing the final status: %w", err)
+	}
+	return nil
+}
+
+// write stores the leader and the conditions, unless they are there already.
+func (s *statusLoop) write(ctx context.Context, leader string) (err error) {
+	status := s.stored
+	s.stored = nil // until it is known again
+	if status == nil {
+		if status, err = s.configMaps.Get(ctx, s.name, metav1.GetOptions{}); apierrors.IsNotFound(err) {
+			status = &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: s.name}}
+		} else if err != nil {
+			return err
+		}
+	}
+
+	var list []metav1.Condition
+	if json.Unmarshal([]byte(status.Data[conditionsKey]), &list) != nil {
+		list = nil // missing or mangled, and so written afresh
+	}
+	if stored, ok := status.Data[leaderKey]; !s.tracker.Apply(&list, 0) && ok && stored == leader {
+		s.stored = status
+		return nil
+	}
+	encoded, err := json.Marshal(list)
+	if err != nil {
+		return err
+	}
+	if status.Data == nil {
+		status.Data = map[string]string{}
+	}
+	status.Data[conditionsKey], status.Data[leaderKey] = string(encoded), leader
+
+	if status.UID == "" {
+		status, err = s.configMaps.Create(ctx, status, metav1.CreateOptions{})
+	} else if status, err = s.configMaps.Update(ctx, status, metav1.UpdateOptions{}); apierrors.IsNotFound(err) {
+		return s.write(ctx, leader)
+	}
+	if err == nil {
+		s.stored = status
+	}
+	return err
+}

@@ -1,0 +1,117 @@
+package stepdown
+
+import (
+	"cmp"
+	"errors"
+	"flag"
+	"path/filepath"
+	"strconv"
+	"time"
+
+	"github.com/stepdown/stepdown/lease"
+)
+
+// AddFlags binds o to flags in fs, with what o holds now as their defaults.
+//
+// A flag that fs has already, such as controller-runtime's --kubeconfig or klog's
+// -v, keeps its meaning and its default, and sets o as well.
+func (o *Options) AddFlags(fs *flag.FlagSet) {
+	own := flag.NewFlagSet("", flag.ContinueOnError)
+	o.addProcessFlags(own)
+	o.addElectionFlags(own)
+	o.addServerFlags(own)
+
+	own.VisitAll(func(f *flag.Flag) {
+		existing := fs.Lookup(f.Name)
+		if existing == nil {
+			fs.Var(f.Value, f.Name, f.Usage)
+			return
+		}
+		if value := existing.Value.String(); value != "" {
+			_ = f.Value.Set(value) // a default of another kind is no default of o's
+		}
+		existing.Value = sharedFlag{existing.Value, f.Value}
+	})
+}
+
+func (o *Options) addProcessFlags(fs *flag.FlagSet) {
+	l := &o.Lifecycle
+	fs.StringVar(&o.Kubeconfig, "kubeconfig", o.Kubeconfig, "The kubeconfig `file`. By default $KUBECONFIG, then the Pod's service account, then ~/.kube/config.")
+	fs.StringVar(&o.Namespace, "namespace", o.Namespace, "The operator's namespace. By default the Pod's, else the kubeconfig context's.")
+	fs.DurationVar(&l.ShutdownTimeout, "shutdown-timeout", cmp.Or(l.ShutdownTimeout, 2*time.Minute), "How long the whole shutdown may take.")
+	fs.DurationVar(&l.Linger, "shutdown-linger", l.Linger, "How long servers keep accepting after going unready. It does not delay the handover.")
+	fs.DurationVar(&l.SignalDebounce, "signal-debounce", l.SignalDebounce, "How long a repeated TERM or INT counts as the first, instead of exiting at once.")
+	fs.Func("restart-on-change", "Step down and exit with 0 when this `file` changes. May be repeated.", func(path string) error {
+		o.RestartOnChange = append(o.RestartOnChange, path)
+		return nil
+	})
+	fs.StringVar(&o.LogFormat, "logging-format", cmp.Or(o.LogFormat, "text"), "The log's `format`: text or json.")
+	fs.IntVar(&o.Verbosity, "v", o.Verbosity, "The log's verbosity.")
+}
+
+func (o *Options) addElectionFlags(fs *flag.FlagSet) {
+	c := &o.Lease
+	fs.Var(negatedFlag{&o.DisableElection}, "leader-elect", "Run the write loops only while holding the Lease.")
+	fs.StringVar(&o.Name, "leader-elect-resource-name", o.Name, "The `name` of the Lease.")
+	fs.StringVar(&c.Namespace, "leader-elect-resource-namespace", c.Namespace, "The `namespace` of the Lease. By default --namespace.")
+	fs.StringVar((*string)(&c.Profile), "leader-elect-profile", string(cmp.Or(c.Profile, lease.Auto)), "The `profile` of timings: auto, kubernetes, openshift or single-node.")
+	fs.DurationVar(&c.LeaseDuration, "leader-elect-lease-duration", c.LeaseDuration, "How long a standby waits after the last renewal that it saw. By default the profile's.")
+	fs.DurationVar(&c.RenewDeadline, "leader-elect-renew-deadline", c.RenewDeadline, "How long a leader may write after its last renewal. By default the profile's.")
+	fs.DurationVar(&c.RetryPeriod, "leader-elect-retry-period", c.RetryPeriod, "The time between renewals. By default the profile's.")
+	fs.DurationVar(&c.AcquireTimeout, "leader-elect-acquire-timeout", c.AcquireTimeout, "Fail if not elected in this time, and name what blocks. By default wait for ever.")
+	fs.StringVar(&c.StateDir, "leader-elect-state-dir", c.StateDir, "A `directory` on an emptyDir, with which a restarted container takes over from itself at once.")
+	fs.BoolVar(&o.Lifecycle.Rejoin, "leader-elect-rejoin", o.Lifecycle.Rejoin, "After losing the Lease, campaign again instead of exiting.")
+	fs.StringVar(&c.LegacyConfigMap, "leader-elect-legacy-configmap", c.LegacyConfigMap, "The `name` of an older release's ConfigMap lock, to hold as well.")
+	fs.StringVar((*string)(&c.LegacyStyle), "leader-elect-legacy-style", string(c.LegacyStyle), "The `style` of that lock: annotation or for-life.")
+}
+
+func (o *Options) addServerFlags(fs *flag.FlagSet) {
+	m := &o.Metrics
+	fs.StringVar(&m.MetricsAddress, "metrics-bind-address", cmp.Or(m.MetricsAddress, ":8080"), "The `address` of /metrics and /debug, or 0 for none.")
+	fs.StringVar(&m.ProbeAddress, "health-probe-bind-address", cmp.Or(m.ProbeAddress, ":8081"), "The `address` of /healthz, /livez and /readyz, or 0 for none.")
+	fs.BoolVar(&m.Secure, "metrics-secure", m.Secure, "Serve metrics over HTTPS, to those who pass token and access review.")
+	fs.Func("metrics-cert-path", "A `directory` with tls.crt and tls.key for secure metrics. By default a self-signed pair is made.", func(dir string) error {
+		if m.CertFile, m.KeyFile = "", ""; dir != "" {
+			m.CertFile, m.KeyFile = filepath.Join(dir, "tls.crt"), filepath.Join(dir, "tls.key")
+		}
+		return nil
+	})
+	fs.StringVar(&m.ClientCAFile, "metrics-client-ca", m.ClientCAFile, "A `file` of CA certificates. Secure metrics then ask for a client certificate instead of a token.")
+	fs.BoolVar(&m.Pprof, "metrics-pprof", m.Pprof, "Serve profiles under /debug/pprof/.")
+	fs.DurationVar(&m.FinalScrape, "metrics-final-scrape", m.FinalScrape, "How long to wait for one more scrape before exiting. It does not delay the handover.")
+}
+
+// A negatedFlag is true when its variable is false. Like each flag.Value, it
+// must print when it is zero.
+type negatedFlag struct{ off *bool }
+
+func (f negatedFlag) IsBoolFlag() bool { return true }
+func (f negatedFlag) String() string   { return strconv.FormatBool(f.off != nil && !*f.off) }
+
+func (f negatedFlag) Set(text string) error {
+	on, err := strconv.ParseBool(text)
+	if err != nil {
+		return errors.New("use true or false")
+	}
+	*f.off = !on
+	return nil
+}
+
+// A sharedFlag sets two values from one flag.
+type sharedFlag struct{ theirs, ours flag.Value }
+
+func (f sharedFlag) Set(text string) error {
+	return cmp.Or(f.theirs.Set(text), f.ours.Set(text))
+}
+
+func (f sharedFlag) IsBoolFlag() bool {
+	boolean, ok := f.theirs.(interface{ IsBoolFlag() bool })
+	return ok && boolean.IsBoolFlag()
+}
+
+func (f sharedFlag) String() string {
+	if f.theirs == nil {
+		return ""
+	}
+	return f.theirs.String()
+}

@@ -1,0 +1,64 @@
+package stepdown
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+)
+
+const podNamespaceFile = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
+
+// loadConfig does not use clientcmd's default rules, which prefer the home file
+// to the Pod's service account, and fall back from a $KUBECONFIG that is missing.
+func loadConfig(path string) (cfg *rest.Config, contextNamespace string, err error) {
+	rules := clientcmd.ClientConfigLoadingRules{ExplicitPath: path}
+	if path == "" {
+		path = os.Getenv(clientcmd.RecommendedConfigPathEnvVar)
+		if path == "" {
+			if cfg, err = rest.InClusterConfig(); err == nil {
+				return cfg, "", nil
+			} else if !errors.Is(err, rest.ErrNotInCluster) {
+				return nil, "", fmt.Errorf("cannot use the Pod's service account: %w: mount its token, or pass --kubeconfig", err)
+			}
+			path = clientcmd.RecommendedHomeFile
+		}
+		rules.Precedence = filepath.SplitList(path)
+	}
+
+	if cfg, contextNamespace, err = loadKubeconfig(&rules); err != nil {
+		return nil, "", fmt.Errorf("cannot load the kubeconfig %s: %w: name a working one with --kubeconfig or KUBECONFIG", path, err)
+	}
+	return cfg, contextNamespace, nil
+}
+
+func loadKubeconfig(rules *clientcmd.ClientConfigLoadingRules) (*rest.Config, string, error) {
+	merged, err := rules.Load()
+	if err != nil {
+		return nil, "", err
+	}
+	current := clientcmd.NewNonInteractiveClientConfig(*merged, "", &clientcmd.ConfigOverrides{}, rules)
+	cfg, err := current.ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, "", errors.New("it is missing or empty, or has no current context")
+	} else if err != nil {
+		return nil, "", err
+	}
+	// A certificate that does not parse would otherwise surface in each client.
+	if _, err := rest.TLSConfigFor(cfg); err != nil {
+		return nil, "", err
+	}
+	namespace, _, err := current.Namespace()
+	return cfg, namespace, err
+}
+
+// podNamespace is empty outside a Pod.
+func podNamespace() string {
+	mounted, _ := os.ReadFile(podNamespaceFile)
+	return cmp.Or(strings.TrimSpace(string(mounted)), os.Getenv("POD_NAMESPACE"))
+}

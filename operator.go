@@ -1,0 +1,114 @@
+package stepdown
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/stepdown/stepdown/informers"
+	"github.com/stepdown/stepdown/internal/filewatch"
+	"github.com/stepdown/stepdown/lease"
+	"github.com/stepdown/stepdown/lifecycle"
+	"github.com/stepdown/stepdown/metricsserver"
+)
+
+// An Operator is a [lifecycle.Runner] that has its elector and its metrics
+// server. Register caches and loops on it, and call Main.
+type Operator struct {
+	*lifecycle.Runner
+
+	// Config is for all of the operator's clients. They can write only while this
+	// process leads, and informers made from them can catch up.
+	Config *rest.Config
+
+	// Namespace is the operator's own.
+	Namespace string
+
+	// Elector is nil without an election. It can guard other clusters' configs.
+	Elector *lease.Elector
+
+	// Metrics takes more checks, handlers and collectors.
+	Metrics *metricsserver.Server
+}
+
+// New checks opts. It starts nothing and makes no request. Pass its error to
+// [lifecycle.Exit], which knows the exit code.
+func New(opts Options) (*Operator, error) {
+	if err := opts.Complete(); err != nil {
+		return nil, err
+	}
+	op := &Operator{Config: opts.Config, Namespace: opts.Namespace}
+
+	if !opts.DisableElection {
+		var err error
+		if op.Elector, err = newElector(opts); err != nil {
+			return nil, err
+		}
+		op.Config = op.Elector.Guard(op.Config)
+		opts.Lifecycle.Elector, opts.Metrics.Elector = op.Elector, op.Elector
+	}
+	op.Config = informers.Tap(op.Config)
+
+	opts.Lifecycle.Version = cmp.Or(opts.Lifecycle.Version, opts.Version)
+	op.Runner = lifecycle.New(opts.Lifecycle)
+
+	if err := op.serveMetrics(opts); err != nil {
+		return nil, err
+	}
+	if err := op.restartOnChange(opts.RestartOnChange); err != nil {
+		return nil, err
+	}
+	return op, nil
+}
+
+func newElector(opts Options) (*lease.Elector, error) {
+	c := opts.Lease
+	c.Name, c.Namespace = cmp.Or(c.Name, opts.Name), cmp.Or(c.Namespace, opts.Namespace)
+	switch {
+	case opts.Lifecycle.Elector != nil:
+		return nil, fmt.Errorf("%w: the lifecycle options have an elector already: set DisableElection to use it", lifecycle.ErrUsage)
+	case c.Name == "":
+		return nil, fmt.Errorf("%w: the Lease has no name: set Options.Name or --leader-elect-resource-name", lifecycle.ErrUsage)
+	case c.Namespace == "":
+		return nil, fmt.Errorf("%w: the Lease has no namespace, and this is not a Pod: set Options.Namespace or --namespace", lifecycle.ErrUsage)
+	}
+	return lease.New(opts.Config, c)
+}
+
+func (op *Operator) serveMetrics(opts Options) (err error) {
+	m := opts.Metrics
+	m.Version = cmp.Or(m.Version, opts.Version)
+	if m.Secure && m.Filter == nil && m.ClientCAFile == "" {
+		if m.Filter, err = metricsserver.NewReviewFilter(opts.Config); err != nil {
+			return err
+		}
+	}
+	if op.Metrics, err = metricsserver.New(op.Runner, m); err != nil {
+		return err
+	}
+	op.Serve("metrics", op.Metrics.Run)
+	return nil
+}
+
+// restartOnChange watches from among the servers, since the file that is about to
+// change may be the very reason why a cache cannot sync.
+func (op *Operator) restartOnChange(paths []string) error {
+	if len(paths) == 0 {
+		return nil
+	}
+	files, err := filewatch.New(paths...)
+	if err != nil {
+		return err
+	}
+	op.Serve("restart-on-change", func(ctx context.Context, report func(error)) error {
+		report(nil)
+		if path, err := files.Wait(ctx); err == nil {
+			op.Stop("the file " + path + " has changed")
+		}
+		<-ctx.Done()
+		return nil
+	})
+	return nil
+}
