@@ -2,7 +2,6 @@ package conditions
 
 import (
 	"context"
-	"slices"
 	"sync"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -84,9 +83,10 @@ func (t *Tracker) record(key string, attempt int, v verdict) {
 	defer t.mu.Unlock()
 	before := t.stateOf(key)
 
+	// Beside a permanent cause, transient ones would come and go with every pass.
 	causes := v.permanent
-	if attempt == maxAttempts {
-		causes = slices.Concat(causes, v.transient)
+	if len(causes) == 0 && attempt == maxAttempts {
+		causes = v.transient
 	}
 	switch {
 	case len(causes) > 0:
