@@ -3,6 +3,7 @@ package metricsserver
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
@@ -21,6 +22,7 @@ type lifecyclePage struct {
 type processView struct {
 	Phase      string          `json:"phase"`
 	Unready    string          `json:"unready,omitempty"`
+	Wedged     string          `json:"wedged,omitempty"`
 	Lease      *leaseView      `json:"lease,omitempty"`
 	Goroutines []goroutineView `json:"goroutines"`
 }
@@ -69,9 +71,14 @@ func (p lifecyclePage) view() processView {
 	if status.Unready != nil {
 		view.Unready = reason(status.Unready)
 	}
+	wedged := status.Wedged
 	if p.elector != nil {
 		l := p.elector.Status()
+		wedged = errors.Join(wedged, l.Wedged)
 		view.Lease = &leaseView{l.Lease, l.Holder, l.Identity, l.Leading, seconds(l.Remaining.Seconds())}
+	}
+	if wedged != nil {
+		view.Wedged = reason(wedged)
 	}
 	for _, g := range status.Goroutines {
 		view.Goroutines = append(view.Goroutines, goroutineView{g.Name, g.Role, g.State, seconds(time.Since(g.Started).Seconds())})
@@ -92,6 +99,9 @@ func (v processView) text() string {
 	row("Phase:", v.Phase)
 	if v.Unready != "" {
 		row("Unready:", v.Unready)
+	}
+	if v.Wedged != "" {
+		row("Wedged:", v.Wedged)
 	}
 	if l := v.Lease; l != nil {
 		row("Lease:", l.Name)

@@ -1,6 +1,7 @@
 package metricsserver
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,8 +27,9 @@ const (
 // listens on server.Addr, with TLS if server.TLSConfig is set, and stops as
 // [Server.Run] does. Hijacked connections are not waited for.
 //
-// Where server has no ErrorLog, BaseContext or ReadHeaderTimeout, they are set
-// to the contextual logger, the finishing context and ten seconds.
+// Where server has no ErrorLog or BaseContext, they are set to the contextual
+// logger and the finishing context. Where nothing limits them, headers get ten
+// seconds and idle connections ninety.
 func HTTP(server *http.Server) func(ctx context.Context, report func(error)) error {
 	return func(ctx context.Context, report func(error)) error {
 		if server == nil || server.Addr == "" {
@@ -36,7 +38,7 @@ func HTTP(server *http.Server) func(ctx context.Context, report func(error)) err
 		if server.TLSConfig != nil && !hasCertificate(server.TLSConfig) {
 			return fmt.Errorf("%w: the server's TLSConfig has no certificate: set Certificates or GetCertificate", lifecycle.ErrUsage)
 		}
-		endpoint, err := listen(ctx, server)
+		endpoint, err := listen(ctx, server, net.Listen)
 		if err != nil {
 			return err
 		}
@@ -46,7 +48,7 @@ func HTTP(server *http.Server) func(ctx context.Context, report func(error)) err
 }
 
 func newHTTPServer(address string, handler http.Handler) *http.Server {
-	return &http.Server{Addr: address, Handler: handler, ReadTimeout: readTimeout, IdleTimeout: idleTimeout}
+	return &http.Server{Addr: address, Handler: handler, ReadHeaderTimeout: readHeaderTimeout, ReadTimeout: readTimeout, IdleTimeout: idleTimeout}
 }
 
 // An endpoint is a server with its port bound.
@@ -56,9 +58,11 @@ type endpoint struct {
 	finishing context.Context
 }
 
-func listen(ctx context.Context, server *http.Server) (*endpoint, error) {
+type binder func(network, address string) (net.Listener, error)
+
+func listen(ctx context.Context, server *http.Server, bind binder) (*endpoint, error) {
 	// Not under ctx, since a stop during start-up would then be a failure.
-	listener, err := net.Listen("tcp", server.Addr)
+	listener, err := bind("tcp", server.Addr)
 	if err != nil {
 		return nil, fmt.Errorf("%w: free it, or choose another address", err)
 	}
@@ -69,8 +73,9 @@ func listen(ctx context.Context, server *http.Server) (*endpoint, error) {
 	if server.BaseContext == nil {
 		server.BaseContext = func(net.Listener) context.Context { return finishing }
 	}
-	if server.ReadHeaderTimeout == 0 {
-		server.ReadHeaderTimeout = readHeaderTimeout
+	if server.ReadTimeout == 0 { // otherwise net/http uses that for both
+		server.ReadHeaderTimeout = cmp.Or(server.ReadHeaderTimeout, readHeaderTimeout)
+		server.IdleTimeout = cmp.Or(server.IdleTimeout, idleTimeout)
 	}
 	logger.Info("Listening", "address", listener.Addr().String(), "tls", server.TLSConfig != nil)
 	return &endpoint{server, listener, finishing}, nil

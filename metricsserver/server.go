@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 
 	"github.com/oklog/run"
@@ -23,6 +24,7 @@ type Server struct {
 	pages       *http.ServeMux
 	ready, live *checks
 	scrapes     *scrapes
+	bind        binder
 }
 
 // New checks opts, and binds nothing. Pass [Server.Run] to
@@ -51,6 +53,7 @@ func newServer(status func() lifecycle.Status, elector elector, opts Options) (*
 		opts:     opts,
 		registry: newRegistry(status, opts.Version),
 		pages:    http.NewServeMux(),
+		bind:     net.Listen,
 		ready:    newChecks("lifecycle", func(*http.Request) error { return status().Unready }),
 		live:     newChecks("lifecycle", func(*http.Request) error { return status().Wedged }),
 	}
@@ -134,7 +137,7 @@ func (s *Server) Run(ctx context.Context, report func(error)) error {
 	}
 
 	for i, site := range s.sites(tlsConfig) {
-		endpoint, err := listen(klog.NewContext(ctx, klog.FromContext(ctx).WithValues("server", site.name)), site.server)
+		endpoint, err := listen(klog.NewContext(ctx, klog.FromContext(ctx).WithValues("server", site.name)), site.server, s.bind)
 		if err != nil {
 			return fmt.Errorf("%s address: %w", site.name, err)
 		}

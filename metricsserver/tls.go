@@ -78,6 +78,8 @@ func (c *credentials) forClient(config *tls.Config, hello *tls.ClientHelloInfo) 
 		config = config.Clone()
 		config.ClientCAs = pool
 		config.ClientAuth = max(config.ClientAuth, tls.VerifyClientCertIfGiven)
+		// A resumed session would carry on the verdict of the old CAs for days.
+		config.SessionTicketsDisabled = true
 	}
 	return config, nil
 }

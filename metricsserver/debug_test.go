@@ -1,0 +1,89 @@
+package metricsserver
+
+import (
+	"errors"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/stepdown/stepdown/lease"
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+type fixedElector struct {
+	prometheus.Collector
+	status lease.Status
+}
+
+func (e fixedElector) Status() lease.Status { return e.status }
+
+// reportingOn returns the pages and probes of a process in the given state.
+func reportingOn(t *testing.T, runner lifecycle.Status, elector lease.Status) (get func(target, accept string) (int, string)) {
+	gauge := prometheus.NewGauge(prometheus.GaugeOpts{Name: "of_the_elector"})
+	s, err := newServer(func() lifecycle.Status { return runner }, fixedElector{gauge, elector}, Options{ProbeAddress: defaultMetricsAddress})
+	must(t, err)
+	return func(target, accept string) (int, string) {
+		w, r := httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, target, nil)
+		r.Header.Set("Accept", accept)
+		s.pages.ServeHTTP(w, r)
+		return w.Code, w.Body.String()
+	}
+}
+
+func TestLifecyclePage(t *testing.T) {
+	const (
+		asText = `Phase:      stopping
+Unready:    shutting down
+Lease:      ns/op
+Holder:     a\nb
+Identity:   me
+Term left:  8.5s
+
+NAME  ROLE        STATE     AGE
+loop  write-loop  stopping  1m30s
+`
+		asJSON = `{"phase":"stopping","unready":"shutting down",` +
+			`"lease":{"name":"ns/op","holder":"a\nb","identity":"me","leading":true,"remainingSeconds":8.5},` +
+			`"goroutines":[{"name":"loop","role":"write-loop","state":"stopping","ageSeconds":90}]}` + "\n"
+	)
+	synctest.Test(t, func(t *testing.T) {
+		get := reportingOn(t,
+			lifecycle.Status{Phase: "stopping", Unready: errors.New("shutting down"), Goroutines: []lifecycle.Goroutine{
+				{Name: "loop", Role: "write-loop", State: "stopping", Started: time.Now().Add(-90 * time.Second)},
+			}},
+			lease.Status{Lease: "ns/op", Holder: "a\nb", Identity: "me", Leading: true, Remaining: 8500 * time.Millisecond})
+		for _, tc := range []struct{ query, accept, want string }{
+			{"", "*/*", asText},
+			{"?format=text", "application/json", asText},
+			{"?format=json", "", asJSON},
+			{"", "application/json", asJSON},
+			{"?format=xml", "", "the format \"xml\" is unknown: use text or json\n"},
+		} {
+			if _, got := get("/debug/lifecycle"+tc.query, tc.accept); got != tc.want {
+				t.Errorf("%q, accepting %q:\n%s\nwant:\n%s", tc.query, tc.accept, got, tc.want)
+			}
+		}
+		if _, page := get("/metrics", ""); !strings.Contains(page, "of_the_elector 0") {
+			t.Error("the elector's metrics are not served")
+		}
+	})
+}
+
+func TestAWedgeFailsLivenessAndIsShown(t *testing.T) {
+	wedged := errors.New("it is stuck")
+	for name, get := range map[string]func(string, string) (int, string){
+		"runner":  reportingOn(t, lifecycle.Status{Wedged: wedged}, lease.Status{}),
+		"elector": reportingOn(t, lifecycle.Status{}, lease.Status{Wedged: wedged}),
+	} {
+		for path, want := range map[string]int{"/healthz": 500, "/livez": 500, "/debug/lifecycle": 200} {
+			if code, body := get(path, ""); code != want || !strings.Contains(body, wedged.Error()) {
+				t.Errorf("%s, %s: got %d %q, want %d and the cause", name, path, code, body, want)
+			}
+		}
+	}
+}
