@@ -4,7 +4,10 @@ package logging
 import (
 	"fmt"
 	"log/slog"
+	"math"
 	"os"
+	"reflect"
+	"sort"
 	"strconv"
 
 	"github.com/go-logr/logr"
@@ -18,7 +21,7 @@ import (
 //
 // format is "text" (or empty) for klog's own, or "json" for one object a line on
 // standard error, which then takes in the packages log and log/slog too. Unless
-// own is the zero Logger, it gets klog's lines instead, whatever the format.
+// own is the zero Logger or klog's, it gets the lines instead, whatever the format.
 //
 // A verbosity of zero leaves klog's alone, since the program may have flags of
 // its own for that.
@@ -38,13 +41,23 @@ func Setup(format string, verbosity int, own logr.Logger) error {
 	}
 
 	switch {
-	case own.GetSink() != nil:
+	case own.GetSink() != nil && !isKlog(own):
 		// Package log is not redirected: own may well write through it.
 		klog.SetLoggerWithOptions(own, klog.ContextualLogger(true))
 	case format == "json":
-		logger := logr.New(newJSONSink(os.Stderr, verbosity))
+		logger := logr.New(newJSONSink(os.Stderr, klogVerbosity()))
 		klog.SetLoggerWithOptions(logger, klog.ContextualLogger(true))
 		slog.SetDefault(slog.New(logr.ToSlogHandler(logger)))
 	}
 	return nil
+}
+
+// isKlog reports whether logger writes to klog, which must not write back to it.
+func isKlog(logger logr.Logger) bool {
+	return reflect.TypeOf(logger.GetSink()) == reflect.TypeOf(klog.NewKlogr().GetSink())
+}
+
+// klogVerbosity searches for the level, since klog has no way to ask for it.
+func klogVerbosity() int {
+	return sort.Search(math.MaxInt32, func(level int) bool { return !klog.V(klog.Level(level + 1)).Enabled() })
 }
