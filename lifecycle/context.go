@@ -3,6 +3,7 @@ package lifecycle
 import (
 	"context"
 	"errors"
+	"fmt"
 )
 
 type goroutineKey struct{}
@@ -18,22 +19,30 @@ func goroutineFrom(ctx context.Context) (*goroutine, bool) {
 // is not called.
 //
 // The channel is closed once the child has been collected. Go panics if ctx
-// does not come from a [Runner].
+// does not come from a [Runner], if name is empty or if run is nil.
 func Go(ctx context.Context, name string, run func(context.Context) error) (done <-chan struct{}) {
 	parent, ok := goroutineFrom(ctx)
 	if !ok {
 		panic("lifecycle.Go: pass a context that a Runner gave to one of its goroutines")
 	}
-	role := parent.role
-	if role == roleInit {
-		role = roleWrite
+	child := spec{name, parent.role, readyAtOnce(run)}
+	if err := child.validate(); err != nil {
+		panic(fmt.Sprintf("lifecycle.Go: cannot start %q: %v", name, err))
 	}
-	return parent.stage.launch(ctx, spec{parent.name + "/" + name, role, readyAtOnce(run)}).done
+	child.name = parent.name + "/" + name
+	if child.role == roleInit {
+		child.role = roleWrite
+	}
+	parent.isParent.Store(true)
+	return parent.stage.launch(ctx, child).done
 }
 
 // Task marks run as one-shot work: it may return nil without being asked to
 // stop. Pass the result, as it is, to [Go], [Runner.Lead] or [Runner.Background].
 func Task(run func(context.Context) error) func(context.Context) error {
+	if run == nil {
+		return nil
+	}
 	return func(ctx context.Context) error {
 		if err := run(ctx); err != nil {
 			return err
@@ -81,13 +90,14 @@ func Leading(ctx context.Context) (identity string, err error) {
 		return "", errors.New("not leading: the context does not come from a write loop")
 	}
 	s := g.stage
-	select {
-	case <-s.collected:
+	switch err = s.term.Err(); {
+	case err != nil:
+	case isClosed(s.collected):
 		err = errors.New("not leading: the write loops have stopped")
-	default:
-		if err = s.term.Err(); err == nil && !s.open.Load() {
-			err = errors.New("not leading yet: the caches are catching up")
-		}
+	case s.runner.deadline.final.Err() != nil:
+		err = errors.New("not leading: the shutdown has timed out")
+	case !s.open.Load():
+		err = errors.New("not leading yet: the caches are catching up")
 	}
 	return s.term.Identity(), err
 }

@@ -40,7 +40,7 @@ type Term interface {
 	Release(ctx context.Context) error
 
 	// Abandon refuses new writes, cancels those in flight and stops renewing.
-	// The lease is left to expire.
+	// The lease is left to expire. On a term that has ended it does nothing.
 	Abandon()
 }
 

@@ -25,20 +25,20 @@ type deadline struct {
 }
 
 type mark struct {
-	quarters time.Duration // how much of the reserve is left at the mark
-	reach    func()
-	timer    *time.Timer
+	left  float64 // the share of the reserve that is left at the mark
+	reach func()
+	timer *time.Timer
 }
 
 func newDeadline() *deadline {
 	d := &deadline{}
-	d.writers, d.background, d.servers, d.final = d.mark(4), d.mark(2), d.mark(1), d.mark(0)
+	d.writers, d.background, d.servers, d.final = d.mark(1), d.mark(0.5), d.mark(0.25), d.mark(0)
 	return d
 }
 
-func (d *deadline) mark(quarters time.Duration) context.Context {
+func (d *deadline) mark(left float64) context.Context {
 	ctx, cancel := context.WithCancelCause(context.Background())
-	d.marks = append(d.marks, &mark{quarters: quarters, reach: func() { cancel(errOutOfTime) }})
+	d.marks = append(d.marks, &mark{left: left, reach: func() { cancel(errOutOfTime) }})
 	return ctx
 }
 
@@ -56,7 +56,7 @@ func (d *deadline) tighten(timeout time.Duration) {
 		if m.timer != nil {
 			m.timer.Stop()
 		}
-		m.timer = time.AfterFunc(timeout-reserve*m.quarters/4, m.reach)
+		m.timer = time.AfterFunc(timeout-time.Duration(float64(reserve)*m.left), m.reach)
 	}
 }
 

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"runtime/debug"
 	"runtime/pprof"
+	"slices"
+	"sync/atomic"
 	"time"
 
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
@@ -29,6 +31,8 @@ type goroutine struct {
 	ready   chan struct{}
 	done    chan struct{}
 
+	isParent atomic.Bool
+
 	// Guarded by runner.mu.
 	isReady bool
 	problem error // the last reason given for not being ready
@@ -38,14 +42,20 @@ func newGoroutine(s *stage, spec spec) *goroutine {
 	return &goroutine{spec: spec, stage: s, started: time.Now(), ready: make(chan struct{}), done: make(chan struct{})}
 }
 
-func (g *goroutine) run(ctx context.Context) {
-	if ctx.Done() != g.stage.ctx.Done() {
+func (g *goroutine) run(given context.Context) {
+	ctx := given
+	if given.Done() != g.stage.ctx.Done() {
 		// The parent passed a context of its own making, which need not end
 		// with the stage.
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithCancel(ctx)
-		defer cancel()
-		defer context.AfterFunc(g.stage.ctx, cancel)()
+		ctx, cancel = context.WithCancel(given)
+		detach := context.AfterFunc(g.stage.ctx, cancel)
+		defer func() {
+			if !g.isParent.Load() { // children live on under this context
+				detach()
+				cancel()
+			}
+		}()
 	}
 	ctx = context.WithValue(ctx, goroutineKey{}, g)
 	ctx = klog.NewContext(ctx, g.stage.runner.logger().WithName(g.name))
@@ -61,37 +71,33 @@ func (g *goroutine) run(ctx context.Context) {
 				handle(ctx, value)
 			}
 		}
-		g.collect(g.judge(ctx, err))
+		g.collect(g.judge(given, err))
 	}()
 	err = g.body(ctx, g.report)
 }
 
 // judge turns what the body returned into a failure, or nil.
-func (g *goroutine) judge(ctx context.Context, err error) error {
-	asked := ctx.Err() != nil || g.stage.askedToStop()
+func (g *goroutine) judge(given context.Context, err error) error {
+	asked := given.Err() != nil || g.stage.mayStop()
 	switch {
-	case errors.Is(err, errFinished):
-		return nil
-	case asked && onlyCanceled(err):
-		return nil
-	case err == nil:
+	case err == nil && !asked:
 		return errUnasked
+	case err == nil || !isFailure(err, asked):
+		return nil
 	}
 	return err
 }
 
-// onlyCanceled is errors.Is(err, context.Canceled), except that it is true of
-// nil, and false of a cancellation that is joined with a real failure.
-func onlyCanceled(err error) bool {
+// isFailure looks at each part of a joined error, so that neither a finished
+// task nor a cancellation hides a real failure beside it.
+func isFailure(err error, asked bool) bool {
 	if joined, ok := errors.AsType[joinedError](err); ok {
-		for _, part := range joined.Unwrap() {
-			if !onlyCanceled(part) {
-				return false
-			}
-		}
-		return true
+		return slices.ContainsFunc(joined.Unwrap(), func(part error) bool { return isFailure(part, asked) })
 	}
-	return err == nil || errors.Is(err, context.Canceled)
+	if errors.Is(err, context.Canceled) {
+		return !asked
+	}
+	return !errors.Is(err, errFinished)
 }
 
 type joinedError interface {

@@ -10,8 +10,10 @@ import (
 const (
 	defaultShutdownTimeout = 2 * time.Minute
 	defaultCatchUpTimeout  = 2 * time.Minute
-	defaultTerminationLog  = "/dev/termination-log"
 )
+
+// defaultTerminationLog is a variable so that tests leave the real one alone.
+var defaultTerminationLog = "/dev/termination-log"
 
 // ErrUsage marks an error as a mistake in flags or options. [Exit] gives such
 // an error the exit code 2.

@@ -12,6 +12,9 @@ import (
 // ignores its context for up to a minute, and holds nothing worth waiting for.
 const cachePatience = 3 * time.Second
 
+// electorName is the name of the campaign, and the label of what it starts.
+const electorName = "elector"
+
 // Run starts everything, waits for a reason to stop, and unwinds. Shutdown
 // begins when ctx ends, on [Runner.Stop], on any goroutine's failure, or when
 // the lease is lost.
@@ -22,23 +25,20 @@ const cachePatience = 3 * time.Second
 // no signals and never exits the process.
 func (r *Runner) Run(ctx context.Context) error {
 	r.mu.Lock()
-	again := r.base != nil
+	again := r.caller != nil
 	if !again {
-		r.base = context.WithoutCancel(ctx)
+		r.caller = ctx
 	}
 	r.mu.Unlock()
 	if again {
 		return errors.New("the runner has already started: make a new one for each Run")
 	}
 
+	r.logPhase(phaseStarting)
 	if err := r.opts.validate(); err != nil {
 		r.fail(err)
 	}
-	stop := func() { r.Stop(context.Cause(ctx).Error()) }
-	if ctx.Err() != nil {
-		stop()
-	}
-	defer context.AfterFunc(ctx, stop)()
+	defer context.AfterFunc(ctx, r.heedCaller)()
 
 	r.order()
 
@@ -52,36 +52,41 @@ func (r *Runner) Run(ctx context.Context) error {
 // order is the life of the process. Going up reads from top to bottom, and the
 // deferred calls come down again.
 func (r *Runner) order() {
-	servers := r.newStage("servers", r.deadline.servers)
+	servers := r.newStage(r.deadline.servers, "servers")
 	defer servers.stop()
 	if !servers.start(roleServer) {
 		return
 	}
 
-	caches := r.newStage("caches", r.deadline.background)
+	caches := r.newStage(r.deadline.background, "caches")
 	defer caches.stopOrLeave(cachePatience)
 	if !caches.start(roleCache) {
 		return
 	}
 
-	background := r.newStage("background", r.deadline.background)
+	background := r.newStage(r.deadline.background, "background")
 	defer background.stop()
 	if !background.start(roleBackground) {
 		return
 	}
 
 	defer r.linger()
-	defer r.closeElector()
-	for r.stopping.Err() == nil {
-		if term := r.campaign(); term != nil {
+	for !r.isStopping() {
+		term, returned := r.campaign()
+		if !returned {
+			return // Close must not overlap Campaign
+		}
+		if term != nil {
 			r.lead(term)
 		}
 	}
+	r.closeElector()
 }
 
 // lead is the life of one term.
 func (r *Runner) lead(term Term) {
-	writers := r.newStage("write-loops", r.deadline.writers)
+	writers := r.newStage(r.deadline.writers, "write-loops")
+	writers.term = term
 	defer r.watchTerm(term, writers)()
 
 	r.setPhase(phaseCatchingUp)
@@ -93,11 +98,15 @@ func (r *Runner) lead(term Term) {
 			writers.start(roleWrite)
 		}
 	}
-	<-writers.ctx.Done()
+	select {
+	case <-r.stopping.Done():
+	case <-writers.ctx.Done():
+		r.setPhase(phaseStandby)
+	}
 
 	// A loop that is still running may still write, so its lease is never
 	// offered to a successor.
-	if !writers.stop() || term.Err() != nil {
+	if !writers.stop() || isLost(term) {
 		term.Abandon()
 		return
 	}
@@ -107,40 +116,62 @@ func (r *Runner) lead(term Term) {
 	}
 }
 
-// campaign returns a term, or nil once shutdown has begun.
-func (r *Runner) campaign() (term Term) {
+// campaign returns a term, or nil once shutdown has begun. It does not wait past
+// the timeout for an Elector that is held up, say by a credential plugin.
+func (r *Runner) campaign() (_ Term, returned bool) {
 	r.setPhase(phaseStandby)
-	ctx, cancel := context.WithCancel(r.base)
+	ctx, cancel := context.WithCancel(context.WithoutCancel(r.caller))
 	defer cancel()
-	defer context.AfterFunc(r.stopping, cancel)()
 
-	pprof.Do(ctx, pprof.Labels(nameLabel, "elector"), func(ctx context.Context) {
-		won, err := r.opts.Elector.Campaign(ctx)
-		switch {
-		case err == nil:
-			term = won
-		case ctx.Err() == nil || !errors.Is(err, context.Canceled):
-			r.fail(fmt.Errorf("campaign: %w", err))
+	result := make(chan Term)
+	go pprof.Do(ctx, pprof.Labels(nameLabel, electorName), func(ctx context.Context) {
+		term, err := r.opts.Elector.Campaign(ctx)
+		if err != nil {
+			term = nil
+			if ctx.Err() == nil || !errors.Is(err, context.Canceled) {
+				r.fail(fmt.Errorf("campaign: %w", err))
+			}
+		}
+		select {
+		case result <- term:
+		case <-r.deadline.final.Done():
+			if term != nil {
+				term.Abandon()
+			}
 		}
 	})
-	return term
+
+	select {
+	case term := <-result:
+		return term, true
+	case <-r.stopping.Done():
+	}
+	r.announceStop()
+	cancel()
+	select {
+	case term := <-result:
+		return term, true
+	case <-r.deadline.final.Done():
+		r.failStuck([]string{electorName})
+		return nil, false
+	}
 }
 
-// watchTerm ties writers to term until the returned function is called.
+// watchTerm acts on a loss, and on the timeout, until the returned function is
+// called. It logs nothing, so a log that blocks cannot keep a term alive.
 func (r *Runner) watchTerm(term Term, writers *stage) (end func()) {
-	writers.term = term
 	over, done := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(done)
 		select {
-		case <-r.stopping.Done():
-			writers.cancel()
 		case <-term.Lost():
 		case <-over:
-		}
-		select {
-		case <-term.Lost():
-		case <-over:
+		case <-r.deadline.final.Done():
+			if !isClosed(writers.collected) {
+				term.Abandon()
+				writers.cancel()
+			}
+			<-over
 		}
 		if isLost(term) {
 			r.onLoss(term, writers)
@@ -154,11 +185,13 @@ func (r *Runner) watchTerm(term Term, writers *stage) (end func()) {
 
 // onLoss cuts the unwind short, since a successor may start before long.
 func (r *Runner) onLoss(term Term, writers *stage) {
-	rejoin := r.opts.Rejoin && r.stopping.Err() == nil
+	defer writers.cancelFinishing()
+	defer writers.cancel()
+
 	grace := term.Grace()
-	writers.cancel()
-	writers.cancelFinishing()
-	if rejoin {
+	if r.opts.Rejoin && !r.isStopping() {
+		writers.cancel()
+		writers.cancelFinishing()
 		select {
 		case <-writers.collected:
 			return
@@ -166,16 +199,20 @@ func (r *Runner) onLoss(term Term, writers *stage) {
 			grace = 0
 		}
 	}
-	r.deadline.tighten(grace)
+	// The loss is recorded before the contexts end, so that it is the cause of
+	// the shutdown, and not whatever the loops make of it.
 	r.fail(term.Err())
+	r.deadline.tighten(grace)
 }
 
+// isLost asks Err first, which makes a term that has run out notice.
 func isLost(term Term) bool {
-	if term.Err() == nil {
-		return false
-	}
+	return term.Err() != nil && isClosed(term.Lost())
+}
+
+func isClosed(c <-chan struct{}) bool {
 	select {
-	case <-term.Lost():
+	case <-c:
 		return true
 	default:
 		return false

@@ -50,7 +50,7 @@ func (r *Runner) Main(ctx context.Context) {
 func (r *Runner) awaitSecondSignal(signals <-chan os.Signal) os.Signal {
 	first := <-signals
 	debounce := time.Now().Add(r.opts.SignalDebounce)
-	go r.Stop("received signal: " + first.String()) // it logs, and a log can block
+	r.Stop("received signal: " + first.String())
 	for {
 		if next := <-signals; !time.Now().Before(debounce) {
 			return next

@@ -30,6 +30,16 @@ type spec struct {
 	body body
 }
 
+func (s spec) validate() error {
+	switch {
+	case s.name == "":
+		return errors.New("the name is empty: give every goroutine one")
+	case s.body == nil:
+		return errors.New("there is nothing to run: pass a value that is not nil")
+	}
+	return nil
+}
+
 // A Runner runs named goroutines in the order of their roles. Register them
 // all, then call [Runner.Run] or [Runner.Main] once.
 //
@@ -44,9 +54,12 @@ type Runner struct {
 	stopping  context.Context
 	beginStop context.CancelCauseFunc
 
+	// announced belongs to Run's goroutine.
+	announced bool
+
 	// mu is never held while logging, since a log can block.
 	mu        sync.Mutex
-	base      context.Context // the values of Run's context; nil until Run
+	caller    context.Context // Run's context; nil until Run
 	specs     map[role][]spec
 	names     map[string]bool
 	running   map[string]*goroutine
@@ -121,22 +134,30 @@ func (r *Runner) Lead(name string, run func(context.Context) error) {
 // It may be called from any goroutine, any number of times.
 func (r *Runner) Stop(cause string) {
 	r.mu.Lock()
-	first := r.stopping.Err() == nil
-	if first {
-		if r.phase != phaseStarting {
-			r.unreadyAt = time.Now()
-		}
-		r.phase = phaseStopping
-		r.deadline.tighten(r.opts.ShutdownTimeout)
-		r.beginStop(errors.New(cause))
+	defer r.mu.Unlock()
+	if r.stopping.Err() != nil {
+		return
 	}
-	running := r.base != nil
-	r.mu.Unlock()
+	if r.phase != phaseStarting {
+		r.unreadyAt = time.Now()
+	}
+	r.phase = phaseStopping
+	r.deadline.tighten(r.opts.ShutdownTimeout)
+	r.beginStop(errors.New(cause))
+}
 
-	if first && running {
-		r.logger().Info("Shutdown begins", "cause", cause, "timeout", r.opts.ShutdownTimeout)
-		r.logPhase(phaseStopping)
+// heedCaller begins shutdown if Run's context has ended.
+func (r *Runner) heedCaller() {
+	if r.caller.Err() != nil {
+		r.Stop(context.Cause(r.caller).Error())
 	}
+}
+
+// isStopping looks at Run's context for itself, since a goroutine that holds
+// that context can act on its end before Run has heard of it.
+func (r *Runner) isStopping() bool {
+	r.heedCaller()
+	return r.stopping.Err() != nil
 }
 
 // fail records err for Run to return, and begins shutdown.
@@ -162,14 +183,13 @@ func (r *Runner) register(specs ...spec) {
 func (r *Runner) add(s spec) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	switch {
-	case r.base != nil:
+	if r.caller != nil {
 		return errors.New("the runner has already started: register before Run, or start a child with lifecycle.Go")
-	case s.name == "":
-		return errors.New("the name is empty: give every goroutine one")
-	case s.body == nil:
-		return errors.New("there is nothing to run: pass a value that is not nil")
-	case r.names[s.name]:
+	}
+	if err := s.validate(); err != nil {
+		return err
+	}
+	if r.names[s.name] {
 		return errDuplicate
 	}
 	r.names[s.name] = true
@@ -182,10 +202,10 @@ var errDuplicate = errors.New("duplicate name: give each goroutine its own")
 func (r *Runner) logger() klog.Logger {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.base == nil {
+	if r.caller == nil {
 		return klog.Background()
 	}
-	return klog.FromContext(r.base)
+	return klog.FromContext(r.caller)
 }
 
 // readyAtOnce adapts a function that later stages need not wait for.

@@ -33,9 +33,9 @@ type stage struct {
 	cancelledAt time.Time
 }
 
-func (r *Runner) newStage(name string, finishing context.Context) *stage {
+func (r *Runner) newStage(finishing context.Context, name string) *stage {
 	s := &stage{runner: r, name: name, collected: make(chan struct{})}
-	s.ctx, s.cancelCtx = context.WithCancel(r.base)
+	s.ctx, s.cancelCtx = context.WithCancel(context.WithoutCancel(r.caller))
 	s.finishing, s.cancelFinishing = context.WithCancel(finishing)
 	return s
 }
@@ -45,7 +45,7 @@ func (r *Runner) newStage(name string, finishing context.Context) *stage {
 func (s *stage) start(role role) bool {
 	var started []*goroutine
 	for _, spec := range s.runner.specs[role] {
-		if !s.mayStart() {
+		if s.mayStop() {
 			return false
 		}
 		started = append(started, s.launch(s.ctx, spec))
@@ -57,32 +57,30 @@ func (s *stage) start(role role) bool {
 		case <-s.runner.stopping.Done():
 		}
 	}
-	return s.mayStart()
+	return !s.mayStop()
 }
 
-func (s *stage) mayStart() bool {
-	return s.runner.stopping.Err() == nil && !s.askedToStop()
-}
-
-// askedToStop does not wait for a cancellation that is on its way: a loop may
-// learn of a loss from a refused write before its context ends.
-func (s *stage) askedToStop() bool {
-	return s.ctx.Err() != nil || s.term != nil && (s.term.Err() != nil || s.runner.stopping.Err() != nil)
+// mayStop does not wait for a cancellation that is on its way: a loop may learn
+// of a loss from a refused write, or return after its own call to Stop.
+func (s *stage) mayStop() bool {
+	return s.runner.isStopping() || s.ctx.Err() != nil || s.term != nil && s.term.Err() != nil
 }
 
 // launch starts a goroutine. If the stage is stopping, or the name is taken,
 // the goroutine that it returns is done without having run.
 func (s *stage) launch(ctx context.Context, spec spec) *goroutine {
 	g := newGoroutine(s, spec)
-	if s.askedToStop() {
+	// Other stages serve the write loops through the drain, and may need children to.
+	if s.term != nil && s.mayStop() {
 		close(g.done)
 		return g
 	}
 
 	r := s.runner
 	r.mu.Lock()
-	_, taken := r.running[g.name]
-	admitted := !taken && s.ctx.Err() == nil
+	live := s.ctx.Err() == nil
+	taken := live && r.running[g.name] != nil
+	admitted := live && !taken
 	if admitted {
 		r.running[g.name] = g
 		s.live++
@@ -130,11 +128,7 @@ func (s *stage) stop() bool {
 	hadTime := s.term != nil || final.Err() == nil
 	left := s.reap(final)
 	if len(left) > 0 && hadTime {
-		if s.term != nil {
-			s.term.Abandon() // before logging, which takes time and can block
-		}
-		s.runner.fail(&StuckError{Names: left})
-		logStacks(s.runner.logger(), left)
+		s.runner.failStuck(left)
 	}
 	return len(left) == 0
 }

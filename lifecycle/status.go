@@ -100,7 +100,7 @@ func (g *goroutine) state() string {
 
 func (r *Runner) setPhase(next phase) {
 	r.mu.Lock()
-	allowed := r.phase != phaseStopping || next == phaseStopped
+	allowed := r.phase != next && (r.phase != phaseStopping || next == phaseStopped)
 	if allowed {
 		r.phase = next
 	}
@@ -114,8 +114,21 @@ func (r *Runner) logPhase(p phase) {
 	r.logger().Info("Phase changed", "phase", p)
 }
 
+// announceStop logs that shutdown has begun, if it has. Run's goroutine does so,
+// and not Stop's, so that the line comes before those of the unwind, and cannot
+// be overtaken by the exit.
+func (r *Runner) announceStop() {
+	if r.announced || !r.isStopping() {
+		return
+	}
+	r.announced = true
+	r.logger().Info("Shutdown begins", "cause", context.Cause(r.stopping).Error(), "timeout", r.opts.ShutdownTimeout)
+	r.logPhase(phaseStopping)
+}
+
 // step times one step of the shutdown, until the returned function is called.
 func (r *Runner) step(name string) (end func()) {
+	r.announceStop()
 	began := time.Now()
 	return func() {
 		r.mu.Lock()

@@ -31,6 +31,12 @@ func abridge(names []string) []string {
 	return append(slices.Clone(names[:maxListed]), fmt.Sprintf("and %d more", len(names)-maxListed))
 }
 
+func (r *Runner) failStuck(names []string) {
+	r.fail(&StuckError{Names: names})
+	r.announceStop()
+	logStacks(r.logger(), names)
+}
+
 // logStacks logs where each named goroutine is. Labels are inherited, so the
 // stacks of unnamed goroutines that it started come with it.
 func logStacks(logger klog.Logger, names []string) {

@@ -19,17 +19,19 @@ import (
 // An item whose handler fails is logged and queued again with backoff.
 //
 // Run shuts queue down, and returns once every worker has been collected. A
-// loop that may run again, under rejoin, makes a new queue each time.
+// loop that may run again, under rejoin, makes a new queue each time. To
+// run two pools in one loop, give each its own name with [lifecycle.Go].
 func Run[T comparable](ctx context.Context, queue workqueue.TypedRateLimitingInterface[T], n int, handle func(context.Context, T) error) error {
 	defer queue.ShutDown()
 	if n < 1 {
 		return fmt.Errorf("cannot run %d workers: ask for at least one", n)
 	}
-	defer context.AfterFunc(ctx, queue.ShutDown)()
 
 	collected := make([]<-chan struct{}, n)
 	for i := range collected {
 		collected[i] = lifecycle.Go(ctx, fmt.Sprintf("worker-%d", i), func(ctx context.Context) error {
+			// A worker's context ends with its stage, even if Run's does not.
+			defer context.AfterFunc(ctx, queue.ShutDown)()
 			for next(ctx, queue, handle) {
 			}
 			return nil
