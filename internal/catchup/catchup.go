@@ -107,7 +107,7 @@ func (i *Informer) compare(ctx context.Context, f *feed, options url.Values) err
 			sleep(ctx, pause)
 		}
 	}
-	return interrupted(ctx, reason)
+	return Interrupted(ctx, reason)
 }
 
 // await reports whether g has closed. If not, ctx has ended or it takes a new list.

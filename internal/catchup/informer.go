@@ -36,6 +36,7 @@ type Informer struct {
 	onError cache.WatchErrorHandlerWithContext
 	feed    atomic.Pointer[feed]  // nil until a request passes the tap
 	problem atomic.Pointer[error] // why the last request failed, if it did
+	resting atomic.Bool           // between a failure and the next request
 }
 
 type informerKey struct{}
@@ -85,8 +86,13 @@ func (i *Informer) failed(ctx context.Context, reflector *cache.Reflector, err e
 	default:
 		i.problem.Store(&err)
 	}
+	i.resting.Store(true)
 	i.onError(ctx, reflector, err)
 }
+
+// Barren reports whether the informer has failed to sync and has no request under
+// way, so that whatever it comes to hold will have been read after this call.
+func (i *Informer) Barren() bool { return i.resting.Load() && !i.HasSynced() }
 
 // Unsynced says why each of the informers has not synced, or is nil if all have.
 func Unsynced(informers []*Informer) error {
@@ -122,16 +128,16 @@ func AwaitSync(ctx context.Context, informers []*Informer, report func(error)) e
 			case <-remind.C:
 				klog.FromContext(ctx).Info("Waiting for the cache to sync", "reason", Unsynced(informers))
 			case <-ctx.Done():
-				return interrupted(ctx, Unsynced(informers))
+				return Interrupted(ctx, Unsynced(informers))
 			}
 		}
 	}
 	return nil
 }
 
-// interrupted is the error of ctx, with what was being waited for as text only,
+// Interrupted is the error of ctx, with what was being waited for as text only,
 // so that a stop is not taken for a failure.
-func interrupted(ctx context.Context, waitingFor error) error {
+func Interrupted(ctx context.Context, waitingFor error) error {
 	if waitingFor == nil {
 		return ctx.Err()
 	}

@@ -54,6 +54,7 @@ func (t *tap) RoundTrip(req *http.Request) (*http.Response, error) {
 	if !ok || req.Method != http.MethodGet {
 		return t.next.RoundTrip(req)
 	}
+	informer.resting.Store(false)
 	if informer.feed.Load() == nil {
 		informer.feed.Store(newFeed(t.client, req.URL))
 	}

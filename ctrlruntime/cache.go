@@ -1,0 +1,200 @@
+package ctrlruntime
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/rest"
+	toolscache "k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+
+	"github.com/stepdown/stepdown/internal/catchup"
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+const (
+	warmthPoll       = 10 * time.Millisecond
+	reminderInterval = 5 * time.Second
+)
+
+// A managerCache is the manager's cache as a lifecycle.Cache. It is warm once its
+// informers have synced and the controllers' queues are filled.
+type managerCache struct {
+	inner cache.Cache
+	// beside starts what runs for as long as the cache does.
+	beside func(context.Context)
+	// needsTraffic is set where the cache may need this process's own conversion
+	// webhook, which a Service calls only once the process is ready.
+	needsTraffic bool
+	warm         chan struct{}
+
+	mu       sync.Mutex
+	running  []*catchup.Informer
+	warming  sets.Set[string]
+	unmapped map[schema.GroupKind]error
+}
+
+func newManagerCache() *managerCache {
+	return &managerCache{warm: make(chan struct{}), warming: sets.New[string](), unmapped: map[schema.GroupKind]error{}}
+}
+
+// hook has c follow every informer of the cache that opts will make.
+func (c *managerCache) hook(opts manager.Options) manager.Options {
+	newCache := opts.NewCache
+	if newCache == nil {
+		newCache = cache.New
+	}
+	opts.NewCache = func(cfg *rest.Config, o cache.Options) (_ cache.Cache, err error) {
+		newInformer := o.NewInformer
+		if newInformer == nil {
+			newInformer = toolscache.NewSharedIndexInformer
+		}
+		o.NewInformer = func(lw toolscache.ListerWatcher, example runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
+			followed, _ := catchup.Follow(newInformer(consistent(lw), example, resync, indexers)) // it has not been started
+			return &informer{followed, c}
+		}
+		o.Mapper = mapper{o.Mapper, c}
+		c.inner, err = newCache(cfg, o)
+		return c.inner, err
+	}
+	return opts
+}
+
+// consistent rules out a stale first list. A reconciler's first read of a kind
+// starts its informer, which is then too late to be caught up.
+func consistent(lw toolscache.ListerWatcher) toolscache.ListerWatcher {
+	inner := toolscache.ToListerWatcherWithContext(lw)
+	return &toolscache.ListWatch{
+		WatchFuncWithContext: inner.WatchWithContext,
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			if options.ResourceVersion == "0" {
+				options.ResourceVersion = ""
+			}
+			return inner.ListWithContext(ctx, options)
+		},
+	}
+}
+
+func (c *managerCache) locked(f func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	f()
+}
+
+func (c *managerCache) informers() (running []*catchup.Informer) {
+	c.locked(func() { running = slices.Clone(c.running) })
+	return running
+}
+
+func (c *managerCache) expectWarmup(controller string) (done func()) {
+	c.locked(func() { c.warming.Insert(controller) })
+	return func() { c.locked(func() { c.warming.Delete(controller) }) }
+}
+
+func (c *managerCache) Run(ctx context.Context, report func(error)) error {
+	lifecycle.Go(ctx, "informers", c.inner.Start)
+	c.beside(ctx)
+	if c.needsTraffic {
+		report(nil)
+	}
+
+	remindAt := time.Now().Add(reminderInterval)
+	err := wait.PollUntilContextCancel(ctx, warmthPoll, false, func(context.Context) (bool, error) {
+		reason := c.cold()
+		if reason == nil {
+			return true, nil
+		}
+		if report(reason); time.Now().After(remindAt) {
+			remindAt = remindAt.Add(reminderInterval)
+			klog.FromContext(ctx).Info("Waiting for the cache to sync", "reason", reason)
+		}
+		return false, nil
+	})
+	// The last wait is for informers whose goroutines had yet to begin.
+	if err == nil && c.inner.WaitForCacheSync(ctx) {
+		close(c.warm)
+		report(nil)
+	}
+	<-ctx.Done()
+	return nil
+}
+
+// cold says why the cache is not warm, or is nil.
+func (c *managerCache) cold() error {
+	reasons := []error{catchup.Unsynced(c.informers())}
+	c.locked(func() {
+		if len(c.warming) == 0 {
+			return
+		}
+		reasons = append(reasons, fmt.Errorf("controllers are waiting for their sources: %v", sets.List(c.warming)))
+		for kind, err := range c.unmapped {
+			reasons = append(reasons, fmt.Errorf("cannot sync %s: %w", kind, err))
+		}
+	})
+	return errors.Join(reasons...)
+}
+
+func (c *managerCache) CatchUp(ctx context.Context) error {
+	select {
+	case <-c.warm:
+	case <-ctx.Done():
+		return catchup.Interrupted(ctx, c.cold())
+	}
+
+	// A stray read of a forbidden kind leaves an informer that never syncs, and
+	// that must not keep every replica from leading.
+	var synced []*catchup.Informer
+	for _, i := range c.informers() {
+		settled := func(context.Context) (bool, error) { return i.HasSynced() || i.Barren() || i.IsStopped(), nil }
+		if wait.PollUntilContextCancel(ctx, time.Millisecond, true, settled) != nil {
+			return catchup.Interrupted(ctx, c.cold())
+		}
+		if i.HasSynced() {
+			synced = append(synced, i)
+		}
+	}
+	return catchup.All(ctx, synced)
+}
+
+// An informer is known to its managerCache for as long as it runs.
+type informer struct {
+	*catchup.Informer
+	cache *managerCache
+}
+
+func (i *informer) RunWithContext(ctx context.Context) {
+	c := i.cache
+	c.locked(func() { c.running = append(c.running, i.Informer) })
+	defer c.locked(func() {
+		c.running = slices.DeleteFunc(c.running, func(other *catchup.Informer) bool { return other == i.Informer })
+	})
+	i.Informer.RunWithContext(ctx)
+}
+
+// A mapper notes the kinds that get no informer, as when their CRD is missing.
+type mapper struct {
+	meta.RESTMapper
+	cache *managerCache
+}
+
+func (m mapper) RESTMapping(kind schema.GroupKind, versions ...string) (*meta.RESTMapping, error) {
+	mapping, err := m.RESTMapper.RESTMapping(kind, versions...)
+	m.cache.locked(func() {
+		if delete(m.cache.unmapped, kind); err != nil {
+			m.cache.unmapped[kind] = err
+		}
+	})
+	return mapping, err
+}

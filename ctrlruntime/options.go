@@ -1,0 +1,95 @@
+package ctrlruntime
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"time"
+
+	"k8s.io/client-go/tools/leaderelection/resourcelock"
+	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
+
+	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/lease"
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+const addressOff = "0"
+
+// A translation carries a manager's options over to stepdown's, and collects what
+// cannot be.
+type translation struct {
+	from     manager.Options
+	to       *stepdown.Options
+	problems []error
+}
+
+func translate(from manager.Options, to *stepdown.Options) error {
+	t := &translation{from: from, to: to}
+	t.election()
+	t.shutdown()
+	t.servers()
+	t.refuse(from.Client.HTTPClient != nil, "Client.HTTPClient would bypass the write guard: wrap the REST config's transport instead")
+	t.refuse(from.Cache.HTTPClient != nil, "Cache.HTTPClient would keep the cache from catching up: wrap the REST config's transport instead")
+	return errors.Join(t.problems...)
+}
+
+func (t *translation) refuse(conflict bool, why string) {
+	if conflict {
+		t.problems = append(t.problems, fmt.Errorf("%w: %s", lifecycle.ErrUsage, why))
+	}
+}
+
+// carry sets to, unless it has a different value already.
+func carry[T comparable](t *translation, option string, from T, to *T) {
+	var unset T
+	t.refuse(from != unset && *to != unset && from != *to,
+		fmt.Sprintf("the manager's %s is %v, but stepdown's options or flags say %v: set only one of them", option, from, *to))
+	*to = cmp.Or(*to, from)
+}
+
+func (t *translation) election() {
+	from, to := t.from, t.to
+	t.refuse(to.Lifecycle.Rejoin, "rejoin needs loops that can run again, and a controller starts only once: turn rejoin off")
+	t.refuse(from.LeaderElection && to.DisableElection, "the manager's LeaderElection is on, but stepdown's options or flags turn the election off: set only one of them")
+	if to.Name = cmp.Or(to.Lease.Name, to.Name); to.Name == "" {
+		// The election is the manager's, and so are its default timings.
+		to.DisableElection = !from.LeaderElection
+		to.Lease.Profile = cmp.Or(to.Lease.Profile, lease.Kubernetes)
+	}
+	if to.DisableElection {
+		return
+	}
+
+	carry(t, "LeaderElectionID", from.LeaderElectionID, &to.Name)
+	carry(t, "LeaderElectionNamespace", from.LeaderElectionNamespace, &to.Lease.Namespace)
+	carry(t, "LeaseDuration", ptr.Deref(from.LeaseDuration, 0), &to.Lease.LeaseDuration)
+	carry(t, "RenewDeadline", ptr.Deref(from.RenewDeadline, 0), &to.Lease.RenewDeadline)
+	carry(t, "RetryPeriod", ptr.Deref(from.RetryPeriod, 0), &to.Lease.RetryPeriod)
+	if to.Lease.Labels == nil {
+		to.Lease.Labels = from.LeaderElectionLabels
+	}
+
+	t.refuse(from.LeaderElectionResourceLockInterface != nil || cmp.Or(from.LeaderElectionResourceLock, resourcelock.LeasesResourceLock) != resourcelock.LeasesResourceLock,
+		"stepdown elects with a Lease: remove LeaderElectionResourceLock and LeaderElectionResourceLockInterface, and name an old ConfigMap lock in Lease.LegacyConfigMap")
+	t.refuse(from.LeaderElectionConfig != nil,
+		"LeaderElectionConfig is not supported: remove it, since the election has a connection and a rate limiter of its own")
+}
+
+func (t *translation) shutdown() {
+	if timeout := t.from.GracefulShutdownTimeout; timeout != nil {
+		t.refuse(*timeout <= 0, fmt.Sprintf("GracefulShutdownTimeout is %v, but stepdown always waits, and never for ever: make it positive, or remove it for %v", *timeout, 2*time.Minute))
+		carry(t, "GracefulShutdownTimeout", max(*timeout, 0), &t.to.Lifecycle.ShutdownTimeout)
+	}
+}
+
+// inert leaves the stock manager nothing to elect and nothing to bind.
+func inert(opts manager.Options) manager.Options {
+	opts.LeaderElection, opts.LeaderElectionConfig = false, nil
+	opts.Metrics = ctrlmetrics.Options{BindAddress: addressOff}
+	opts.HealthProbeBindAddress, opts.PprofBindAddress = addressOff, addressOff
+	opts.Controller.EnableWarmup = cmp.Or(opts.Controller.EnableWarmup, new(true))
+	return opts
+}

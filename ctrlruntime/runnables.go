@@ -1,0 +1,198 @@
+package ctrlruntime
+
+import (
+	"context"
+	"fmt"
+	"path"
+	"reflect"
+	"runtime"
+	"strings"
+	"sync"
+
+	"github.com/go-logr/logr"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/webhook"
+
+	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+const (
+	nameCache   = "cache"
+	nameElected = "elected"
+	namePprof   = "pprof"
+)
+
+// These are what the stock manager looks for in a runnable.
+type (
+	hasCache  interface{ GetCache() cache.Cache }
+	hasWarmup interface{ Warmup(context.Context) error }
+)
+
+// runnables gives each runnable a name, and the role that matches its place in
+// the stock manager's order.
+type runnables struct {
+	op      *stepdown.Operator
+	cache   *managerCache
+	elected chan struct{}
+
+	// What is added once the manager has started runs as a child in one of these.
+	besideCache, whileLeading nursery
+
+	mu       sync.Mutex
+	sealed   bool
+	names    sets.Set[string]
+	webhooks []webhook.Server
+}
+
+func newRunnables(op *stepdown.Operator, cache *managerCache) *runnables {
+	r := &runnables{op: op, cache: cache, elected: make(chan struct{}), names: sets.New(nameCache, nameElected, namePprof, "metrics", "restart-on-change", "events", "informers")}
+	op.Cache(nameCache, cache)
+	op.Init(nameElected, func(ctx context.Context) error {
+		r.whileLeading.open(ctx)
+		close(r.elected)
+		return nil
+	})
+	return r
+}
+
+// seal is called as the manager starts.
+func (r *runnables) seal() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.sealed {
+		for _, server := range r.webhooks {
+			r.cache.needsTraffic = r.cache.needsTraffic || converts(server)
+		}
+	}
+	r.sealed = true
+}
+
+// add reports false if it is too late.
+func (r *runnables) add(runnable manager.Runnable) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	name, leads := r.claimName(runnable), needsLease(runnable)
+	// The stock manager lets any runnable finish.
+	run := lifecycle.Task(runnable.Start)
+	if warm, ok := runnable.(hasWarmup); ok {
+		run = lifecycle.Task(r.warmUp(name, warm, runnable.Start))
+	}
+
+	switch {
+	case r.sealed && leads:
+		return r.whileLeading.start(name, run)
+	case r.sealed:
+		return r.besideCache.start(name, run)
+	case leads:
+		r.op.Lead(name, run)
+		return true
+	}
+
+	switch runnable := runnable.(type) {
+	case *manager.Server:
+		r.op.Serve(name, readyAfter(func(context.Context) {}, run))
+	case hasCache:
+		r.op.Cache(name, otherCache(readyAfter(func(ctx context.Context) { runnable.GetCache().WaitForCacheSync(ctx) }, run)))
+	case webhook.Server:
+		r.webhooks = append(r.webhooks, runnable)
+		r.op.Serve(name, readyAfter(func(ctx context.Context) { awaitListening(ctx, runnable) }, run))
+	default:
+		r.op.Background(name, run)
+	}
+	return true
+}
+
+func needsLease(runnable manager.Runnable) bool {
+	switch runnable := runnable.(type) {
+	case hasCache, webhook.Server:
+		return false
+	case manager.LeaderElectionRunnable:
+		return runnable.NeedLeaderElection()
+	}
+	return true
+}
+
+// warmUp has Warmup called on every replica, and returns start tied to it. A
+// controller's queue shuts down with the context that warmed it, and its workers
+// do not return until then.
+func (r *runnables) warmUp(name string, runnable hasWarmup, start func(context.Context) error) func(context.Context) error {
+	stopping, stop := context.WithCancel(context.Background())
+	// Only a controller's Warmup is known to return.
+	_, isController := runnable.(interface{ GetLogger() logr.Logger })
+	warmed := func() {}
+	if isController && !r.sealed {
+		warmed = r.cache.expectWarmup(name)
+	}
+
+	r.besideCache.start(name, lifecycle.Task(func(ctx context.Context) error {
+		ctx, cancel := context.WithCancel(ctx)
+		context.AfterFunc(stopping, cancel)
+		err := runnable.Warmup(ctx)
+		if err == nil {
+			warmed()
+		}
+		return err
+	}))
+	return func(ctx context.Context) error {
+		defer stop()
+		defer context.AfterFunc(ctx, stop)()
+		return start(ctx)
+	}
+}
+
+func (r *runnables) claimName(runnable manager.Runnable) string {
+	base := nameOf(runnable)
+	name := base
+	for n := 2; r.names.Has(name); n++ {
+		name = fmt.Sprintf("%s-%d", base, n)
+	}
+	r.names.Insert(name)
+	return name
+}
+
+// nameOf needs reflection, since a controller has its name in a field of an
+// internal type. Anything else goes by its function or its type.
+func nameOf(runnable manager.Runnable) string {
+	if _, ok := runnable.(webhook.Server); ok {
+		return "webhooks"
+	}
+	switch value := reflect.Indirect(reflect.ValueOf(runnable)); value.Kind() {
+	case reflect.Func:
+		return strings.TrimSuffix(path.Base(runtime.FuncForPC(value.Pointer()).Name()), "-fm")
+	case reflect.Struct:
+		if field, ok := value.Type().FieldByName("Name"); ok && len(field.Index) == 1 && field.Type.Kind() == reflect.String {
+			if name := value.Field(field.Index[0]).String(); name != "" {
+				return name
+			}
+		}
+	default:
+	}
+	name, _, _ := strings.Cut(strings.TrimPrefix(fmt.Sprintf("%T", runnable), "*"), "[")
+	return name
+}
+
+// readyAfter runs run, and reports it ready once await has returned.
+func readyAfter(await func(context.Context), run func(context.Context) error) func(context.Context, func(error)) error {
+	return func(ctx context.Context, report func(error)) error {
+		awaiting, cancel := context.WithCancel(ctx)
+		var group sync.WaitGroup
+		defer group.Wait()
+		defer cancel()
+		group.Go(func() {
+			if await(awaiting); awaiting.Err() == nil {
+				report(nil)
+			}
+		})
+		return run(ctx)
+	}
+}
+
+// An otherCache belongs to a second cluster, which the adapter did not make and
+// so cannot catch up.
+type otherCache func(ctx context.Context, report func(error)) error
+
+func (c otherCache) Run(ctx context.Context, report func(error)) error { return c(ctx, report) }
+func (otherCache) CatchUp(context.Context) error                       { return nil }

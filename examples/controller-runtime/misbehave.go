@@ -1,0 +1,57 @@
+package main
+
+import (
+	"context"
+	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+)
+
+// withDrainDelay is --drain-delay, and is not for copying. Its controllers go on
+// after being asked to stop, and even after the Lease is lost, so that the guard
+// and the shutdown timeout can be seen at work.
+func withDrainDelay(mgr manager.Manager, delay time.Duration) manager.Manager {
+	if delay <= 0 {
+		return mgr
+	}
+	return slowManager{mgr, delay}
+}
+
+type slowManager struct {
+	manager.Manager
+	delay time.Duration
+}
+
+func (m slowManager) Add(runnable manager.Runnable) error {
+	if c, ok := runnable.(warmController); ok {
+		runnable = &slowController{c, "mirror", m.delay}
+	}
+	return m.Manager.Add(runnable)
+}
+
+type warmController interface {
+	controller.Controller
+	Warmup(context.Context) error
+}
+
+type slowController struct {
+	warmController
+	Name  string
+	delay time.Duration
+}
+
+func (c *slowController) Start(ctx context.Context) error {
+	return c.warmController.Start(c.late(ctx))
+}
+
+func (c *slowController) Warmup(ctx context.Context) error {
+	return c.warmController.Warmup(c.late(ctx))
+}
+
+// late ends the delay after ctx, and has none of its values.
+func (c *slowController) late(ctx context.Context) context.Context {
+	late, cancel := context.WithCancel(context.Background())
+	context.AfterFunc(ctx, func() { time.AfterFunc(c.delay, cancel) })
+	return late
+}
