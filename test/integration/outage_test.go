@@ -1,0 +1,196 @@
+package integration
+
+import (
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stepdown/stepdown/test/controlplane"
+	"github.com/stepdown/stepdown/test/deployment"
+	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/test/replica"
+	"github.com/stepdown/stepdown/test/scenario"
+)
+
+const rejoin = "--leader-elect-rejoin"
+
+// An outage lasts until the proxy is healed.
+type outage func(*proxy.Proxy)
+
+var outages = map[string]outage{
+	"refused":   (*proxy.Proxy).Refuse,
+	"silent":    func(p *proxy.Proxy) { p.Inject(proxy.Stall()) },
+	"throttled": func(p *proxy.Proxy) { p.Inject(proxy.Throttle()) },
+}
+
+func wantTerms(t *testing.T, s *scenario.Scenario, want int) {
+	t.Helper()
+	if terms := s.History().Terms(); len(terms) != want {
+		t.Errorf("the terms are %v, want %d", terms, want)
+	}
+}
+
+func TestOutageInsideTheRenewDeadline(t *testing.T) {
+	const renewDeadline, retryPeriod = 10 * time.Second, 2 * time.Second
+	forEachCase(t, operators, scenario.Timings(15*time.Second, renewDeadline, retryPeriod), outages, func(t *testing.T, s *scenario.Scenario, begin outage) {
+		a, b := s.Leader("a"), s.Standby("b")
+		renewal := a.Renews(1)
+		begin(a.Proxy)
+		begin(b.Proxy)
+		time.Sleep(time.Until(renewal.Arrived.Add(renewDeadline - retryPeriod - 500*time.Millisecond)))
+		s.Must(a.Proxy.Heal())
+		s.Must(b.Proxy.Heal())
+
+		a.Renews(2)
+		a.Works()
+		wantTerms(t, s, 1)
+		s.Settle()
+	})
+}
+
+func TestOutageBeyondTheRenewDeadline(t *testing.T) {
+	forEachCase(t, operators, expiring, outages, func(_ *testing.T, s *scenario.Scenario, begin outage) {
+		a, b := s.Leader("a", stubborn), s.Standby("b")
+		s.Churn()
+		begin(a.Proxy)
+		begin(b.Proxy)
+		wantDeposed(s, a)
+		s.Settle()
+		b.Exits(0)
+	})
+}
+
+func TestRejoinAfterALongOutage(t *testing.T) {
+	forEachCase(t, only(replica.DemoOperator), append(slices.Clone(expiring), rejoin), outages, func(t *testing.T, s *scenario.Scenario, begin outage) {
+		a, b := s.Leader("a"), s.Standby("b")
+		s.Churn()
+		begin(a.Proxy)
+		begin(b.Proxy)
+		a.Logs("Lease lost")
+		time.Sleep(leaseDuration)
+		for _, r := range []*scenario.Replica{a, b} {
+			wantLeading(t, s, r, 0)
+			if !probe(s, r, "/healthz") || !probe(s, r, "/readyz") {
+				t.Errorf("%s fails a probe, so the kubelet would act on the outage", r.Name)
+			}
+		}
+		s.Settle()
+		a.Exits(0)
+		b.Exits(0)
+	})
+}
+
+func TestRejoinTakesItsOwnLeaseAtOnce(t *testing.T) {
+	timings := scenario.Timings(10*time.Minute, 6*time.Second, time.Second)
+	forEach(t, only(replica.DemoOperator), append(timings, rejoin), func(t *testing.T, s *scenario.Scenario) {
+		a, b := s.Leader("a"), s.Standby("b")
+		lift := a.Proxy.Inject(proxy.Stall(), proxy.Lease)
+		a.Logs("Lease lost")
+		a.Logs("Goroutine collected", "name", "mirror")
+		lift()
+		a.Works()
+		s.Never("the standby tried for the Lease", b.Sent, proxy.Claim)
+		wantTerms(t, s, 2)
+		s.Settle()
+	})
+}
+
+func TestRejoinAsAStandby(t *testing.T) {
+	forEach(t, only(replica.DemoOperator), append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *scenario.Scenario) {
+		a, b := s.Leader("a"), s.Standby("b")
+		s.Churn()
+		lift := a.Proxy.Inject(proxy.Stall(), proxy.Lease)
+		b.Awaits(ever, s.Copy, proxy.Succeeded)
+		lift()
+		b.Renews(2)
+		b.Send(syscall.SIGTERM)
+		b.Exits(0)
+		a.Works()
+		s.Settle()
+	})
+}
+
+func TestNoRejoinWhileALoopStillRuns(t *testing.T) {
+	forEach(t, only(replica.DemoOperator), append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *scenario.Scenario) {
+		a := s.Leader("a", stubborn)
+		giveLeaseAway(s)
+		wantDeposed(s, a)
+		a.Logs("Goroutine is stuck", "name", "mirror")
+	})
+}
+
+func TestCutConnections(t *testing.T) {
+	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
+		a, b := s.Leader("a"), s.Standby("b")
+		s.Churn()
+		for range 3 {
+			a.Proxy.Cut()
+			b.Proxy.Cut()
+			a.Renews(2)
+		}
+		a.Works()
+		wantTerms(t, s, 1)
+		a.Send(syscall.SIGTERM)
+		a.Exits(0)
+		s.Settle()
+	})
+}
+
+func TestSaturatedRateLimiterDoesNotDelayRenewals(t *testing.T) {
+	forEach(t, only(unruly), expiring, func(t *testing.T, s *scenario.Scenario) {
+		a, b := s.Leader("a", "--mischief=saturate"), s.Standby("b")
+		a.Send(syscall.SIGUSR1)
+		a.Logs("Rate limiter saturated")
+		a.Renews(renewalsPerLease)
+		wantTerms(t, s, 1)
+		a.Send(syscall.SIGTERM)
+		a.Exits(0)
+		b.Works()
+		s.Settle()
+	})
+}
+
+func TestAPIServerRestart(t *testing.T) {
+	t.Parallel()
+	cp, err := controlplane.Start(t.Context(), controlplane.Options{Progress: t.Output()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := cp.Stop(); err != nil {
+			t.Error(err)
+		}
+	})
+	// The server is away for less than the renew deadline of these two, and
+	// for more than that of the third.
+	var all []*scenario.Scenario
+	for _, program := range operators {
+		all = append(all, scenario.On(t, cp, deployment.Options{}, program, lasting...))
+	}
+	rejoining := scenario.On(t, cp, deployment.Options{}, replica.DemoOperator, append(slices.Clone(expiring), rejoin)...)
+	all = append(all, rejoining)
+	var leader *scenario.Replica
+	for _, s := range all {
+		leader = s.Leader("a")
+		s.Standby("b")
+		s.Churn()
+	}
+
+	cp.StopAPIServer()
+	leader.Logs("Lease lost")
+	rejoining.Must(cp.StartAPIServer(rejoining.Context()))
+
+	for _, s := range all {
+		s.Mirror()
+		if s != rejoining {
+			wantTerms(t, s, 1)
+		}
+		for _, r := range s.Replicas() {
+			if !r.Running() {
+				t.Errorf("replica %s of %s has exited", r.Name, s.Program.Name())
+			}
+		}
+		s.Settle()
+	}
+}

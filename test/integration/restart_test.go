@@ -1,0 +1,108 @@
+package integration
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/test/scenario"
+)
+
+// container prepares the next container of one Pod, which has the name and the
+// state directory of those before it.
+func container(s *scenario.Scenario, stateDir string) *scenario.Replica {
+	r := s.Add(fmt.Sprint("container-", len(s.Replicas())), "--leader-elect-state-dir="+stateDir)
+	r.Spec.Pod = "pod"
+	return r
+}
+
+func TestRestartInPlaceThroughACrashLoop(t *testing.T) {
+	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
+		dir := t.TempDir()
+		first := container(s, dir).Start()
+		first.Works()
+		standby := s.Standby("standby")
+		s.Must(first.Crash(s.Context()))
+
+		for _, dies := range []struct {
+			fault     proxy.Fault
+			of, after proxy.Match
+		}{
+			{proxy.Stall(), proxy.Resource("configmaps"), proxy.Faulted},         // before it campaigns
+			{proxy.Stall(), proxy.Claim, proxy.Faulted},                          // with an identity that never lands
+			{proxy.Delay(proxy.UntilLifted), proxy.Claim, proxy.Faulted},         // with one that lands after its death
+			{proxy.DelayAnswer(proxy.UntilLifted), proxy.Claim, proxy.Succeeded}, // not knowing that it has won
+		} {
+			r := container(s, dir)
+			lift := r.Proxy.Inject(dies.fault, dies.of)
+			r.Start().Awaits(ever, dies.of, dies.after)
+			s.Must(r.Crash(s.Context()))
+			lift()
+		}
+
+		container(s, dir).Start().Works()
+		s.Never("the standby tried for the Lease", standby.Sent, proxy.Claim)
+		s.Settle()
+	})
+}
+
+func TestLivePredecessorIsNotReplaced(t *testing.T) {
+	forEachCase(t, operators, lasting, map[string]bool{"same state directory": true, "same name only": false},
+		func(t *testing.T, s *scenario.Scenario, shared bool) {
+			dir := t.TempDir()
+			first := container(s, dir).Start()
+			first.Works()
+			first.Send(syscall.SIGSTOP)
+			if !shared {
+				dir = t.TempDir()
+			}
+			second := container(s, dir).Start()
+			second.Logs("Waiting for the lock")
+			first.Send(syscall.SIGCONT)
+			first.Renews(2)
+			s.Never("it tried for a live predecessor's Lease", second.Sent, proxy.Claim)
+			s.Settle()
+		})
+}
+
+// The checker is not told of the death, so it insists on the wait for expiry.
+func TestBadStateFileProvesNothing(t *testing.T) {
+	type damage struct {
+		do   func(path string) error
+		says string
+	}
+	write := func(content string) func(string) error {
+		return func(path string) error { return os.WriteFile(path, []byte(content), 0o600) }
+	}
+	forEachCase(t, operators, expiring, map[string]damage{
+		"empty":   {write(""), "empty"},
+		"corrupt": {write(`{"version":1,"identities":["` + strings.Repeat("\xff", 100_000)), "corrupt"},
+		// Permissions would not stop root.
+		"unwritable": {func(path string) error {
+			if err := os.Remove(path); err != nil {
+				return err
+			}
+			return os.MkdirAll(filepath.Join(path, "in-the-way"), 0o700)
+		}, "cannot write"},
+	}, func(t *testing.T, s *scenario.Scenario, tc damage) {
+		dir := t.TempDir()
+		first := container(s, dir).Start()
+		first.Works()
+		first.Send(syscall.SIGKILL)
+		first.Exits(-1)
+		files, _ := filepath.Glob(filepath.Join(dir, "*.json"))
+		if len(files) != 1 {
+			t.Fatalf("the state files are %q, want one", files)
+		}
+		s.Must(tc.do(files[0]))
+
+		second := container(s, dir).Start()
+		second.Says(tc.says, files[0])
+		s.Settle()
+		wantShortLines(t, second)
+	})
+}

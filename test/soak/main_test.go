@@ -1,0 +1,26 @@
+//go:build soak
+
+// Package soak holds the long runs against a real API server. They are built
+// only with the tag soak, and sized by flags.
+package soak
+
+import (
+	"flag"
+	"testing"
+	"time"
+
+	"github.com/stepdown/stepdown/test/controlplane"
+	"github.com/stepdown/stepdown/test/replica"
+	"github.com/stepdown/stepdown/test/scenario"
+)
+
+var (
+	seed      = flag.Uint64("seed", 0, "The seed of the random faults. Zero picks one.")
+	chaos     = flag.Duration("chaos", 3*time.Minute, "How long five replicas run under random faults.")
+	handovers = flag.Int("handovers", 200, "How many graceful handovers to make.")
+	rejoins   = flag.Int("rejoins", 200, "How many times one process loses the lease and rejoins.")
+)
+
+func TestMain(m *testing.M) {
+	scenario.Main(m, controlplane.Options{}, replica.DemoOperator, replica.ControllerRuntime)
+}

@@ -1,0 +1,75 @@
+//go:build soak
+
+package soak
+
+import (
+	"math"
+	"testing"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stepdown/stepdown/test/deployment"
+	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/test/replica"
+	"github.com/stepdown/stepdown/test/scenario"
+)
+
+const (
+	warmUpRejoins = 20
+	// A leak of one goroutine or a kilobyte for each term is far beyond these.
+	goroutineSlack = 10
+	heapSlack      = 150 << 10
+)
+
+func TestRejoins(t *testing.T) {
+	s := scenario.New(t, replica.DemoOperator, scenario.Timings(32*time.Second, 30*time.Second, time.Second)...)
+	r := s.Add("a", "--leader-elect-rejoin")
+	// With so eager a collector, the heap in use is the live heap.
+	r.Spec.Env = []string{"GOGC=2"}
+	r.Start().Works()
+	rejoin := func(times int) {
+		for range times {
+			// A record that looks released ends the term, and is free at once.
+			before := time.Now()
+			released := []byte(`{"spec":{"holderIdentity":"","leaseDurationSeconds":1}}`)
+			blanked, err := s.Outsider.CoordinationV1().Leases(s.Namespace).Patch(s.Context(), deployment.LeaseName, types.MergePatchType, released, metav1.PatchOptions{})
+			s.Must(err)
+			r.Awaits(before, proxy.Succeeded, func(req proxy.Request) bool {
+				return proxy.Claim(req) && !req.Sent.Lease.Spec.AcquireTime.Equal(blanked.Spec.AcquireTime)
+			})
+			r.Works()
+		}
+	}
+
+	rejoin(warmUpRejoins)
+	goroutinesBefore, heapBefore := footprint(s, r)
+	rejoin(*rejoins)
+	goroutines, heap := footprint(s, r)
+	t.Logf("over %d rejoins, goroutines went from %.0f to %.0f and the live heap from %.0f to %.0f KiB",
+		*rejoins, goroutinesBefore, goroutines, heapBefore/1024, heap/1024)
+	if goroutines > goroutinesBefore+goroutineSlack || heap > heapBefore+heapSlack {
+		t.Error("the process has grown")
+	}
+	s.Settle()
+	if terms, want := len(s.History().Terms()), 1+warmUpRejoins+*rejoins; terms != want {
+		t.Errorf("there were %d terms, want %d", terms, want)
+	}
+}
+
+// footprint returns the least of several readings, so that what is only passing
+// through does not count.
+func footprint(s *scenario.Scenario, r *scenario.Replica) (goroutines, heap float64) {
+	read := func(metric string) float64 {
+		value, err := r.Metric(s.Context(), metric)
+		s.Must(err)
+		return value
+	}
+	goroutines, heap = math.Inf(1), math.Inf(1)
+	for range 5 {
+		r.Renews(1)
+		goroutines, heap = min(goroutines, read("go_goroutines")), min(heap, read("go_memstats_heap_alloc_bytes"))
+	}
+	return goroutines, heap
+}
