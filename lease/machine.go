@@ -72,9 +72,13 @@ func (m *machine) become(identity string) { m.state, m.identity = observing, ide
 
 func (m *machine) acquire() { m.state, m.backoffUntil = acquiring, time.Time{} }
 
-// release does not wait for a renewal that is under way: at worst they conflict.
+// release waits for a create that is under way, but not for an update: at worst
+// the two conflict.
 func (m *machine) release() {
-	m.state, m.pending, m.backoffUntil = settling, nil, time.Time{}
+	m.state, m.backoffUntil = settling, time.Time{}
+	if m.view.exists {
+		m.pending = nil
+	}
 }
 
 func (m *machine) abandon() { m.state = observing }
@@ -142,6 +146,9 @@ func (m *machine) answered(now time.Time, req *request, r record, err error) {
 func (m *machine) succeeded(now time.Time, req *request, r record) {
 	if req.verb == verbRead {
 		m.readAt = now
+		if m.state == settling && m.unfenceable() {
+			m.doubted = 0
+		}
 	}
 	// If nothing was learned while the request was out, its answer is the
 	// latest whatever its version, as after a restore of etcd.
@@ -237,6 +244,8 @@ func (m *machine) plan(now time.Time) (verb, time.Time) {
 	case settling:
 		switch {
 		case !m.owing():
+		case m.unfenceable():
+			return verbRead, now
 		case v.exists && v.holder != m.identity:
 			return verbFence, now
 		default:
@@ -263,12 +272,13 @@ func (m *machine) free(at time.Time) bool {
 // owing reports whether the lock names this candidate, or may yet come to.
 func (m *machine) owing() bool {
 	v := &m.view
-	if v.exists && v.holder != "" && v.holder == m.identity {
-		return true
-	}
-	// A leader-for-life lock that lands late goes with its Pod, or expires.
-	return m.doubted > 0 && (v.exists || !v.deletionReleases)
+	return m.doubted > 0 || v.holder != "" && v.holder == m.identity
 }
+
+// unfenceable is true of a leader-for-life lock that is missing: nothing that
+// leaves it free can stop a create. One that a last read does not show, and that
+// lands all the same, goes with its Pod or expires.
+func (m *machine) unfenceable() bool { return m.view.deletionReleases && !m.view.exists }
 
 // watchStalled reports whether answers keep telling what the watch has not.
 func (m *machine) watchStalled() bool { return !m.polling && m.unwatched >= 3 }

@@ -27,9 +27,10 @@ type view struct {
 	heldBy string
 }
 
-// newer orders r after the view by resourceVersion, if that can be done.
+// newer orders r after the view by resourceVersion, if that can be done. A 404
+// has none, so a lagging watch cannot be told from a current one after it.
 func (v *view) newer(r record) (newer, comparable bool) {
-	if v.version == "" && r.version != "" {
+	if !v.known {
 		return true, true
 	}
 	order, err := resourceversion.CompareResourceVersion(r.version, v.version)
@@ -38,10 +39,6 @@ func (v *view) newer(r record) (newer, comparable bool) {
 
 // adopt makes r the view, and reports whether it is another state of the lock.
 func (v *view) adopt(now time.Time, r record) bool {
-	if r.version == "" {
-		// A 404 has no version. The old one still screens out a lagging watch.
-		r.version = v.version
-	}
 	moved := !v.known || r.key() != v.key()
 	if moved {
 		v.epoch++
