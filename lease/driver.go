@@ -237,7 +237,9 @@ func (e *Elector) answered(now time.Time, l *lock, req *request, r record, err e
 	l.lastErr = nil
 	if err != nil && !req.conflicted(err) {
 		l.lastErr = clipError(err)
-		e.after = append(e.after, func() { e.logger.Error(clipError(err), "Request for the lock failed", "lock", l.name, "verb", req.verb) })
+		e.after = append(e.after, func() {
+			e.logger.Error(clipError(err), "Request for the lock failed", "lock", l.name, "verb", req.verb)
+		})
 	}
 	if l.watchStalled() {
 		l.restartWatch()

@@ -1,0 +1,100 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"path"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+// answers are keyed by the last element of a path. Anything else is forbidden.
+type answers map[string]string
+
+const stall = "stall"
+
+func (a answers) RoundTrip(req *http.Request) (*http.Response, error) {
+	switch body := a[path.Base(req.URL.Path)]; body {
+	case "":
+		return respond(http.StatusForbidden, ""), nil
+	case stall:
+		<-req.Context().Done()
+		return nil, req.Context().Err()
+	default:
+		return respond(http.StatusOK, body), nil
+	}
+}
+
+func (a answers) survey(ctx context.Context, c Config) (timings, error) {
+	return newCluster(&rest.Config{Host: nowhere, Transport: a}, c).survey(ctx)
+}
+
+func TestAutoProfile(t *testing.T) {
+	const openShift = `{"groups":[{"name":"apps"},{"name":"config.openshift.io"}]}`
+	topology := func(name string) string { return `{"status":{"controlPlaneTopology":"` + name + `"}}` }
+	for reason, c := range map[string]struct {
+		answers
+		profile Profile
+		guessed bool
+		takes   time.Duration
+	}{
+		"does not serve":              {answers{"apis": `{"groups":[{"name":"apps"}]}`}, Kubernetes, false, 0},
+		"SingleReplica":               {answers{"apis": openShift, "cluster": topology("SingleReplica")}, SingleNode, false, 0},
+		"External":                    {answers{"apis": openShift, "cluster": topology("External"), "nodes": `{"items":[{}]}`}, OpenShift, false, 0},
+		"has one node":                {answers{"apis": openShift, "nodes": `{"items":[{}]}`}, SingleNode, false, 0},
+		"count is not one":            {answers{"apis": openShift, "nodes": `{"items":[{},{}]}`}, OpenShift, false, 0},
+		"nor the nodes":               {answers{"apis": openShift, "cluster": stall, "nodes": stall}, OpenShift, true, 2 * questionTimeout},
+		"discovery could not be read": {answers{"apis": stall}, OpenShift, true, questionTimeout},
+	} {
+		t.Run(reason, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				var log journal
+				began := time.Now()
+				got, err := c.survey(log.into(t.Context()), Config{})
+				must(t, err)
+				want(t, "timings", got, Config{}.timings(c.profile))
+				want(t, "time", time.Since(began), c.takes)
+				want(t, "warned", len(log.matching("Warning")) > 0, c.guessed)
+				log.wantOnce(t, reason)
+			})
+		})
+	}
+}
+
+func TestExplicitTimingsWin(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var log journal
+		ctx, began := log.into(t.Context()), time.Now()
+		got, err := answers{"apis": stall}.survey(ctx, Config{LeaseDuration: 5500 * time.Millisecond, RenewDeadline: 4 * time.Second, RetryPeriod: time.Second})
+		must(t, err)
+		want(t, "timings", got, timings{5500 * time.Millisecond, 4 * time.Second, time.Second})
+		want(t, "time", time.Since(began), 0)
+		log.wantOnce(t, `"clockSkewMargin"="1.5s" "apiDowntimeTolerated"="2.5s" "worstTakeoverAfterCrash"="6s"`)
+
+		kubernetes := answers{"apis": "{}"}
+		got, err = kubernetes.survey(ctx, Config{RetryPeriod: time.Second})
+		must(t, err)
+		want(t, "timings", got, timings{15 * time.Second, 10 * time.Second, time.Second})
+
+		_, err = kubernetes.survey(ctx, Config{RenewDeadline: time.Minute})
+		wantError(t, err, "with the kubernetes profile")
+		want(t, "is a usage error", errors.Is(err, lifecycle.ErrUsage), true)
+	})
+}
+
+func TestStopDuringDetectionIsNoGuess(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var log journal
+		ctx, cancel := context.WithCancel(log.into(t.Context()))
+		time.AfterFunc(time.Second, cancel)
+		_, err := answers{"apis": stall}.survey(ctx, Config{})
+		want(t, "is a cancellation", errors.Is(err, context.Canceled), true)
+		want(t, "warnings", len(log.matching("Warning")), 0)
+	})
+}

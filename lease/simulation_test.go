@@ -1,0 +1,366 @@
+package lease
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"hash/fnv"
+	"math/rand/v2"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+var (
+	firstSeed = flag.Uint64("seed", 1, "seed of the first simulated schedule")
+	schedules = flag.Uint64("schedules", 2000, "number of simulated schedules")
+)
+
+// TestSimulation runs replicas through random faults, and then through none. The
+// world checks safety throughout, and the schedule checks that they recover.
+func TestSimulation(t *testing.T) {
+	var started, terms atomic.Uint64
+	t.Cleanup(func() { t.Logf("%d terms in all", terms.Load()) })
+	parent := t
+	for range runtime.GOMAXPROCS(0) {
+		t.Run("worker", func(t *testing.T) {
+			t.Parallel()
+			for n := started.Add(1); n <= *schedules && !parent.Failed(); n = started.Add(1) {
+				seed := *firstSeed + n - 1
+				if terms.Add(simulate(t, seed)); t.Failed() {
+					t.Fatalf("seed %d failed; repeat it with: go test ./lease -run TestSimulation -seed %[1]d -schedules 1", seed)
+				}
+			}
+		})
+	}
+}
+
+func simulate(t *testing.T, seed uint64) (terms uint64) {
+	d := dice{rand.New(rand.NewPCG(seed, 0))}
+	c := Config{Profile: oneOf(d, Kubernetes, OpenShift, SingleNode)}
+	if c.LegacyStyle = oneOf(d, "", "", "", "", Annotation, ForLife); c.LegacyStyle != "" {
+		c.LegacyConfigMap = "old"
+	}
+	inWorld(t, c, func(_ *testing.T, w *world) {
+		newSchedule(w, seed, d).run()
+		w.locked(func() { terms = uint64(len(w.terms)) })
+	})
+	return terms
+}
+
+type dice struct{ *rand.Rand }
+
+func (d dice) chance(p float64) bool { return d.Float64() < p }
+
+func (d dice) upTo(limit time.Duration) time.Duration {
+	return 1 + time.Duration(d.Int64N(int64(limit)))
+}
+
+func oneOf[T any](d dice, choices ...T) T { return choices[d.IntN(len(choices))] }
+
+// A schedule is one random history.
+type schedule struct {
+	*world
+	seed uint64
+	dice dice
+	// flakiness is the chance of a fault in a request, outside outages.
+	flakiness float64
+	stateDir  string
+	pods      []*pod
+	kubelets  sync.WaitGroup
+	calmAt    time.Time
+
+	// Guarded by the world's mutex.
+	meddledAt time.Time
+	finished  bool
+}
+
+type pod struct {
+	name             string
+	rejoins, inPlace bool
+	// old is a release that knows only the annotation lock.
+	old bool
+
+	// Guarded by the world's mutex.
+	running     *process
+	outage      fate
+	outageUntil time.Time
+}
+
+func newSchedule(w *world, seed uint64, d dice) *schedule {
+	s := &schedule{world: w, seed: seed, dice: d, flakiness: oneOf(d, 0, 0.05, 0.2, 0.5), calmAt: time.Now().Add(w.duration/2 + d.upTo(5*w.duration/2))}
+	for _, name := range []string{"a", "b", "c", "d", "e"}[:2+d.IntN(4)] {
+		p := &pod{name: name, rejoins: d.chance(0.5), inPlace: d.chance(0.2), old: w.config.LegacyStyle == Annotation && d.chance(0.2)}
+		if p.inPlace && s.stateDir == "" {
+			s.stateDir = w.t.TempDir()
+		}
+		s.pods = append(s.pods, p)
+		w.sayf("pod %s: rejoins %v, restarts in place %v, old release %v", name, p.rejoins, p.inPlace, p.old)
+	}
+	w.sayf("profile %s, legacy style %q, flakiness %v", w.config.Profile, w.config.LegacyStyle, s.flakiness)
+	w.fate, w.watchFate = s.drawFate, s.drawWatchFate
+	return s
+}
+
+// diceFor depends on who asks and when, and not on the order in which goroutines
+// run within an instant, which no seed controls.
+func (s *schedule) diceFor(who string) dice {
+	hash := fnv.New64a()
+	hash.Write([]byte(who))
+	return dice{rand.New(rand.NewPCG(s.seed^hash.Sum64(), uint64(time.Since(s.began))))}
+}
+
+func (s *schedule) stormy() bool { return time.Now().Before(s.calmAt) }
+
+// delay is of any size up to a lease duration.
+func (s *schedule) delay(d dice) time.Duration {
+	return d.upTo(oneOf(d, 10*hop, s.retry, s.retry, s.duration))
+}
+
+func (s *schedule) drawFault(d dice) fate {
+	return oneOf(d,
+		fate{there: s.delay(d)},
+		fate{back: s.delay(d)},
+		fate{back: s.renewDeadline - d.upTo(s.renewDeadline/2)},
+		fate{unanswered: true},
+		fate{unanswered: true, there: s.delay(d), err: oneOf[error](d, nil, errReset, errUnavailable)},
+		fate{dropped: true},
+		fate{dropped: true, err: oneOf[error](d, errRefused, errReset, errThrottled, errUnavailable)},
+	)
+}
+
+func (s *schedule) drawFate(via simStore, _ *request) (f fate) {
+	d := s.diceFor(via.name + via.lock.name)
+	switch pod := s.pods[via.pod[0]-'a']; {
+	case !s.stormy():
+	case time.Now().Before(pod.outageUntil):
+		f = pod.outage
+	case d.chance(s.flakiness):
+		f = s.drawFault(d)
+	}
+	f.there += d.upTo(2 * hop)
+	f.back += d.upTo(2 * hop)
+	return f
+}
+
+// drawWatchFate makes faults that outlast the storm, as a watch's can.
+func (s *schedule) drawWatchFate(via simStore) watchFate {
+	d := s.diceFor(via.name + via.lock.name + "watch")
+	lag := d.upTo(2 * hop)
+	if !s.stormy() || d.chance(0.5) {
+		return watchFate{lag: lag}
+	}
+	return oneOf(d,
+		watchFate{lag: s.delay(d)},
+		watchFate{lag: lag, lasts: s.delay(d)},
+		watchFate{lag: lag, lasts: s.delay(d), silent: true},
+		watchFate{err: oneOf[error](d, errForbidden, errRefused)},
+	)
+}
+
+func (s *schedule) run() {
+	for _, pod := range s.pods {
+		s.kubelets.Go(func() { s.keepRunning(pod) })
+	}
+	for time.Sleep(s.delay(s.dice)); s.stormy(); time.Sleep(s.delay(s.dice)) {
+		s.strike()
+	}
+
+	// Faults take one lease duration to end. The last late write, which a silent
+	// watch hides for a while, then has to expire.
+	time.Sleep(time.Until(s.calmAt.Add(s.duration)))
+	s.sayf("all faults have ended")
+	for limit := time.Now().Add(s.duration + 2*s.silence()); !s.led(); time.Sleep(s.retry) {
+		if time.Now().After(limit) {
+			s.locked(func() { s.violated("nobody leads") })
+			break
+		}
+	}
+
+	s.locked(func() { s.finished = true })
+	var last []*process
+	for _, i := range s.dice.Perm(len(s.pods)) {
+		if p := s.running(s.pods[i]); p != nil && p.ctx.Err() == nil {
+			last = append(last, p)
+			s.sayf("%s is stopped for good", p.name)
+			p.stop()
+			time.Sleep(s.dice.upTo(8 * hop))
+		}
+	}
+	s.kubelets.Wait()
+	s.locked(func() {
+		for _, p := range last {
+			if !p.exitedCleanly {
+				s.violated("%s could not exit cleanly without faults", p.name)
+			}
+		}
+	})
+}
+
+func (s *schedule) running(pod *pod) (p *process) {
+	s.locked(func() { p = pod.running })
+	return p
+}
+
+func (s *schedule) led() bool {
+	return slices.ContainsFunc(s.pods, func(pod *pod) bool {
+		p := s.running(pod)
+		return p != nil && p.Status().Remaining > s.slack()-time.Second
+	})
+}
+
+// strike brings about one fault, most often at the holder of the Lease.
+func (s *schedule) strike() {
+	d := s.dice
+	victim := oneOf(d, s.pods...)
+	if aimed, holder := d.chance(0.5), s.holder(s.lease); aimed && holder != "" {
+		victim = s.pods[holder[0]-'a']
+	}
+	p, length, fault := s.running(victim), d.upTo(s.duration*5/4), s.drawFault(d)
+	cutOff := func(pods ...*pod) {
+		s.locked(func() {
+			for _, pod := range pods {
+				pod.outage, pod.outageUntil = fault, time.Now().Add(length)
+			}
+		})
+	}
+
+	switch kind := d.IntN(10); {
+	case p == nil:
+	case kind < 2:
+		s.sayf("%s is stopped", p.name)
+		p.stop()
+	case kind == 2:
+		s.sayf("%s is killed", p.name)
+		p.kill()
+	case kind == 3:
+		s.sayf("%s is paused for %v", p.name, length)
+		until := earliest(time.Now().Add(length), s.calmAt.Add(s.duration))
+		s.goroutines.Go(func() { p.pause(until) })
+	case kind < 6:
+		s.sayf("pod %s has an outage of %v: %v", victim.name, length, fault)
+		cutOff(victim)
+	case kind == 6:
+		s.sayf("all pods have an outage of %v: %v", length, fault)
+		cutOff(s.pods...)
+	case kind == 7:
+		s.sayf("%s is stopped in an outage of %v: %v", p.name, length, fault)
+		cutOff(victim)
+		p.stop()
+	case kind == 8:
+		s.sayf("the Lease gets a label")
+		s.edit(func(*record) {})
+	default:
+		s.meddle(d.chance(0.5))
+	}
+}
+
+// meddle deletes or blanks the Lease by hand, within what is promised: once, and
+// with no standby about that has yet to see it.
+func (s *schedule) meddle(deletes bool) {
+	for _, pod := range s.pods {
+		if p := s.running(pod); p != nil && !pod.old && !p.hasSeenLease() {
+			return
+		}
+	}
+	var allowed bool
+	s.locked(func() {
+		if allowed = s.meddledAt.IsZero() && s.lease.holder != "" && time.Now().After(s.createsUntil); allowed {
+			s.meddledAt = time.Now()
+		}
+	})
+	switch {
+	case allowed && deletes:
+		s.sayf("the Lease is deleted by hand")
+		s.edit(func(r *record) { *r = record{} })
+	case allowed:
+		s.sayf("the Lease is blanked by hand")
+		s.edit(func(r *record) { r.holder = "" })
+	}
+}
+
+func (p *process) hasSeenLease() bool {
+	select {
+	case p.turn <- struct{}{}:
+		defer func() { <-p.turn }()
+		return len(p.Elector.locks) > 0 && p.Elector.locks[0].view.everSeen
+	default:
+		return false
+	}
+}
+
+// keepRunning is the pod's kubelet.
+func (s *schedule) keepRunning(pod *pod) {
+	d := s.diceFor(pod.name)
+	for life := 1; ; life++ {
+		time.Sleep(d.upTo(oneOf(d, 4*hop, s.retry)))
+		var meddledAt time.Time
+		s.locked(func() { meddledAt = s.meddledAt })
+		time.Sleep(time.Until(meddledAt.Add(s.duration)))
+
+		p := s.spawn(fmt.Sprintf("%s.%d", pod.name, life))
+		p.jitter = func() float64 { return s.diceFor(p.name).Float64() }
+		if pod.inPlace {
+			p.config.StateDir = filepath.Join(s.stateDir, pod.name)
+		}
+		if pod.old {
+			p.config.LegacyConfigMap, p.locks = "", p.locks[1:]
+		}
+		s.locked(func() {
+			if pod.running = p; s.finished {
+				pod.running = nil
+			}
+		})
+		if s.running(pod) == nil {
+			return
+		}
+		s.sayf("%s starts", p.name)
+		p.exit(s.operate(p, pod.rejoins))
+		p.releaseStateDir()
+		s.locked(func() { pod.running = nil })
+	}
+}
+
+// operate is the process's main function. It returns the error of its release.
+func (s *schedule) operate(p *process, rejoins bool) error {
+	for {
+		term, err := p.campaign()
+		if err != nil {
+			return nil // it was stopped
+		}
+		s.work(p, term)
+		err = term.Release(context.Background())
+		select {
+		case <-term.Lost():
+			s.sayf("%s: %v", p.name, err)
+			s.locked(func() { s.lost[term.Identity()] = true })
+		default:
+			return err
+		}
+		if !rejoins {
+			return nil
+		}
+	}
+}
+
+// work writes until the process is stopped or the term lost, and once more, as a
+// loop that ignores its context would. A write takes less than the margin.
+func (s *schedule) work(p *process, term lifecycle.Term) {
+	d := s.diceFor(p.name + "work")
+	for working := true; working; {
+		select {
+		case <-time.After(d.upTo(2 * s.retry)):
+		case <-term.Lost():
+			working = false
+		case <-p.ctx.Done():
+			working = false
+		}
+		p.write(term, d.upTo(oneOf(d, hop, s.margin()-1)))
+	}
+}

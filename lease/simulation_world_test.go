@@ -1,0 +1,273 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+// hop is the time from a process to the server when all is well.
+const hop = time.Millisecond
+
+// A world is real Electors around an API server in memory. It checks, whatever
+// a test does to them, that there is one writer at a time.
+type world struct {
+	t *testing.T
+	timings
+	config        Config
+	began         time.Time
+	goroutines    sync.WaitGroup
+	lease, legacy *simLock
+
+	mu        sync.Mutex
+	fate      func(simStore, *request) fate
+	watchFate func(simStore) watchFate
+	requests  map[string]int
+	// createsUntil is when the last create that is on its way will arrive.
+	createsUntil time.Time
+
+	processes map[string]*process
+	terms     []lifecycle.Term
+	// lost are the identities that may leave a lock to expire.
+	lost       map[string]bool
+	transcript []func() string
+}
+
+// A process is one life of a replica.
+type process struct {
+	*Elector
+	world     *world
+	name, pod string
+	locks     []*simLock
+	ctx       context.Context
+	stop      context.CancelFunc
+
+	// Guarded by the world's mutex.
+	dead, exitedCleanly bool
+}
+
+// inWorld runs test on a fake clock, and prints the transcript if it fails.
+func inWorld(t *testing.T, c Config, test func(*testing.T, *world)) {
+	synctest.Test(t, func(t *testing.T) {
+		c.Namespace, c.Name = "ns", "operator"
+		w := &world{
+			t: t, timings: c.timings(c.Profile), config: c, began: time.Now(),
+			lease:    &simLock{name: "Lease", changed: make(chan struct{})},
+			legacy:   &simLock{name: "ConfigMap", changed: make(chan struct{}), forLife: c.LegacyStyle == ForLife},
+			requests: map[string]int{}, processes: map[string]*process{}, lost: map[string]bool{},
+		}
+		w.heal()
+		defer w.end()
+		test(t, w)
+	})
+}
+
+func (w *world) end() {
+	for _, p := range w.processes {
+		p.kill()
+		_ = p.Close(p.ctx)
+		p.releaseStateDir()
+	}
+	w.goroutines.Wait()
+	synctest.Wait()
+	if w.t.Failed() {
+		var text strings.Builder
+		for _, line := range w.transcript {
+			text.WriteString("\n" + line())
+		}
+		w.t.Log("transcript:", regexp.MustCompile(`(_\w{4})[\w-]{32}`).ReplaceAllString(text.String(), "$1"))
+	}
+}
+
+func (w *world) locked(f func()) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	f()
+}
+
+// heal makes the network perfect.
+func (w *world) heal() {
+	w.setFate(func(simStore, *request) fate { return fate{there: hop, back: hop} })
+	w.locked(func() { w.watchFate = func(simStore) watchFate { return watchFate{lag: hop} } })
+}
+
+func (w *world) setFate(f func(simStore, *request) fate) { w.locked(func() { w.fate = f }) }
+
+// say adds a line to the transcript. Most are never read, so it formats none.
+func (w *world) say(line func() string) {
+	at := time.Since(w.began)
+	w.transcript = append(w.transcript, func() string { return fmt.Sprintf("%9.3fs  %s", at.Seconds(), line()) })
+}
+
+func (w *world) sayf(format string, args ...any) {
+	w.locked(func() { w.say(func() string { return fmt.Sprintf(format, args...) }) })
+}
+
+// violated needs the world's mutex.
+func (w *world) violated(format string, args ...any) {
+	text := fmt.Sprintf(format, args...)
+	w.say(func() string { return "VIOLATION: " + text })
+	w.t.Error(text)
+}
+
+// spawn makes a process, which does nothing yet. Its pod is its name up to a dot.
+func (w *world) spawn(name string) *process {
+	p := &process{Elector: newElector(w.config, name), world: w, name: name, locks: []*simLock{w.lease, w.legacy}}
+	p.pod, _, _ = strings.Cut(name, ".")
+	p.ctx, p.stop = context.WithCancel(klog.NewContext(context.Background(), logr.Discard()))
+	p.survey = func(context.Context) (timings, error) { return w.timings, nil }
+	p.Elector.connect = p.connect
+	w.locked(func() { w.processes[name] = p })
+	return p
+}
+
+// campaign returns an open term.
+func (p *process) campaign() (lifecycle.Term, error) {
+	term, err := p.Campaign(p.ctx)
+	if err != nil {
+		return nil, err
+	}
+	w := p.world
+	w.sayf("%s leads as %s", p.name, term.Identity())
+	// A process that was paused as it won can find its term already over.
+	if term.Open(); term.Err() == nil {
+		w.locked(func() {
+			if !p.dead {
+				w.checkEnded(len(w.terms)-1, term.Identity()+" began")
+				w.terms = append(w.terms, term)
+			}
+		})
+	}
+	return term, nil
+}
+
+// kill is SIGKILL: nothing more leaves the process.
+func (p *process) kill() {
+	p.world.locked(func() { p.dead = true })
+	p.stop()
+}
+
+// pause is SIGSTOP. What is on the wire goes on.
+func (p *process) pause(until time.Time) {
+	p.turn <- struct{}{}
+	time.Sleep(time.Until(until))
+	<-p.turn
+}
+
+// releaseStateDir does what the kernel does for a process that has died.
+func (p *process) releaseStateDir() {
+	if p.stateDir != nil {
+		p.stateDir.die()
+	}
+}
+
+func (s *stateDir) die() {
+	heldLocks.Delete(s.lock)
+	_ = s.lock.Unlock()
+}
+
+// write sends a guarded write that takes d to land, even if it is cancelled.
+func (p *process) write(term lifecycle.Term, d time.Duration) {
+	answered, err := p.admit(&write{cancel: func(error) {}})
+	if _, refused := errors.AsType[*RefusedError](err); refused {
+		return
+	}
+	w := p.world
+	w.goroutines.Go(func() {
+		time.Sleep(d)
+		w.locked(func() {
+			if last := w.terms[len(w.terms)-1]; last != term && !p.dead {
+				w.violated("a write of %s landed in the term of %s", term.Identity(), last.Identity())
+			}
+		})
+		answered()
+	})
+}
+
+func (w *world) owner(identity string) *process {
+	name, _, _ := strings.Cut(identity, "_")
+	return w.processes[name]
+}
+
+// checkEnded asks the term with the given index, as soon as its process can run,
+// whether it may still write.
+func (w *world) checkEnded(index int, when string) {
+	if index < 0 {
+		return
+	}
+	term := w.terms[index]
+	w.goroutines.Go(func() {
+		err := term.Err()
+		w.locked(func() {
+			if err == nil && !w.owner(term.Identity()).dead {
+				w.violated("%s could still write when %s", term.Identity(), when)
+			}
+		})
+	})
+}
+
+// checkClaim judges a write that has replaced the claim on a lock.
+func (w *world) checkClaim(s simStore, req *request) {
+	l, holder := s.lock, s.lock.claimed.holder
+	if s.exitedCleanly && req.claim.holder != "" && !w.lost[req.by] {
+		w.violated("%s took the %s after its clean exit", req.by, l.name)
+	}
+	owner := w.owner(holder)
+	if owner == nil || holder == req.claim.holder {
+		return
+	}
+	if last := len(w.terms) - 1; last >= 0 && w.terms[last].Identity() == holder {
+		w.checkEnded(last, fmt.Sprintf("%s came to %s the %s", req.by, req.verb, l.name))
+	}
+	proven := owner == s.process || owner.pod == s.pod && s.config.StateDir != ""
+	if early := time.Until(l.claimedAt.Add(l.claimed.duration)); early > 0 && !proven {
+		w.violated("%s came to %s the %s of %s %v early", req.by, req.verb, l.name, holder, early)
+	}
+}
+
+// exit closes the Elector. If that and the release went well, no lock may name
+// the process, unless by a term that was lost.
+func (p *process) exit(released error) {
+	w, err := p.world, errors.Join(released, p.Close(context.Background()))
+	w.sayf("%s exits with %v", p.name, err)
+	w.locked(func() {
+		p.exitedCleanly = err == nil && !p.dead
+		// A successor in the same place does not wait for a dead process's writes.
+		p.dead = p.dead || p.config.StateDir != ""
+		for _, l := range p.locks {
+			if p.exitedCleanly && w.owner(l.holder) == p && !w.lost[l.holder] {
+				w.violated("%s exited cleanly and left the %s held", l.holder, l.name)
+			}
+		}
+	})
+}
+
+// edit changes the Lease as a person with kubectl would.
+func (w *world) edit(change func(*record)) {
+	w.locked(func() {
+		r := w.lease.record
+		change(&r)
+		w.lease.store(r)
+	})
+}
+
+func (w *world) holder(l *simLock) (holder string) {
+	w.locked(func() { holder = l.holder })
+	return holder
+}
+
+func (w *world) count(request string) (n int) {
+	w.locked(func() { n = w.requests[request] })
+	return n
+}

@@ -1,0 +1,51 @@
+package lease
+
+import (
+	"strings"
+	"testing"
+	"time"
+)
+
+func TestViewCountsExpiry(t *testing.T) {
+	for _, c := range []struct {
+		seen     string // one record a second, from zero
+		freeAt   time.Duration
+		heldBy   string
+		obstacle string
+	}{
+		{"missing", 0, "", ""},
+		{"v1 blank", 0, "", ""},
+		{"v1 rival, v2 released", time.Second, "", ""},
+		{"v1 rival 40s", 40 * time.Second, "rival", `held by "rival", with a lease duration of 40s`},
+		{"v1 rival, v2 rival", 16 * time.Second, "rival", `held by "rival"`},
+		{"v1 rival, v1 rival", 15 * time.Second, "rival", `held by "rival"`},
+		{"v1 rival, v2 rival relabelled", 15 * time.Second, "rival", `held by "rival"`},
+		{"v1 rival 0s", 20 * time.Second, "rival", "no lease duration: assuming 20s"},
+		{"v1 rival -5s", 20 * time.Second, "rival", "no lease duration: assuming 20s"},
+		{"v1 rival, v2 blank", 16 * time.Second, "rival", "blanked"},
+		{"v1 rival, missing, missing", 21 * time.Second, "", "deleted"},
+		{"v1 rival 40s, missing", 41 * time.Second, "", "deleted"},
+		{"v1 released, missing", 21 * time.Second, "", "deleted"},
+	} {
+		t.Run(c.seen, func(t *testing.T) {
+			v := view{fallback: 20 * time.Second}
+			for i, text := range strings.Split(c.seen, ",") {
+				v.adopt(origin.Add(time.Duration(i)*time.Second), parseRecord(text))
+			}
+			want(t, "free at", v.freeAt.Sub(origin), c.freeAt)
+			want(t, "held by", v.heldBy, c.heldBy)
+			if !strings.Contains(v.obstacle(), c.obstacle) {
+				t.Errorf("the obstacle is %q, want %q", v.obstacle(), c.obstacle)
+			}
+		})
+	}
+}
+
+func TestViewDoesNotAttributeABlankAcrossTerms(t *testing.T) {
+	v, blanked := view{}, parseRecord("v3 blank")
+	blanked.transitions++
+	v.adopt(origin, parseRecord("v1 dead"))
+	v.adopt(origin, blanked)
+	want(t, "held by", v.heldBy, "")
+	want(t, "wait", v.freeAt.Sub(origin), 15*time.Second)
+}
