@@ -1,0 +1,21 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: demo-operator
+spec:
+  clusterIP: None
+  # A replica that is starting or draining is the one most worth scraping.
+  publishNotReadyAddresses: true
+  ports:
+    - name: metrics
+      port: 8443
+      targetPort: metrics
+---
+# Bind this to the ServiceAccount of whatever scrapes the metrics.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: demo-operator-metrics-reader
+rules:
+  - nonResourceURLs: [/metrics]
+    verbs: [get]

@@ -1,0 +1,6 @@
+# Needs the Prometheus Operator's custom resources.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - rules.yaml
+  - servicemonitor.yaml

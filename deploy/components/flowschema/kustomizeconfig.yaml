@@ -1,0 +1,4 @@
+# Lets an overlay's namespace reach the FlowSchema's subject.
+namespace:
+  - kind: FlowSchema
+    path: spec/rules/subjects/serviceAccount/namespace

@@ -1,0 +1,93 @@
+package production
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/restmapper"
+	"sigs.k8s.io/kustomize/api/krusty"
+	"sigs.k8s.io/kustomize/kyaml/filesys"
+
+	"github.com/stepdown/stepdown/test/scenario"
+)
+
+const deployDir = "../../deploy"
+
+type manifests []*unstructured.Unstructured
+
+func render(t *testing.T, dir string) (objects manifests) {
+	t.Helper()
+	options := krusty.MakeDefaultOptions()
+	options.Reorder = krusty.ReorderOptionLegacy // as kubectl does
+	built, err := krusty.MakeKustomizer(options).Run(filesys.MakeFsOnDisk(), dir)
+	must(t, err)
+	for _, resource := range built.Resources() {
+		object := &unstructured.Unstructured{}
+		data, err := resource.MarshalJSON()
+		must(t, err, object.UnmarshalJSON(data))
+		objects = append(objects, object)
+	}
+	return objects
+}
+
+// renderInto renders the base and the FlowSchema through an overlay that moves
+// them to another namespace.
+func renderInto(t *testing.T, namespace string) manifests {
+	overlay, linkErr := filepath.EvalSymlinks(t.TempDir())
+	deploy, absErr := filepath.Abs(deployDir)
+	deploy, relErr := filepath.Rel(overlay, deploy) // kustomize takes no absolute path
+	must(t, linkErr, absErr, relErr, os.WriteFile(filepath.Join(overlay, "kustomization.yaml"),
+		fmt.Appendf(nil, "{namespace: %s, resources: [%q], components: [%q]}", namespace, deploy+"/base", deploy+"/components/flowschema"), 0o600))
+	return render(t, overlay)
+}
+
+// find returns the object of T's kind with this name.
+func find[T any](t *testing.T, objects manifests, kind, name string) (found T) {
+	t.Helper()
+	for _, object := range objects {
+		if object.GetKind() == kind && object.GetName() == name {
+			must(t, runtime.DefaultUnstructuredConverter.FromUnstructured(object.Object, &found))
+			return found
+		}
+	}
+	t.Fatalf("the manifests have no %s %s", kind, name)
+	return found
+}
+
+// noWarnings fails the test on a warning from the server, which is how it tells
+// of an unknown field, a deprecated API or a breach of pod security.
+type noWarnings struct{ *testing.T }
+
+func (t noWarnings) HandleWarningHeader(_ int, _, text string) {
+	t.Errorf("the server warns: %s", text)
+}
+
+// apply returns the objects as the server stored them.
+func apply(t *testing.T, objects manifests) (stored manifests) {
+	cfg := scenario.ControlPlane().Config()
+	cfg.WarningHandler = noWarnings{t}
+	client, clientErr := dynamic.NewForConfig(cfg)
+	groups, groupsErr := restmapper.GetAPIGroupResources(admin().Discovery())
+	must(t, clientErr, groupsErr)
+
+	for _, object := range objects {
+		kind := object.GroupVersionKind()
+		mapping, err := restmapper.NewDiscoveryRESTMapper(groups).RESTMapping(kind.GroupKind(), kind.Version)
+		must(t, err)
+		if mapping.Scope == meta.RESTScopeRoot {
+			object.SetNamespace("") // as kubectl does
+		}
+		object, err = client.Resource(mapping.Resource).Namespace(object.GetNamespace()).
+			Apply(t.Context(), object.GetName(), object, metav1.ApplyOptions{FieldManager: "test"})
+		must(t, err)
+		stored = append(stored, object)
+	}
+	return stored
+}

@@ -1,0 +1,303 @@
+package production
+
+import (
+	"encoding/json"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/leaderelection/resourcelock"
+
+	"github.com/stepdown/stepdown/lease"
+	"github.com/stepdown/stepdown/test/history"
+	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/test/replica"
+	"github.com/stepdown/stepdown/test/scenario"
+)
+
+const (
+	oldRelease replica.Program = "test/production/oldrelease"
+	lockName                   = "old-lock"
+
+	// renewalsPerLease is how many renewals take longer than leaseDuration.
+	renewalsPerLease = 10
+)
+
+// A migration is a scenario in which old releases take part. Each replica has a Pod.
+type migration struct {
+	*scenario.Scenario
+	t *testing.T
+}
+
+func newMigration(t *testing.T, style lease.LegacyStyle) migration {
+	s := parallel(t, append(slices.Clone(expiring), "--leader-elect-legacy-configmap="+lockName, "--leader-elect-legacy-style="+string(style))...)
+	s.LegacyLock = lockName
+	grant(t, s.Namespace, allow("get", "", "pods"), allow("delete", "", "pods"))
+	return migration{s, t}
+}
+
+func (m migration) createPod(name string) {
+	m.Must(errorOf(admin().CoreV1().Pods(m.Namespace).Create(m.Context(), &corev1.Pod{
+		ObjectMeta: metav1.ObjectMeta{Name: name},
+		Spec:       corev1.PodSpec{Containers: []corev1.Container{{Name: "operator", Image: "operator"}}},
+	}, metav1.CreateOptions{})))
+}
+
+func (m migration) deletePod(name string) {
+	m.Must(admin().CoreV1().Pods(m.Namespace).Delete(m.Context(), name, metav1.DeleteOptions{}))
+}
+
+func (m migration) evictPod(name string) {
+	m.Must(errorOf(admin().CoreV1().Pods(m.Namespace).Patch(m.Context(), name, types.MergePatchType,
+		[]byte(`{"status":{"phase":"Failed","reason":"Evicted"}}`), metav1.PatchOptions{}, "status")))
+}
+
+func (m migration) startNew(name string, args ...string) *scenario.Replica {
+	m.createPod(name)
+	return m.Start(name, args...)
+}
+
+// startOld records the replica as an outsider, since the checker knows only
+// of Leases. Its heartbeat is a ConfigMap with its name.
+func (m migration) startOld(name string, style lease.LegacyStyle, args ...string) *scenario.Replica {
+	m.createPod(name)
+	p, err := proxy.Start(history.Outsider, m.Account, m.Recorder)
+	m.Must(err)
+	m.t.Cleanup(func() { m.Must(p.Close()) })
+	r := m.Add(name)
+	r.Spec.Program, r.Spec.Config = oldRelease, p.Config()
+	r.Spec.Args = append(args, "--namespace="+m.Namespace, "--lock="+lockName, "--heartbeat="+name, "--style="+string(style))
+	return r.Start()
+}
+
+func (m migration) awaitHeartbeat(old *scenario.Replica) {
+	m.t.Helper()
+	m.Await(ever, proxy.Object(m.Namespace, old.Name), proxy.Verb("patch"), proxy.Succeeded)
+}
+
+// awaitLook waits until an old release has read the lock once more.
+func (m migration) awaitLook() {
+	m.t.Helper()
+	m.Await(time.Now(), proxy.From(history.Outsider), m.lock, proxy.Verb("get"), proxy.Succeeded)
+}
+
+func (m migration) lock(r proxy.Request) bool { return proxy.Object(m.Namespace, lockName)(r) }
+
+// expectWriters checks who has done a leader's work so far, in turn. Two leaders
+// at once would alternate.
+func (m migration) expectWriters(want ...string) {
+	m.t.Helper()
+	var got []string
+	for _, r := range m.Recorder.Requests(proxy.Write, proxy.Resource("configmaps"), proxy.Not(m.lock)) {
+		if r.Client != history.Outsider {
+			got = append(got, r.Client)
+		} else if r.Verb == "patch" {
+			got = append(got, r.Name)
+		}
+	}
+	if got = slices.Compact(got); !slices.Equal(got, want) {
+		m.t.Fatalf("the writers were %v, want %v", got, want)
+	}
+}
+
+func holderOf(lock *corev1.ConfigMap) string {
+	var record resourcelock.LeaderElectionRecord
+	_ = json.Unmarshal([]byte(lock.Annotations[resourcelock.LeaderElectionRecordAnnotationKey]), &record) // none is no holder
+	return record.HolderIdentity
+}
+
+// expectExpiries checks how often a record that named a holder was replaced or
+// deleted by the other side, and that each had run out by then.
+func (m migration) expectExpiries(want int) {
+	m.t.Helper()
+	var got int
+	var last proxy.Request
+	for _, r := range m.Recorder.Requests(m.lock, proxy.Write, proxy.Succeeded) {
+		if held := last.Sent.ConfigMap; held != nil && holderOf(held) != "" && r.Client != last.Client {
+			got++
+			if age := r.Reached.Sub(last.Reached); age < leaseDuration {
+				m.t.Errorf("the record of %s was only %v old at: %s", holderOf(held), age, r)
+			}
+		}
+		last = r
+	}
+	if got != want {
+		m.t.Errorf("%d records were left to expire, want %d", got, want)
+	}
+}
+
+// expectLeaseOutside checks that the Lease was taken first and released last.
+func (m migration) expectLeaseOutside(r *scenario.Replica) {
+	m.t.Helper()
+	writes := m.Recorder.Requests(r.Sent, proxy.Write, proxy.Succeeded, func(r proxy.Request) bool { return proxy.Lease(r) || m.lock(r) })
+	if first, last := writes[0], writes[len(writes)-1]; !proxy.Claim(first) || !proxy.Release(last) {
+		m.t.Errorf("its first write to a lock was %s, and its last %s", first, last)
+	}
+}
+
+// end stops a replica, by TERM or by KILL.
+func end(r *scenario.Replica, sig syscall.Signal) {
+	r.Send(sig)
+	r.Exits(map[syscall.Signal]int{syscall.SIGTERM: 0, syscall.SIGKILL: -1}[sig])
+}
+
+// expiriesAfter is how many records a leader leaves to expire.
+var expiriesAfter = map[syscall.Signal]int{syscall.SIGTERM: 0, syscall.SIGKILL: 1}
+
+func TestUpgradeAndDowngradeWithAnAnnotationLock(t *testing.T) {
+	t.Parallel()
+	for sig, expiries := range expiriesAfter {
+		t.Run(sig.String(), func(t *testing.T) {
+			m := newMigration(t, lease.Annotation)
+			old := m.startOld("old", lease.Annotation)
+			m.awaitHeartbeat(old)
+			m.Churn()
+
+			upgraded := m.startNew("new")
+			upgraded.Says("Waiting for the lock", lockName, `held by \"old\"`)
+			upgraded.Renews(renewalsPerLease)
+			end(old, sig)
+			upgraded.Works()
+
+			downgraded := m.startOld("downgraded", lease.Annotation)
+			m.awaitLook()
+			upgraded.Renews(renewalsPerLease)
+			end(upgraded, sig)
+			m.awaitHeartbeat(downgraded)
+
+			m.expectWriters("old", "new", "downgraded")
+			m.expectExpiries(2 * expiries)
+			if sig == syscall.SIGTERM {
+				m.expectLeaseOutside(upgraded)
+			}
+		})
+	}
+}
+
+func TestUpgradeAndDowngradeWithALeaderForLife(t *testing.T) {
+	t.Parallel()
+	for name, tc := range map[string]struct {
+		sig    syscall.Signal
+		endPod func(migration, string)
+	}{
+		"terminated": {syscall.SIGTERM, migration.deletePod},
+		"killed":     {syscall.SIGKILL, migration.deletePod},
+		"evicted":    {syscall.SIGKILL, migration.evictPod},
+	} {
+		t.Run(name, func(t *testing.T) {
+			m := newMigration(t, lease.ForLife)
+			old := m.startOld("old", lease.ForLife)
+			m.awaitHeartbeat(old)
+			m.Churn()
+
+			upgraded := m.startNew("new")
+			upgraded.Says("Waiting for the lock", lockName, `owned by the Pod \"old\"`)
+			upgraded.Renews(2)
+			end(old, tc.sig)
+			upgraded.Renews(renewalsPerLease) // the kubelet may yet restart it, still as the leader
+			m.expectWriters("old")
+			tc.endPod(m, "old")
+			upgraded.Works()
+
+			downgraded := m.startOld("downgraded", lease.ForLife)
+			downgraded.Logs("Not the leader. Waiting.")
+			upgraded.Works()
+			end(upgraded, tc.sig)
+			if tc.sig == syscall.SIGTERM {
+				m.expectLeaseOutside(upgraded)
+			} else {
+				m.awaitLook()
+				tc.endPod(m, "new") // and only the garbage collector deletes the lock
+			}
+			m.awaitHeartbeat(downgraded)
+			m.expectWriters("old", "new", "downgraded")
+		})
+	}
+}
+
+func TestNewReplicasDoNotWaitForEachOthersPods(t *testing.T) {
+	m := newMigration(t, lease.ForLife)
+	a := m.startNew("a")
+	a.Works()
+	b := m.startNew("b")
+	b.Logs("Waiting for the lock")
+	end(a, syscall.SIGKILL)
+	b.Works()
+
+	m.deletePod("a")
+	if owners := b.Awaits(time.Now(), m.lock, proxy.Write, proxy.Succeeded).Stored.ConfigMap.OwnerReferences; len(owners) != 1 || owners[0].Name != "b" {
+		t.Errorf("the lock's owners are %v, want b alone", owners)
+	}
+	m.expectExpiries(1)
+	m.Settle()
+}
+
+func TestAcquireTimeoutNamesWhatBlocks(t *testing.T) {
+	t.Parallel()
+	for name, tc := range map[string]struct {
+		block func(migration, *scenario.Replica)
+		want  []string
+	}{
+		"another replica": {
+			func(m migration, _ *scenario.Replica) { m.startNew("holder").Works() },
+			[]string{"Lease", `held by "holder_`},
+		},
+		"a leader for life": {
+			func(m migration, _ *scenario.Replica) { m.awaitHeartbeat(m.startOld("old", lease.ForLife)) },
+			[]string{lockName, `owned by the Pod "old"`},
+		},
+		"a server that does not answer": {
+			func(_ migration, r *scenario.Replica) { r.Proxy.Inject(proxy.Reset(), proxy.Lease) },
+			[]string{"Lease", "requests for it have not succeeded"},
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			m := newMigration(t, lease.ForLife)
+			m.createPod("late")
+			late := m.Add("late", "--leader-elect-acquire-timeout=5s")
+			tc.block(m, late)
+			late.Start().Exits(1)
+			contains(t, late.Logs("Exiting").Fields["err"], append(tc.want, "acquire timeout")...)
+			m.Never("it worked", late.Sent, proxy.Write, proxy.Resource("configmaps"))
+			if writes := m.Recorder.Requests(late.Sent, proxy.Lease, proxy.Write, proxy.Succeeded); len(writes) > 0 && !proxy.Release(writes[len(writes)-1]) {
+				t.Error("it left the Lease held")
+			}
+		})
+	}
+}
+
+func TestAMistakenLegacyLockChangesNothing(t *testing.T) {
+	t.Parallel()
+	for name, tc := range map[string]struct {
+		style lease.LegacyStyle
+		pod   string
+		data  map[string]string
+		code  int
+		want  string
+	}{
+		"no POD_NAME":        {lease.ForLife, "", nil, 2, "POD_NAME is not set"},
+		"a wrong POD_NAME":   {lease.ForLife, "nonesuch", nil, 1, `the Pod "nonesuch"`},
+		"data, for life":     {lease.ForLife, "a", map[string]string{"key": "value"}, 1, "holds data"},
+		"data, in the other": {lease.Annotation, "a", map[string]string{"key": "value"}, 1, "holds data"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			m := newMigration(t, tc.style)
+			m.createPod("a")
+			m.createLock(tc.data)
+			a := m.Add("a")
+			a.Spec.Pod = tc.pod
+			a.Start().Exits(tc.code)
+			contains(t, a.Logs("Exiting").Fields["err"], tc.want)
+			m.Never("it wrote", a.Sent, proxy.Write)
+		})
+	}
+}
+
+func (m migration) createLock(data map[string]string) {
+	m.Must(errorOf(admin().CoreV1().ConfigMaps(m.Namespace).Create(m.Context(),
+		&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: lockName}, Data: data}, metav1.CreateOptions{})))
+}

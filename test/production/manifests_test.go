@@ -1,0 +1,213 @@
+package production
+
+import (
+	"context"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	flowcontrolv1 "k8s.io/api/flowcontrol/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/rand"
+	"k8s.io/client-go/rest"
+
+	"github.com/stepdown/stepdown/test/history"
+	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/test/replica"
+	"github.com/stepdown/stepdown/test/scenario"
+)
+
+const operatorName = "demo-operator"
+
+// An installation is the manifests, applied in a namespace of their own.
+type installation struct {
+	t         *testing.T
+	ctx       context.Context
+	namespace string
+	objects   manifests
+	template  corev1.PodTemplateSpec
+	rules     []rbacv1.PolicyRule
+	account   *rest.Config
+	recorder  proxy.Recorder
+}
+
+func install(t *testing.T) *installation {
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
+	t.Cleanup(cancel)
+	in := &installation{t: t, ctx: ctx, namespace: "installed-" + rand.String(5)}
+	in.objects = apply(t, renderInto(t, in.namespace))
+	in.template = find[appsv1.Deployment](t, in.objects, "Deployment", operatorName).Spec.Template
+	in.rules = slices.Concat(
+		find[rbacv1.Role](t, in.objects, "Role", operatorName).Rules,
+		find[rbacv1.ClusterRole](t, in.objects, "ClusterRole", operatorName).Rules)
+	for _, rule := range in.rules {
+		if len(rule.ResourceNames) == 0 {
+			awaitAccess(t, in.namespace, in.template.Spec.ServiceAccountName, rule)
+		}
+	}
+	var err error
+	in.account, err = scenario.ControlPlane().ServiceAccount(ctx, in.namespace, in.template.Spec.ServiceAccountName)
+	must(t, err)
+	return in
+}
+
+// start runs the container's arguments under the ServiceAccount's token. Only the
+// addresses, and the place of the volume, are the test's.
+func (in *installation) start(client, pod, volume string) *replica.Replica {
+	container := in.template.Spec.Containers[0]
+	args := append(slices.Clone(container.Args), "--metrics-bind-address=127.0.0.1:0", "--health-probe-bind-address=127.0.0.1:0")
+	for i := range args {
+		args[i] = strings.Replace(args[i], container.VolumeMounts[0].MountPath, volume, 1)
+	}
+	p, err := proxy.Start(client, in.account, &in.recorder)
+	must(in.t, err)
+	r, err := replica.Start(in.ctx, replica.Spec{Program: replica.DemoOperator, Pod: pod, Config: p.Config(), Namespace: in.namespace, Args: args})
+	must(in.t, err)
+	in.t.Cleanup(func() {
+		if in.t.Failed() {
+			in.t.Logf("log of %s:\n%s", client, r.Output())
+		}
+		must(in.t, r.Close(), p.Close())
+	})
+	return r
+}
+
+func (in *installation) await(matches ...proxy.Match) {
+	in.t.Helper()
+	must(in.t, errorOf(in.recorder.Wait(in.ctx, ever, append(matches, proxy.Succeeded)...)))
+}
+
+// It poses as a single node, where no lease runs out within the test.
+func TestTheOperatorRunsAsDeployed(t *testing.T) {
+	poseAsOpenShift(t)
+	setTopology(t, "SingleReplica")
+	in := install(t)
+	ctx, target, volumeOfA := in.ctx, in.namespace+"-copies", t.TempDir()
+	sources, theCopy := admin().CoreV1().ConfigMaps(in.namespace), proxy.Object(target, "settings")
+	createNamespace(t, target)
+	must(t, errorOf(sources.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{
+		Name: "settings", Labels: map[string]string{history.SourceLabel: "true"}, Annotations: map[string]string{history.TargetsAnnotation: target},
+	}}, metav1.CreateOptions{})))
+
+	a := in.start("a", "a", volumeOfA)
+	must(t, errorOf(a.WaitLog(ctx, "Election timings", "profile", "single-node")))
+	in.await(proxy.From("a"), theCopy, proxy.Verb("create"))
+	b := in.start("b", "b", t.TempDir())
+	must(t, errorOf(b.WaitLog(ctx, "Waiting for the lock")))
+
+	bind(t, target, operatorName+"-metrics-reader")
+	prometheus, container := scraper{token: tokenOf(t, target, "prometheus")}, in.template.Spec.Containers[0]
+	for _, r := range []*replica.Replica{a, b} {
+		for _, probe := range []*corev1.Probe{container.ReadinessProbe, container.LivenessProbe} {
+			if code, body, err := r.Get(ctx, replica.Probes, probe.HTTPGet.Path); code != http.StatusOK {
+				t.Errorf("%s: got %d %q, %v", probe.HTTPGet.Path, code, body, err)
+			}
+		}
+		_, metrics := prometheus.get(t, r, "/metrics")
+		contains(t, metrics, metricsInAlerts(t)...)
+	}
+
+	must(t, a.Signal(syscall.SIGKILL), errorOf(a.Wait(ctx)))
+	must(t, errorOf(sources.Patch(ctx, "settings", types.MergePatchType, []byte(`{"data":{"key":"value"}}`), metav1.PatchOptions{})))
+	a = in.start("a, restarted", "a", volumeOfA)
+	in.await(proxy.From("a, restarted"), theCopy, proxy.Verb("update"))
+
+	must(t, a.Signal(syscall.SIGTERM), errorOf(a.WaitLog(ctx, "Shutdown begins")))
+	_ = a.Signal(syscall.SIGTERM) // as a kubelet may, unless the process has gone
+	if code, err := a.Wait(ctx); code != 0 || err != nil {
+		t.Errorf("it exited with %d, %v", code, err)
+	}
+	must(t, sources.Delete(ctx, "settings", metav1.DeleteOptions{}))
+	in.await(proxy.From("b"), theCopy, proxy.Verb("delete"))
+
+	for _, r := range in.recorder.Requests(func(r proxy.Request) bool { return r.Status == http.StatusForbidden }) {
+		t.Errorf("the roles lack a right: %s", r)
+	}
+	for _, rule := range in.rules {
+		for _, resource := range rule.Resources {
+			for _, verb := range rule.Verbs {
+				if len(in.recorder.Requests(proxy.Verb(verb), proxy.Resource(resource))) == 0 {
+					t.Errorf("the right to %s %s was never used", verb, resource)
+				}
+			}
+		}
+	}
+}
+
+func TestThePodIsRestricted(t *testing.T) {
+	in := install(t)
+	admit := func(spec corev1.PodSpec) error {
+		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "pod"}, Spec: spec}
+		return errorOf(admin().CoreV1().Pods(in.namespace).Create(in.ctx, pod, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}}))
+	}
+	spec := in.template.Spec
+	must(t, admit(spec))
+	spec.SecurityContext = nil
+	if err := admit(spec); !apierrors.IsForbidden(err) {
+		t.Errorf("without its security context: got %v, want it forbidden", err)
+	}
+}
+
+func TestTheFlowSchemaTakesOnlyLeaseTraffic(t *testing.T) {
+	in := install(t)
+	schema := find[flowcontrolv1.FlowSchema](t, in.objects, "FlowSchema", operatorName+"-leader-election")
+	client, err := rest.HTTPClientFor(in.account)
+	must(t, err)
+	takes := func(path string) bool {
+		resp, err := client.Get(in.account.Host + path)
+		must(t, err)
+		defer resp.Body.Close()
+		return resp.Header.Get(flowcontrolv1.ResponseHeaderMatchedFlowSchemaUID) == string(schema.UID)
+	}
+	eventually(t, "the FlowSchema takes the Lease", func(context.Context) bool {
+		return takes("/apis/coordination.k8s.io/v1/namespaces/" + in.namespace + "/leases/" + operatorName)
+	})
+	if takes("/api/v1/namespaces/" + in.namespace + "/configmaps") {
+		t.Error("it takes the operator's work too")
+	}
+}
+
+// These are the links that only a kubelet would follow.
+func TestTheDeploymentAgreesWithItsArguments(t *testing.T) {
+	objects := render(t, deployDir+"/base")
+	deployment, service := find[appsv1.Deployment](t, objects, "Deployment", operatorName), find[corev1.Service](t, objects, "Service", operatorName)
+	pod := deployment.Spec.Template.Spec
+	container := pod.Containers[0]
+	flags, addresses := map[string]string{}, map[string]string{}
+	for _, arg := range container.Args {
+		name, value, _ := strings.Cut(arg, "=")
+		flags[name] = value
+	}
+	for _, port := range container.Ports {
+		addresses[port.Name] = ":" + strconv.Itoa(int(port.ContainerPort))
+	}
+	timeout, err := time.ParseDuration(flags["--shutdown-timeout"])
+	must(t, err)
+	mount, volume, env := container.VolumeMounts[0], pod.Volumes[0], container.Env[0]
+
+	for claim, holds := range map[string]bool{
+		"there is a standby":                    *deployment.Spec.Replicas > 1,
+		"the grace period outlasts the timeout": time.Duration(*pod.TerminationGracePeriodSeconds)*time.Second > timeout,
+		"readiness asks the probe address":      addresses[container.ReadinessProbe.HTTPGet.Port.StrVal] == flags["--health-probe-bind-address"],
+		"liveness asks the probe address":       addresses[container.LivenessProbe.HTTPGet.Port.StrVal] == flags["--health-probe-bind-address"],
+		"the Service is of the metrics address": addresses[service.Spec.Ports[0].TargetPort.StrVal] == flags["--metrics-bind-address"],
+		"the Service selects the Pods":          len(service.Spec.Selector) > 0 && labels.Equals(service.Spec.Selector, deployment.Spec.Template.Labels),
+		"the state is on an emptyDir":           mount.MountPath == flags["--leader-elect-state-dir"] && mount.Name == volume.Name && volume.EmptyDir != nil,
+		"POD_NAME is the Pod's name":            env.Name == "POD_NAME" && env.ValueFrom.FieldRef.FieldPath == "metadata.name",
+		"a repeated TERM is forgiven":           flags["--signal-debounce"] != "",
+	} {
+		if !holds {
+			t.Errorf("it is not true that %s", claim)
+		}
+	}
+}
