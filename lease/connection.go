@@ -62,10 +62,10 @@ func (c *cluster) clients(life context.Context) (*corev1client.CoreV1Client, *co
 		defer cancel()
 		defer context.AfterFunc(life, cancel)()
 		conn, err := dial(ctx, network, address)
-		if err == nil {
-			context.AfterFunc(life, func() { _ = conn.Close() })
+		if err != nil {
+			return nil, err
 		}
-		return conn, err
+		return &hookedConn{conn, context.AfterFunc(life, func() { _ = conn.Close() })}, nil
 	}
 
 	httpClient, err := rest.HTTPClientFor(cfg)
@@ -78,6 +78,16 @@ func (c *cluster) clients(life context.Context) (*corev1client.CoreV1Client, *co
 	}
 	coordination, err := coordinationclient.NewForConfigAndClient(cfg, httpClient)
 	return core, coordination, err
+}
+
+type hookedConn struct {
+	net.Conn
+	unhook func() bool
+}
+
+func (c *hookedConn) Close() error {
+	c.unhook()
+	return c.Conn.Close()
 }
 
 func (c *cluster) connect(life context.Context) (*connection, error) {

@@ -102,8 +102,11 @@ func (e *Elector) advance(now time.Time) {
 		e.timer.Stop()
 		return
 	}
-	e.sequence()
+	e.sequence(now)
 	wake := now.Add(reminderInterval)
+	if now.Before(e.quietUntil) {
+		wake = earliest(wake, e.quietUntil)
+	}
 	for _, l := range e.locks {
 		for {
 			req, at := l.next(now)
@@ -122,7 +125,7 @@ func (e *Elector) advance(now time.Time) {
 }
 
 // sequence takes the Lease first and lets it go last.
-func (e *Elector) sequence() {
+func (e *Elector) sequence(now time.Time) {
 	switch {
 	case e.candidate != "":
 		// Nothing is written until each lock has been seen to be usable.
@@ -140,7 +143,7 @@ func (e *Elector) sequence() {
 	case e.unwinding:
 		for _, l := range slices.Backward(e.locks) {
 			if l.owing() {
-				if l.state != settling {
+				if l.state != settling && !now.Before(e.quietUntil) {
 					l.release()
 				}
 				return
@@ -161,17 +164,22 @@ func (e *Elector) unwind() {
 	}
 }
 
-// awaitUnwound gives unwind one renew deadline, and then leaves what remains to
-// expire.
+// awaitUnwound gives unwind one renew deadline from when it may first write, and
+// then leaves what remains to expire.
 func (e *Elector) awaitUnwound(ctx context.Context) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, e.timings.renewDeadline)
+	var begins time.Time
+	e.update(func(now time.Time) { begins = latest(now, e.quietUntil) })
+	ctx, cancel := context.WithDeadline(ctx, begins.Add(e.timings.renewDeadline))
 	defer cancel()
 	if e.await(ctx, func(time.Time) bool { return !e.unwinding }) {
 		return nil
 	}
 	e.update(func(time.Time) {
+		if !e.unwinding {
+			return
+		}
 		for _, l := range e.locks {
-			if e.unwinding && l.state == settling {
+			if l.owing() {
 				err = fmt.Errorf("could not free the %s, so a successor may have to wait for it to expire: %w", l.name, l.trouble())
 			}
 			l.abandon()
@@ -235,7 +243,7 @@ func (e *Elector) answered(now time.Time, l *lock, req *request, r record, err e
 	}
 
 	l.lastErr = nil
-	if err != nil && !req.conflicted(err) {
+	if err != nil && (!req.conflicted(err) || l.unexplained()) {
 		l.lastErr = clipError(err)
 		e.after = append(e.after, func() {
 			e.logger.Error(clipError(err), "Request for the lock failed", "lock", l.name, "verb", req.verb)

@@ -61,7 +61,8 @@ type Elector struct {
 	term      *term // the current or the last
 	// ended are identities that will never write again, oldest first.
 	ended []string
-	// quietUntil is when writes cut off by a loss have had their margin.
+	// quietUntil is when writes cut off by a loss have had their margin. Before
+	// then the locks may be taken again, but no term begins and none is let go.
 	quietUntil time.Time
 }
 
@@ -106,6 +107,8 @@ func (e *Elector) leaseName() string { return e.config.Namespace + "/" + e.confi
 //
 // Each term has a new identity. Call Campaign again only once all the work of
 // the last term has stopped, since a Lease that still names it is taken at once.
+// If that term ended with guarded writes in flight, the next begins no sooner
+// than lease duration minus renew deadline after it, as a successor's would.
 func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 	if limit := e.config.AcquireTimeout; limit > 0 {
 		var cancel context.CancelFunc
@@ -119,10 +122,10 @@ func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 	identity := e.host + "_" + string(uuid.NewUUID())
 	e.stateDir.record(e.logger, identity)
 	e.update(func(time.Time) {
-		e.candidate, e.unwinding = identity, false
 		for _, l := range e.locks {
-			l.become(identity)
+			l.become(identity, e.unwinding)
 		}
+		e.candidate, e.unwinding = identity, false
 	})
 
 	won, err := e.awaitVictory(ctx)
@@ -149,7 +152,6 @@ func stopOr(ctx context.Context, err error) error {
 // that the last term is over.
 func (e *Elector) prepare(ctx context.Context) error {
 	var err error
-	var quietUntil time.Time
 	e.update(func(time.Time) {
 		switch {
 		case e.closed:
@@ -159,17 +161,11 @@ func (e *Elector) prepare(ctx context.Context) error {
 		case e.term != nil:
 			e.markEnded(e.term.identity)
 		}
-		quietUntil = e.quietUntil
 	})
-	switch {
-	case err != nil:
+	if err != nil || e.life != nil {
 		return err
-	case e.life == nil:
-		return e.start(ctx)
-	case !sleep(ctx, time.Until(quietUntil)):
-		return context.Cause(ctx)
 	}
-	return nil
+	return e.start(ctx)
 }
 
 func (e *Elector) start(ctx context.Context) error {
@@ -205,16 +201,19 @@ func (e *Elector) awaitVictory(ctx context.Context) (won *term, err error) {
 				return true
 			}
 		}
-		l := e.blockingLock()
-		if l == nil {
+		// A new obstacle is said at once. Failed requests have their own lines.
+		obstructed := true
+		switch l := e.blockingLock(); {
+		case l == nil && !now.Before(e.quietUntil):
 			won = e.beginTerm()
 			return true
-		}
-		// A new obstacle is said at once. Failed requests have their own lines.
-		obstructed := l.view.known && !l.free(now)
-		current.lock, current.reason = l.name, l.view.obstacle()
-		if !obstructed {
-			current.reason = fmt.Sprint("requests for it have not succeeded: ", l.trouble())
+		case l == nil:
+			current.lock, current.reason = e.locks[0].name, "it is held again, but writes that the last term cancelled may still land"
+		case l.view.known && !l.free(now):
+			current.lock, current.reason = l.name, l.view.obstacle()
+		default:
+			current.lock, current.reason = l.name, fmt.Sprint("requests for it have not succeeded: ", l.trouble())
+			obstructed = false
 		}
 		if obstructed && current != said || now.Sub(saidAt) >= reminderInterval {
 			said, saidAt = current, now

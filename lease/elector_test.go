@@ -261,6 +261,43 @@ func TestCampaignInheritsNoLockFromAnInterruptedOne(t *testing.T) {
 	})
 }
 
+func TestCloseReleasesWhatAnEarlierCampaignWon(t *testing.T) {
+	inWorld(t, plain, func(t *testing.T, w *world) {
+		a := w.spawn("a")
+		w.fate = func(_ simStore, req *request) fate {
+			return fate{unanswered: req.verb == verbAcquire, dropped: req.verb != verbRead && req.base.exists}
+		}
+		for range 3 {
+			ctx, cancel := context.WithTimeout(a.ctx, 3*time.Second)
+			_, err := a.Campaign(ctx)
+			cancel()
+			wantError(t, err, "deadline exceeded")
+		}
+		want(t, "the Lease is held", w.holder(w.lease) != "", true)
+		w.heal()
+		must(t, a.Close(t.Context()))
+		want(t, "holder", w.holder(w.lease), "")
+	})
+}
+
+func TestEndlessConflictsAreNamed(t *testing.T) {
+	inWorld(t, Config{Profile: Kubernetes, AcquireTimeout: 30 * time.Second}, func(t *testing.T, w *world) {
+		w.fate = func(_ simStore, req *request) fate {
+			if req.verb == verbRead {
+				return fate{there: hop, back: hop}
+			}
+			return fate{dropped: true, err: errConflict}
+		}
+		a := w.spawn("a")
+		log := a.logging()
+		_, err := a.campaign()
+		wantError(t, err, errConflict.Error())
+		if tries := w.count("a acquire"); tries > 70 || len(log.matching("Request for the lock failed")) != tries-1 {
+			t.Errorf("%d tries logged %d failures", tries, len(log.matching("Request for the lock failed")))
+		}
+	})
+}
+
 func TestLeaseIsTakenFirstAndReleasedLast(t *testing.T) {
 	inWorld(t, withLegacy, func(t *testing.T, w *world) {
 		var order []string

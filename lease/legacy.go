@@ -83,9 +83,9 @@ func (s legacyStore) do(ctx context.Context, req *request) (record, error) {
 	return s.write(ctx, req, func(configMap *corev1.ConfigMap) {
 		configMap.Annotations = with(configMap.Annotations, leaderAnnotation, string(annotation))
 		configMap.OwnerReferences = slices.DeleteFunc(configMap.OwnerReferences, isPod)
-		// If data has appeared in it, it is let go without an owner, or the
-		// garbage collector would delete that data with the Pod.
-		if s.self != nil && req.verb != verbRelease {
+		// If data has appeared in it, it gets no owner, or the garbage
+		// collector would delete that data with the Pod.
+		if s.self != nil && req.base.unusable == nil {
 			configMap.OwnerReferences = []metav1.OwnerReference{*s.self}
 		}
 	})

@@ -149,6 +149,36 @@ func TestDataThatAppearsInALockSurvives(t *testing.T) {
 	})
 }
 
+// A leader that is killed releases nothing, and its Pod's dependants are deleted.
+func TestLeaderDisownsALockThatGainsData(t *testing.T) {
+	atEachStyle(t, func(t *testing.T, s *apiServer, c Config) {
+		e, ctx, _ := s.elector(t, c)
+		term, err := e.Campaign(ctx)
+		must(t, err)
+		lock := get[*corev1.ConfigMap](s, legacyPath)
+		lock.Data = map[string]string{"k": "v"}
+		s.put(legacyPath, lock)
+		time.Sleep(3 * time.Second)
+		want(t, "owners", len(get[*corev1.ConfigMap](s, legacyPath).OwnerReferences), 0)
+		must(t, term.Err())
+	})
+}
+
+func TestLegacyLockWithOddTimesCanBeFenced(t *testing.T) {
+	withAPIServer(t, func(t *testing.T, s *apiServer) {
+		const annotation = `{"holderIdentity":"x","renewTime":"9999-12-31T23:59:59-12:00"}`
+		s.put(legacyPath, oldLock(annotation))
+		conn, err := newCluster(s.config(), Config{Namespace: "ns", LegacyConfigMap: "old"}).connect(t.Context())
+		must(t, err)
+		base, err := conn.stores[1].do(t.Context(), &request{verb: verbRead})
+		must(t, err)
+		m := machine{identity: "me", view: view{record: base}}
+		_, err = conn.stores[1].do(t.Context(), m.send(time.Now(), verbFence, false))
+		must(t, err)
+		want(t, "record", get[*corev1.ConfigMap](s, legacyPath).Annotations[leaderAnnotation], annotation)
+	})
+}
+
 func TestForLifeNeedsItsPod(t *testing.T) {
 	t.Setenv(podNameVariable, "absent")
 	withAPIServer(t, func(t *testing.T, s *apiServer) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -31,6 +32,8 @@ type machine struct {
 	view     view
 	state    state
 	identity string
+	// former are earlier identities that have yet to be settled.
+	former []string
 
 	// mine and renewedAt are the claim and the time of sending of the last
 	// write that was answered with success.
@@ -44,6 +47,8 @@ type machine struct {
 	// doubted counts the writes on the view that may have landed, or may yet.
 	// Writes on any earlier view can only conflict.
 	doubted int
+	// conflicts counts the writes on the view that conflicted.
+	conflicts int
 
 	// outdated is set when the view is known, or feared, to be behind.
 	outdated bool
@@ -67,8 +72,14 @@ func newMachine(t timings, deletionReleases bool, jitter func() float64, ended f
 	}
 }
 
-// become gives up whatever was held, or owed, under the last identity.
-func (m *machine) become(identity string) { m.state, m.identity = observing, identity }
+// become gives up whatever was held under the last identity. A lock that names
+// it is left to expire, unless it was being let go.
+func (m *machine) become(identity string, lettingGo bool) {
+	if m.former = appendBounded(m.former, m.identity); !lettingGo {
+		m.former = nil
+	}
+	m.state, m.identity = observing, identity
+}
 
 func (m *machine) acquire() { m.state, m.backoffUntil = acquiring, time.Time{} }
 
@@ -123,7 +134,8 @@ func (m *machine) answered(now time.Time, req *request, r record, err error) {
 	if req.verb != verbRead && onView && definite(err) && !req.conflicted(err) {
 		m.doubted--
 	}
-	if seconds, ok := apierrors.SuggestsClientDelay(err); ok {
+	overruled := superseded && m.state == holding && m.lastChanceUsed
+	if seconds, ok := apierrors.SuggestsClientDelay(err); ok && !overruled {
 		m.retryAfter = now.Add(min(time.Duration(seconds)*time.Second, m.timings.duration))
 	}
 
@@ -133,6 +145,11 @@ func (m *machine) answered(now time.Time, req *request, r record, err error) {
 		m.succeeded(now, req, r)
 	case req.conflicted(err):
 		m.outdated = m.outdated || onView
+		if onView && !superseded {
+			if m.conflicts++; m.unexplained() {
+				m.backoffUntil = now.Add(m.timings.backoff(m.conflicts-2, m.jitter()))
+			}
+		}
 	case superseded:
 		// Old trouble says nothing of the connection now in use, and a pause
 		// could outlast the term.
@@ -142,6 +159,10 @@ func (m *machine) answered(now time.Time, req *request, r record, err error) {
 		m.timedOut = errors.Is(err, context.DeadlineExceeded)
 	}
 }
+
+// unexplained reports whether writes go on conflicting although reads show no
+// change, as when a webhook or a proxy answers 409. That is a failure, not a race.
+func (m *machine) unexplained() bool { return m.conflicts > 1 }
 
 func (m *machine) succeeded(now time.Time, req *request, r record) {
 	if req.verb == verbRead {
@@ -174,7 +195,7 @@ func (m *machine) succeeded(now time.Time, req *request, r record) {
 
 func (m *machine) learn(now time.Time, r record) (moved bool) {
 	if moved = m.view.adopt(now, r); moved {
-		m.doubted = 0
+		m.doubted, m.conflicts = 0, 0
 	}
 	m.outdated = false
 	switch {
@@ -246,7 +267,7 @@ func (m *machine) plan(now time.Time) (verb, time.Time) {
 		case !m.owing():
 		case m.unfenceable():
 			return verbRead, now
-		case v.exists && v.holder != m.identity:
+		case v.exists && !m.named():
 			return verbFence, now
 		default:
 			// Where the lock is missing this creates it, free, which is the only
@@ -270,9 +291,11 @@ func (m *machine) free(at time.Time) bool {
 }
 
 // owing reports whether the lock names this candidate, or may yet come to.
-func (m *machine) owing() bool {
-	v := &m.view
-	return m.doubted > 0 || v.holder != "" && v.holder == m.identity
+func (m *machine) owing() bool { return m.doubted > 0 || m.named() }
+
+func (m *machine) named() bool {
+	holder := m.view.holder
+	return holder != "" && (holder == m.identity || slices.Contains(m.former, holder))
 }
 
 // unfenceable is true of a leader-for-life lock that is missing: nothing that
@@ -306,8 +329,7 @@ func (m *machine) send(now time.Time, verb verb, reconnect bool) *request {
 		req.claim.renewed = stamp
 	case verbRelease:
 		req.claim = claim{"", releasedDuration, stamp, stamp, req.base.transitions}
-	case verbFence, verbRead:
-		req.claim = req.base.claim
+	case verbFence, verbRead: // they claim nothing
 	}
 	return req
 }

@@ -118,6 +118,29 @@ func TestMachine(t *testing.T) {
 			9.7s   -> #5 read
 			9.7s   #5 v3 me
 			9.7s   -> #6 renew on v3`,
+		"an old Retry-After does not spoil the last chance": leader + `
+			2s     -> #3 renew on v2
+			2s     sleep
+			9.6s   nothing
+			9.6s   -> #4 renew on v2, reconnecting
+			9.7s   #3 throttled
+			9.7s   #4 conflict
+			9.7s   -> #5 read`,
+		"conflicts that no read explains back off": acquiring + `
+			0s     #2 conflict
+			0s     -> #3 read
+			0s     #3 v1 released
+			0s     -> #4 acquire on v1
+			0s     #4 conflict
+			25ms   -> #5 read
+			25ms   #5 v1 released
+			25ms   -> #6 acquire on v1
+			25ms   #6 conflict
+			75ms   -> #7 read
+			75ms   #7 v2 released
+			75ms   -> #8 acquire on v2
+			75ms   #8 conflict
+			75ms   -> #9 read`,
 		"a leader ignores old records, and yields to a new one": leader + `
 			1s     watch v1 rival
 			1.5s   watch v3 rival
@@ -198,7 +221,7 @@ func TestMachine(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			timings, _ := Kubernetes.timings()
 			m := newMachine(timings, strings.HasPrefix(name, "for life"), func() float64 { return 0 }, func(id string) bool { return id == "dead" })
-			m.become("me")
+			m.become("me", false)
 			p := player{machine: m, t: t}
 			var lines []string
 			for line := range strings.Lines(strings.TrimSpace(transcript)) {
@@ -297,7 +320,7 @@ func (p *player) apply(now time.Time, event []string) {
 		err := map[string]error{"conflict": errConflict, "refused": errRefused, "throttled": errThrottled, "timeout": context.DeadlineExceeded}[event[1]]
 		if event[1] == "ok" {
 			base, _ := strconv.Atoi(req.base.version)
-			r = record{claim: req.claim, exists: true, version: strconv.Itoa(base + 1)}
+			r = record{claim: req.written(), exists: true, version: strconv.Itoa(base + 1)}
 		} else if err == nil {
 			r = parseRecord(strings.Join(event[1:], " "))
 		}

@@ -49,12 +49,13 @@ func (r record) key() string {
 // clip bounds text from the cluster for a log line or an error.
 func clip(text string) string { return clipTo(text, 128) }
 
-func clipError(err error) error {
-	if text := clipTo(err.Error(), 1024); text != err.Error() {
-		return fmt.Errorf("%s", text)
-	}
-	return err
-}
+// A clippedError is an error from the cluster, with its text bounded.
+type clippedError struct{ error }
+
+func (e clippedError) Error() string { return clipTo(e.error.Error(), 1024) }
+func (e clippedError) Unwrap() error { return e.error }
+
+func clipError(err error) error { return clippedError{err} }
 
 func clipTo(text string, limit int) string {
 	if len(text) <= limit {

@@ -64,12 +64,20 @@ func (l *simLock) apply(req *request) (record, error) {
 	case l.forLife && req.verb == verbRelease:
 		l.store(record{})
 	default:
-		l.store(record{claim: req.claim, exists: true, uid: l.uid})
+		l.store(record{claim: req.written(), exists: true, uid: l.uid})
 	}
 	if !l.exists {
 		return record{}, nil
 	}
 	return l.record, nil
+}
+
+// written is the claim that a write leaves on the lock.
+func (r *request) written() claim {
+	if r.verb == verbFence {
+		return r.base.claim
+	}
+	return r.claim
 }
 
 // A fate is what the network does with one request. The zero fate delivers it.

@@ -48,7 +48,7 @@ func RemoveStaleLock(ctx context.Context, configMaps corev1client.ConfigMapInter
 		default:
 			logger.Error(clipError(err), "Request for the lock failed")
 			if time.Since(answeredAt) >= staleLockErrorBudget {
-				return fmt.Errorf("removing the stale lock %q: requests have failed for %v: %w", name, staleLockErrorBudget, err)
+				return fmt.Errorf("removing the stale lock %q: requests have failed for %v: %w", name, staleLockErrorBudget, clipError(err))
 			}
 		}
 		if !sleep(ctx, staleLockPoll) {

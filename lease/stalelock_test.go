@@ -3,10 +3,12 @@ package lease
 import (
 	"context"
 	"net/http"
+	"strings"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 )
@@ -83,4 +85,18 @@ func TestRemoveStaleLock(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestRemoveStaleLockBoundsTheServersText(t *testing.T) {
+	withAPIServer(t, func(t *testing.T, s *apiServer) {
+		s.intercept = func(w http.ResponseWriter, _ *http.Request) bool {
+			w.Header().Set("Content-Type", "application/json")
+			w.WriteHeader(http.StatusBadRequest)
+			_, _ = w.Write(encode(new(apierrors.NewBadRequest(strings.Repeat("x", 100_000)).Status())))
+			return true
+		}
+		err := RemoveStaleLock(new(journal).into(t.Context()), corev1client.NewForConfigOrDie(s.config()).ConfigMaps("ns"), "old")
+		want(t, "is short", len(err.Error()) < 2048, true)
+		want(t, "keeps its kind", apierrors.IsBadRequest(err), true)
+	})
 }

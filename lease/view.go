@@ -83,9 +83,9 @@ func (v *view) obstacle() string {
 	case v.pin != "":
 		return v.pin
 	case !v.exists:
-		return "it was deleted, and its holder may not know yet"
+		return fmt.Sprint("it was deleted, and its holder may not know for ", v.freeAt.Sub(v.changedAt))
 	case v.holder == "":
-		return "its holder was blanked, and may not know yet"
+		return fmt.Sprint("its holder was blanked, and may not know for ", v.duration)
 	case v.duration <= 0:
 		return fmt.Sprintf("held by %q, with no lease duration: assuming %v", clip(v.holder), v.fallback)
 	}

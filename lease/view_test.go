@@ -22,9 +22,9 @@ func TestViewCountsExpiry(t *testing.T) {
 		{"v1 rival, v2 rival relabelled", 15 * time.Second, "rival", `held by "rival"`},
 		{"v1 rival 0s", 20 * time.Second, "rival", "no lease duration: assuming 20s"},
 		{"v1 rival -5s", 20 * time.Second, "rival", "no lease duration: assuming 20s"},
-		{"v1 rival, v2 blank", 16 * time.Second, "rival", "blanked"},
+		{"v1 rival, v2 blank", 16 * time.Second, "rival", "blanked, and may not know for 15s"},
 		{"v1 rival, missing, missing", 21 * time.Second, "", "deleted"},
-		{"v1 rival 40s, missing", 41 * time.Second, "", "deleted"},
+		{"v1 rival 40s, missing", 41 * time.Second, "", "deleted, and its holder may not know for 40s"},
 		{"v1 released, missing", 21 * time.Second, "", "deleted"},
 	} {
 		t.Run(c.seen, func(t *testing.T) {
