@@ -36,6 +36,8 @@ type simLock struct {
 	// lock by hand since.
 	claimed   claim
 	claimedAt time.Time
+	// deadline fires when that claim can no longer justify a write.
+	deadline *time.Timer
 }
 
 type storedRecord struct {
@@ -185,6 +187,7 @@ func (s simStore) arrive(req *request, f fate) (record, error) {
 	})
 	if err == nil && req.verb != verbRead && req.verb != verbFence {
 		w.checkClaim(s, req)
+		w.checkDeadline(l, req.claim.holder)
 		l.claimed, l.claimedAt = req.claim, time.Now()
 	}
 	return r, err

@@ -25,23 +25,26 @@ var (
 // TestSimulation runs replicas through random faults, and then through none. The
 // world checks safety throughout, and the schedule checks that they recover.
 func TestSimulation(t *testing.T) {
-	var started, terms atomic.Uint64
-	t.Cleanup(func() { t.Logf("%d terms in all", terms.Load()) })
+	var started, passed, terms atomic.Uint64
+	t.Cleanup(func() { t.Logf("%d schedules passed, with %d terms in all", passed.Load(), terms.Load()) })
 	parent := t
 	for range runtime.GOMAXPROCS(0) {
 		t.Run("worker", func(t *testing.T) {
 			t.Parallel()
 			for n := started.Add(1); n <= *schedules && !parent.Failed(); n = started.Add(1) {
-				seed := *firstSeed + n - 1
-				if terms.Add(simulate(t, seed)); t.Failed() {
-					t.Fatalf("seed %d failed; repeat it with: go test ./lease -run TestSimulation -seed %[1]d -schedules 1", seed)
-				}
+				terms.Add(simulate(t, *firstSeed+n-1))
+				passed.Add(1)
 			}
 		})
 	}
 }
 
 func simulate(t *testing.T, seed uint64) (terms uint64) {
+	defer func() { // a bubble that fails does not return
+		if t.Failed() {
+			t.Logf("seed %d failed; repeat it with: go test ./lease -run TestSimulation -seed %[1]d -schedules 1", seed)
+		}
+	}()
 	d := dice{rand.New(rand.NewPCG(seed, 0))}
 	c := Config{Profile: oneOf(d, Kubernetes, OpenShift, SingleNode)}
 	if c.LegacyStyle = oneOf(d, "", "", "", "", Annotation, ForLife); c.LegacyStyle != "" {

@@ -236,6 +236,22 @@ func (w *world) checkClaim(s simStore, req *request) {
 	}
 }
 
+// checkDeadline holds a term to one renew deadline from when its last claim on l
+// landed, since a standby counts from then. A leader that overstays rarely meets
+// its successor, but it has spent the margin for skew and for writes on the wire.
+func (w *world) checkDeadline(l *simLock, holder string) {
+	if l.deadline != nil {
+		l.deadline.Stop()
+	}
+	l.deadline = time.AfterFunc(w.renewDeadline, func() {
+		w.locked(func() {
+			if last := len(w.terms) - 1; last >= 0 && w.terms[last].Identity() == holder && !w.owner(holder).dead {
+				w.checkEnded(last, fmt.Sprintf("its last claim on the %s was a renew deadline old", l.name))
+			}
+		})
+	})
+}
+
 // exit closes the Elector. If that and the release went well, no lock may name
 // the process, unless by a term that was lost.
 func (p *process) exit(released error) {
