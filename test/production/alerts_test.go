@@ -3,10 +3,13 @@ package production
 import (
 	"encoding/json"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 )
 
 // alertRules returns the PrometheusRule's spec, which is a rule file.
@@ -28,17 +31,35 @@ func metricsInAlerts(t *testing.T) []string {
 
 func TestAlerts(t *testing.T) {
 	t.Parallel()
-	promtool, err := exec.LookPath("promtool")
-	if err != nil {
-		t.Fatal("promtool is not on PATH: it comes with Prometheus, for example in Debian's package prometheus")
-	}
 	dir := t.TempDir()
+	specFile, testsFile := filepath.Join(dir, "spec.yaml"), filepath.Join(dir, "tests.yaml")
 	tests, err := os.ReadFile(deployDir + "/components/alerts/rules_test.yaml")
-	must(t, err, os.WriteFile(filepath.Join(dir, "tests.yaml"), tests, 0o600), os.WriteFile(filepath.Join(dir, "spec.yaml"), alertRules(t), 0o600))
+	must(t, err, os.WriteFile(testsFile, tests, 0o600), os.WriteFile(specFile, alertRules(t), 0o600))
 
-	for verb, file := range map[string]string{"check": "spec.yaml", "test": "tests.yaml"} {
-		if output, err := exec.CommandContext(t.Context(), promtool, verb, "rules", filepath.Join(dir, file)).CombinedOutput(); err != nil {
-			t.Errorf("promtool %s rules: %v\n%s", verb, err, output)
-		}
+	promtool(t, nil, "check", "rules", specFile)
+	promtool(t, nil, "test", "rules", testsFile)
+}
+
+// This is the link that only the Prometheus Operator would follow.
+func TestTheServiceMonitorGivesTheJobThatTheAlertsSelect(t *testing.T) {
+	t.Parallel()
+	type serviceMonitor struct {
+		Spec struct {
+			Selector  metav1.LabelSelector `json:"selector"`
+			JobLabel  string               `json:"jobLabel"`
+			Endpoints []struct {
+				Port string `json:"port"`
+			} `json:"endpoints"`
+		} `json:"spec"`
+	}
+	objects := render(t, deployDir+"/full")
+	monitor, service := find[serviceMonitor](t, objects, "ServiceMonitor", operatorName).Spec, find[corev1.Service](t, objects, "Service", operatorName)
+	selector, err := metav1.LabelSelectorAsSelector(&monitor.Selector)
+	must(t, err)
+	if selector.Empty() || !selector.Matches(labels.Set(service.Labels)) || monitor.Endpoints[0].Port != service.Spec.Ports[0].Name {
+		t.Errorf("%+v does not find the Service %v", monitor, service)
+	}
+	for _, metric := range metricsInAlerts(t) {
+		contains(t, string(alertRules(t)), metric+`job=\"`+service.Labels[monitor.JobLabel]+`\"`)
 	}
 }

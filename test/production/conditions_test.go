@@ -86,6 +86,28 @@ func holdInRetry(s *scenario.Scenario, r *scenario.Replica, hold proxy.Fault) (s
 	return time.Now(), lift
 }
 
+func TestTheStatusNamesTheLeaderAndIsRepaired(t *testing.T) {
+	s := parallel(t, lasting...)
+	a := s.Leader("a")
+	identity, statuses := a.Logs("Lease acquired").Fields["identity"], admin().CoreV1().ConfigMaps(s.Namespace)
+	namesIt := func(r proxy.Request) bool { return healthy(r) && r.Sent.ConfigMap.Data["leader"] == identity }
+	last := a.Awaits(ever, namesIt, proxy.Succeeded)
+
+	for _, damage := range []string{`{"data":{"leader":"impostor"}}`, `{"data":{"conditions":"["}}`, `{"data":null}`} {
+		must(t, errorOf(statuses.Patch(s.Context(), statusName, types.MergePatchType, []byte(damage), metav1.PatchOptions{})))
+		last = a.Awaits(last.Arrived, namesIt, proxy.Succeeded)
+	}
+	must(t, statuses.Delete(s.Context(), statusName, metav1.DeleteOptions{}))
+	a.Awaits(last.Arrived, namesIt, proxy.Succeeded)
+
+	s.Settle()
+	status, err := statuses.Get(s.Context(), statusName, metav1.GetOptions{})
+	must(t, err)
+	if leader, ok := status.Data["leader"]; !ok || leader != "" {
+		t.Errorf("after the step-down the status is %v", status.Data)
+	}
+}
+
 func TestTransientErrorsAreRetriedWithoutDegrading(t *testing.T) {
 	s := parallel(t, lasting...)
 	a := watchStatus(t, s)

@@ -61,15 +61,11 @@ func (m migration) startNew(name string, args ...string) *scenario.Replica {
 	return m.Start(name, args...)
 }
 
-// startOld records the replica as an outsider, since the checker knows only
-// of Leases. Its heartbeat is a ConfigMap with its name.
+// startOld starts an old release, whose heartbeat is a ConfigMap with its name.
 func (m migration) startOld(name string, style lease.LegacyStyle, args ...string) *scenario.Replica {
 	m.createPod(name)
-	p, err := proxy.Start(history.Outsider, m.Account, m.Recorder)
-	m.Must(err)
-	m.t.Cleanup(func() { m.Must(p.Close()) })
-	r := m.Add(name)
-	r.Spec.Program, r.Spec.Config = oldRelease, p.Config()
+	r := addOutsider(m.t, m.Scenario, name)
+	r.Spec.Program = oldRelease
 	r.Spec.Args = append(args, "--namespace="+m.Namespace, "--lock="+lockName, "--heartbeat="+name, "--style="+string(style))
 	return r.Start()
 }
@@ -215,6 +211,7 @@ func TestUpgradeAndDowngradeWithALeaderForLife(t *testing.T) {
 			}
 			m.awaitHeartbeat(downgraded)
 			m.expectWriters("old", "new", "downgraded")
+			m.Never("it needed more than to get Pods", upgraded.Sent, proxy.Resource("pods"), proxy.Not(proxy.Verb("get")))
 		})
 	}
 }
@@ -233,6 +230,36 @@ func TestNewReplicasDoNotWaitForEachOthersPods(t *testing.T) {
 		t.Errorf("the lock's owners are %v, want b alone", owners)
 	}
 	m.expectExpiries(1)
+	m.Settle()
+}
+
+// An old release sees only the ConfigMap, so a healthy Lease must count for nothing.
+func TestALeaderThatCannotRenewTheOldLockStopsWriting(t *testing.T) {
+	m := newMigration(t, lease.Annotation)
+	newer := m.startNew("new", "--drain-delay=1h")
+	newer.Works()
+	m.Churn()
+	old := m.startOld("old", lease.Annotation)
+	m.awaitLook()
+
+	newer.Proxy.Inject(proxy.Stall(), m.lock)
+	m.awaitHeartbeat(old)
+	newer.Exits(1)
+	contains(t, newer.Logs("Lease lost").Fields["err"], "ConfigMap", lockName)
+	m.expectWriters("new", "old")
+	m.expectExpiries(1)
+}
+
+func TestALeaderRecreatesADeletedOldLock(t *testing.T) {
+	m := newMigration(t, lease.ForLife)
+	a := m.startNew("a")
+	a.Works()
+	deleted := time.Now()
+	m.Must(admin().CoreV1().ConfigMaps(m.Namespace).Delete(m.Context(), lockName, metav1.DeleteOptions{}))
+	lock := a.Awaits(deleted, m.lock, proxy.Verb("create"), proxy.Succeeded).Stored.ConfigMap
+	if owners := lock.OwnerReferences; len(owners) != 1 || owners[0].Name != "a" || holderOf(lock) != a.Logs("Lease acquired").Fields["identity"] {
+		t.Errorf("it came back as %v", lock)
+	}
 	m.Settle()
 }
 

@@ -19,6 +19,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/stepdown/stepdown/test/controlplane"
+	"github.com/stepdown/stepdown/test/history"
+	"github.com/stepdown/stepdown/test/proxy"
 	"github.com/stepdown/stepdown/test/replica"
 	"github.com/stepdown/stepdown/test/scenario"
 )
@@ -38,7 +40,7 @@ var ever time.Time
 func TestMain(m *testing.M) {
 	// The tests mostly wait, so the number of cores is too low a default.
 	_ = flag.Set("test.parallel", "8")
-	scenario.Main(m, controlplane.Options{GarbageCollector: true}, replica.DemoOperator, oldRelease)
+	scenario.Main(m, controlplane.Options{GarbageCollector: true}, replica.DemoOperator, oldRelease, customized)
 }
 
 // parallel returns a scenario of the demo operator for a test that leaves the
@@ -46,6 +48,17 @@ func TestMain(m *testing.M) {
 func parallel(t *testing.T, args ...string) *scenario.Scenario {
 	t.Parallel()
 	return scenario.New(t, replica.DemoOperator, args...)
+}
+
+// addOutsider prepares a replica that the checker leaves alone, since it does not
+// hold the scenario's Lease.
+func addOutsider(t *testing.T, s *scenario.Scenario, name string, args ...string) *scenario.Replica {
+	p, err := proxy.Start(history.Outsider, s.Account, s.Recorder)
+	must(t, err)
+	r := s.Add(name, args...)
+	r.Spec.Config = p.Config()
+	t.Cleanup(func() { must(t, r.Close(), p.Close()) })
+	return r
 }
 
 // admin's requests are in no record.

@@ -145,6 +145,26 @@ func TestProfileOnOpenShift(t *testing.T) {
 	}
 }
 
+func TestAnExplicitProfileAsksNothing(t *testing.T) {
+	t.Parallel()
+	for profile, figures := range map[string]string{"openshift": openShiftFigures, "single-node": singleNodeFigures} {
+		t.Run(profile, func(t *testing.T) {
+			s := parallel(t, "--leader-elect-profile="+profile)
+			expectTimings(t, s.Start("a"), figures, "configured", false)
+			s.Never("it asked discovery", proxy.Resource(""))
+		})
+	}
+}
+
+// The deadline would suit OpenShift, so only the cluster can show it to be wrong.
+func TestATimingThatDoesNotFitTheDetectedProfile(t *testing.T) {
+	s := parallel(t, "--leader-elect-renew-deadline=100s")
+	a := s.Start("a")
+	a.Exits(2)
+	contains(t, a.Logs("Exiting").Fields["err"], "kubernetes profile", "does not serve", "must exceed the renew deadline")
+	s.Never("it campaigned", proxy.Lease)
+}
+
 func TestProfileWhenDiscoveryIsSilent(t *testing.T) {
 	a := parallel(t).Add("a")
 	a.Proxy.Inject(proxy.Stall(), func(r proxy.Request) bool { return r.URI == "/apis" })

@@ -3,13 +3,13 @@ package production
 import (
 	"testing"
 
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/klog/v2"
 	"k8s.io/klog/v2/ktesting"
 
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/test/history"
 	"github.com/stepdown/stepdown/test/proxy"
-	"k8s.io/client-go/kubernetes"
 )
 
 // A release with an annotation lock is rolled back to a leader for life, which

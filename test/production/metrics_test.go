@@ -1,0 +1,53 @@
+package production
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/stepdown/stepdown/test/proxy"
+)
+
+// Dashboards and alerts are written against these, so a change breaks users.
+var promisedSeries = []string{
+	"leader_election_master_status{name}",
+	"stepdown_build_info{goversion,revision,version}",
+	"stepdown_goroutines{role}",
+	"stepdown_lease_losses_total{name}",
+	"stepdown_lease_renewal_duration_seconds_bucket{name,le}",
+	"stepdown_lease_renewal_duration_seconds_count{name}",
+	"stepdown_lease_renewal_duration_seconds_sum{name}",
+	"stepdown_lease_renewal_failures_total{name}",
+	"stepdown_lease_terms_total{name}",
+	"stepdown_phase{phase}",
+	"stepdown_refused_writes_total{name}",
+	"stepdown_shutdown_step_seconds{step}",
+}
+
+// The final scrape is the one that has every series.
+func TestTheMetricsAreThosePromised(t *testing.T) {
+	a := parallel(t, lasting...).Leader("a", "--metrics-final-scrape=1h", "--shutdown-timeout=2h")
+	a.Proxy.Inject(proxy.Reset().Once(), proxy.Claim)
+	a.Renews(3)
+	a.Send(syscall.SIGTERM)
+	a.Logs("Waiting for a final scrape")
+	metrics := page(t, a, "/metrics")
+
+	promtool(t, strings.NewReader(metrics), "check", "metrics")
+	contains(t, metrics, "\ngo_goroutines ", "\nprocess_cpu_seconds_total ", `stepdown_lease_terms_total{name="mirror"} 1`,
+		`stepdown_lease_losses_total{name="mirror"} 0`, `stepdown_lease_renewal_failures_total{name="mirror"} 1`)
+
+	series, labelValue := sets.New[string](), regexp.MustCompile(`="[^"]*"`)
+	for line := range strings.Lines(labelValue.ReplaceAllString(metrics, "")) {
+		if name, _, _ := strings.Cut(line, " "); name != "#" && !strings.HasPrefix(name, "go_") && !strings.HasPrefix(name, "process_") {
+			series.Insert(name)
+		}
+	}
+	if got := sets.List(series); !slices.Equal(got, promisedSeries) {
+		t.Errorf("got the series %q, want %q", got, promisedSeries)
+	}
+}
