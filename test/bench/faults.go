@@ -1,0 +1,108 @@
+package main
+
+import (
+	"context"
+	"syscall"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stepdown/stepdown/test/deployment"
+	"github.com/stepdown/stepdown/test/proxy"
+)
+
+const delay = 6 * time.Second
+
+// A fault befalls a leader and a standby whose source keeps changing.
+type fault struct {
+	name string
+	args []string
+	// inflict returns once no more stale writes can come of the fault.
+	inflict func(context.Context, *fleet) error
+}
+
+var (
+	hungLoop = fault{"a loop that will not stop", []string{"--drain-delay=1h", "--shutdown-timeout=3s"}, terminate}
+
+	faults = []fault{
+		{"frozen past expiry, then woken", nil, freeze},
+		{"Lease traffic stalled", nil, stallLease},
+		{"Lease deleted", nil, deleteLease},
+		{"Lease given to another", nil, giveLeaseAway},
+		{"a write delayed by 6 s at TERM", nil, delayWrite},
+		{"the successor's watches lag by 6 s", nil, lagSuccessor},
+		hungLoop,
+	}
+)
+
+func freeze(ctx context.Context, f *fleet) error {
+	if err := f.leader.Signal(syscall.SIGSTOP); err != nil {
+		return err
+	}
+	if _, _, err := f.succession(ctx, f.joined); err != nil {
+		return err
+	}
+	if err := f.leader.Signal(syscall.SIGCONT); err != nil {
+		return err
+	}
+	return f.awaitChange(ctx)
+}
+
+func stallLease(ctx context.Context, f *fleet) error {
+	f.leader.Proxy.Inject(proxy.Stall(), proxy.Lease)
+	return f.awaitChange(ctx)
+}
+
+// deleteLease need not end the term: the leader may be first to make a new one.
+func deleteLease(ctx context.Context, f *fleet) error {
+	if err := f.Outsider.CoordinationV1().Leases(f.Namespace).Delete(ctx, deployment.LeaseName, metav1.DeleteOptions{}); err != nil {
+		return err
+	}
+	return sleep(ctx, f.timings.LeaseDuration+2*f.timings.RetryPeriod)
+}
+
+func giveLeaseAway(ctx context.Context, f *fleet) error {
+	_, err := f.Outsider.CoordinationV1().Leases(f.Namespace).
+		Patch(ctx, deployment.LeaseName, types.MergePatchType, []byte(`{"spec":{"holderIdentity":"stranger"}}`), metav1.PatchOptions{})
+	if err == nil {
+		_, err = f.leader.Wait(ctx)
+	}
+	return err
+}
+
+func delayWrite(ctx context.Context, f *fleet) error {
+	f.leader.Proxy.Inject(proxy.Delay(delay).Once(), f.Copy)
+	if _, err := f.leader.Await(ctx, f.joined, proxy.Faulted); err != nil {
+		return err
+	}
+	if err := terminate(ctx, f); err != nil {
+		return err
+	}
+	_, err := f.Recorder.Wait(ctx, f.joined, proxy.Faulted, proxy.Answered)
+	return err
+}
+
+func lagSuccessor(ctx context.Context, f *fleet) error {
+	f.standbys[0].Proxy.Inject(proxy.Lag(delay), proxy.Resource("configmaps"))
+	if err := sleep(ctx, delay); err != nil {
+		return err
+	}
+	return terminate(ctx, f)
+}
+
+func terminate(ctx context.Context, f *fleet) error {
+	if err := f.leader.Signal(syscall.SIGTERM); err != nil {
+		return err
+	}
+	return f.awaitChange(ctx)
+}
+
+// awaitChange waits until the leader has exited, with any code, and the standby works.
+func (f *fleet) awaitChange(ctx context.Context) error {
+	if _, err := f.leader.Wait(ctx); err != nil {
+		return err
+	}
+	_, _, err := f.succession(ctx, f.joined)
+	return err
+}

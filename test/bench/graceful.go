@@ -1,0 +1,101 @@
+package main
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/stepdown/stepdown/test/proxy"
+)
+
+var (
+	handoverTime = measure{"Handover", "Kubernetes timings", seconds}
+	apiWrite     = measure{"Handover", "one API write", seconds}
+
+	// handoverSteps lie between the moments of [handover.moments].
+	handoverSteps = []measure{
+		{"Step", "loops stop, final status is written", seconds},
+		{"Step", "release", seconds},
+		{"Step", "the standby notices", seconds},
+		{"Step", "acquire", seconds},
+		{"Step", "catch-up, loops start", seconds},
+		{"Step", "first write", seconds},
+	}
+)
+
+var handoverSection = section{
+	name:  "handover",
+	timed: (*bench).handovers,
+	tables: func(plan) []table {
+		return []table{{
+			"Graceful handover",
+			"From TERM, at a random moment of the retry period, to the answer to the successor's first mirror write. Work is waiting for it. " +
+				"The API write is one of a series of ConfigMap updates, back to back, through the same kind of proxy.",
+			[]measure{handoverTime, apiWrite},
+		}, {
+			"Where a handover's time goes",
+			"As the proxies saw it. Only stepdown and client-go write a status. A standby can hear of the release before its sender does, which makes that step negative.",
+			handoverSteps,
+		}}
+	},
+}
+
+func (h handover) moments() []time.Time {
+	return []time.Time{h.signalled, h.release.Arrived, h.release.Answered, h.acquire.Arrived, h.acquire.Answered, h.write.Arrived, h.write.Answered}
+}
+
+// handovers gives each of stepdown's samples the machine to itself. The peers of a
+// round do their waiting together.
+func (b *bench) handovers(ctx context.Context) error {
+	for range b.rounds {
+		var turns [][]contender
+		for _, c := range slices.Repeat(ours, b.perRound) {
+			turns = append(turns, []contender{c})
+		}
+		for _, turn := range append(turns, slices.Repeat(peers, b.perRound)) {
+			err := b.withFleets(ctx, turn, kubernetesTimings, 1, noArgs, func(ctx context.Context, fleets []*fleet) error {
+				return together(fleets, func(f *fleet) error { return b.sampleHandover(ctx, f) })
+			})
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (b *bench) sampleHandover(ctx context.Context, f *fleet) error {
+	h, err := f.timeHandover(ctx)
+	if err != nil {
+		return err
+	}
+	b.record(handoverTime, f.contender, h.seconds())
+	moments := h.moments()
+	for i, step := range handoverSteps {
+		b.add(step, f.contender, moments[i+1].Sub(moments[i]).Seconds())
+	}
+	if f.contender.polls {
+		return nil
+	}
+
+	p, err := proxy.Start("writer", f.Account, &proxy.Recorder{})
+	if err != nil {
+		return err
+	}
+	defer p.Close()
+	w, err := newWriter(ctx, p.Config(), f.Target, "baseline")
+	if err != nil {
+		return err
+	}
+	if err := sleep(ctx, settling); err != nil {
+		return err
+	}
+	for range 20 {
+		took, err := w.write(ctx)
+		if err != nil {
+			return err
+		}
+		b.add(apiWrite, f.contender, took.Seconds())
+	}
+	return nil
+}

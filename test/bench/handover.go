@@ -1,0 +1,74 @@
+package main
+
+import (
+	"context"
+	"math/rand/v2"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/stepdown/stepdown/test/deployment"
+	"github.com/stepdown/stepdown/test/proxy"
+)
+
+// settling lets a standby hear of a change, and a finished process be cleared away.
+const settling = 200 * time.Millisecond
+
+// A handover is a graceful change of leader, as the proxies saw it.
+type handover struct {
+	signalled               time.Time
+	release, acquire, write proxy.Request
+}
+
+func (h handover) seconds() float64 { return h.write.Answered.Sub(h.signalled).Seconds() }
+
+// leaveWork changes the source behind the leader's back. A successor that found
+// nothing to write would seem to take until the next change.
+func (f *fleet) leaveWork(ctx context.Context) error {
+	f.leader.Proxy.Inject(proxy.Lag(proxy.UntilLifted), proxy.Resource("configmaps"))
+	_, err := f.Edit(ctx, deployment.Source)
+	return err
+}
+
+// awaitMoment waits for a random moment of the retry period. A standby that polls
+// is first given one period, since it is furthest from its next poll just after
+// its first, and TERM at that time would make it look slower than it is.
+func (f *fleet) awaitMoment(ctx context.Context) error {
+	wait := settling
+	if f.contender.polls {
+		wait = max(wait, time.Until(f.joined.Add(f.timings.RetryPeriod)))
+	}
+	return sleep(ctx, wait+rand.N(f.timings.RetryPeriod))
+}
+
+// handOver sends TERM to the leader, and returns once it has gone and another works.
+func (f *fleet) handOver(ctx context.Context) (h handover, err error) {
+	h.signalled = time.Now()
+	if err := f.leader.Signal(syscall.SIGTERM); err != nil {
+		return h, err
+	}
+	var successor *deployment.Replica
+	if successor, h.write, err = f.succession(ctx, h.signalled); err != nil {
+		return h, err
+	}
+	if h.acquire, err = successor.Await(ctx, h.signalled, proxy.Claim, proxy.Succeeded); err != nil {
+		return h, err
+	}
+	if h.release, err = f.leader.Await(ctx, h.signalled, proxy.Release, proxy.Succeeded); err != nil {
+		return h, err
+	}
+	err = collect(ctx, f.leader)
+	f.leader, f.standbys = successor, slices.DeleteFunc(f.standbys, func(r *deployment.Replica) bool { return r == successor })
+	return h, err
+}
+
+// timeHandover is the whole of one sample.
+func (f *fleet) timeHandover(ctx context.Context) (handover, error) {
+	if err := f.leaveWork(ctx); err != nil {
+		return handover{}, err
+	}
+	if err := f.awaitMoment(ctx); err != nil {
+		return handover{}, err
+	}
+	return f.handOver(ctx)
+}

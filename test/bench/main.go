@@ -1,0 +1,112 @@
+// Command bench measures stepdown beside client-go's elector and
+// controller-runtime's manager. All do the same mirror job, as real processes on
+// one real control plane. Progress goes to standard error, and the results, in
+// Markdown, to standard output.
+//
+// A missed target is a result. Only a measurement that fails makes the exit code 1.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/test/controlplane"
+)
+
+// A bench is one run.
+type bench struct {
+	plan
+	results
+	cp    *controlplane.ControlPlane
+	began time.Time
+}
+
+func main() {
+	quick := flag.Bool("quick", false, "Take few samples, and finish within five minutes.")
+	only := flag.String("sections", "", "Run only these, separated by commas: "+sectionNames()+".")
+	chartFile := flag.String("chart", "", "Draw handover against cached objects in this SVG `file`.")
+	flag.Parse()
+	chosen, err := choose(*only)
+	if err := errors.Join(err, checkUsage(chosen, *chartFile)); err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(2)
+	}
+
+	b := &bench{plan: fullPlan, began: time.Now()}
+	if *quick {
+		b.plan = quickPlan
+	}
+	klog.SetLogger(logr.Discard())
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	err = b.run(ctx, chosen, *chartFile)
+	interrupted := ctx.Err() != nil
+	stop()
+	switch {
+	case interrupted:
+		fmt.Fprintln(os.Stderr, "\nInterrupted. Nothing is left running.")
+		os.Exit(130)
+	case err != nil:
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func checkUsage(chosen []section, chartFile string) error {
+	info, ok := debug.ReadBuildInfo()
+	switch {
+	case flag.NArg() > 0:
+		return fmt.Errorf("%q is not a flag: name sections with -sections", flag.Arg(0))
+	case chartFile != "" && !slices.ContainsFunc(chosen, func(s section) bool { return s.name == growthSection.name }):
+		return errors.New("the chart is of the section growth: add it to -sections")
+	case ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}):
+		return errors.New("the race detector would slow the proxies and every replica: build without -race")
+	}
+	return nil
+}
+
+func (b *bench) run(ctx context.Context, chosen []section, chartFile string) (err error) {
+	for _, c := range contenders {
+		b.progress("Building " + string(c.program))
+		if _, err := c.program.Build(ctx); err != nil {
+			return err
+		}
+	}
+	b.progress("Starting etcd and kube-apiserver on loopback")
+	if b.cp, err = controlplane.Start(ctx, controlplane.Options{}); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, b.cp.Stop()) }()
+	server, err := b.cp.Client().Discovery().ServerVersion()
+	if err != nil {
+		return err
+	}
+
+	err = b.measure(ctx, chosen)
+	b.report(os.Stdout, chosen, server.GitVersion)
+	if chartFile != "" && ctx.Err() == nil {
+		err = errors.Join(err, b.drawGrowth(chartFile))
+	}
+	return err
+}
+
+func (b *bench) progress(what string) {
+	elapsed := int(time.Since(b.began).Seconds())
+	fmt.Fprintf(os.Stderr, "[%2d:%02d] %s\n", elapsed/60, elapsed%60, what)
+}
+
+// record keeps one value, and shows it as progress.
+func (b *bench) record(m measure, c contender, value float64) {
+	b.add(m, c, value)
+	b.progress(fmt.Sprintf("%s: %s: %s", m, c.name, m.unit.format(value)))
+}

@@ -1,0 +1,35 @@
+package main
+
+// A plan says how much to measure.
+type plan struct {
+	// rounds of graceful handover, each with perRound samples of every contender.
+	rounds, perRound int
+	// slowSamples is for what takes a lease duration or more, and so is done in
+	// that many deployments at once.
+	slowSamples int
+	faultRounds int
+
+	sizes         []size
+	replicas      []int
+	replicaRounds int
+
+	guardedWrites, reapings int
+}
+
+// A size is a number of cached objects, and the samples to take at it.
+type size struct{ objects, samples int }
+
+var (
+	fullPlan = plan{
+		rounds: 7, perRound: 3, slowSamples: 11, faultRounds: 3,
+		sizes:    []size{{1, 3}, {1_000, 3}, {10_000, 5}, {100_000, 3}},
+		replicas: []int{2, 5, 10, 20}, replicaRounds: 5,
+		guardedWrites: 3000, reapings: 21,
+	}
+	quickPlan = plan{
+		rounds: 1, perRound: 5, slowSamples: 3, faultRounds: 1,
+		sizes:    []size{{1, 1}, {10_000, 1}},
+		replicas: []int{20}, replicaRounds: 1,
+		guardedWrites: 500, reapings: 5,
+	}
+)
