@@ -26,6 +26,7 @@ const (
 	infrastructureCRD = `
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
+metadata: {name: infrastructures.config.openshift.io}
 spec:
   group: config.openshift.io
   scope: Cluster
@@ -61,7 +62,7 @@ func poseAsOpenShift(t *testing.T) {
 
 func setTopology(t *testing.T, topology string) {
 	must(t, applyAt(t.Context(), "/apis/"+openShiftGroup+"/v1/infrastructures/cluster",
-		"{apiVersion: "+openShiftGroup+"/v1, kind: Infrastructure, status: {controlPlaneTopology: "+topology+"}}"))
+		"{apiVersion: "+openShiftGroup+"/v1, kind: Infrastructure, metadata: {name: cluster}, status: {controlPlaneTopology: "+topology+"}}"))
 }
 
 func addNodes(t *testing.T, n int) {

@@ -13,7 +13,7 @@ import (
 
 	"github.com/go-logr/logr"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
+	corev1apply "k8s.io/client-go/applyconfigurations/core/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
@@ -57,9 +57,9 @@ func run() error {
 
 	work := func() {
 		for stop.Err() == nil {
+			beat := corev1apply.ConfigMap(*heartbeat, *namespace).WithData(map[string]string{"at": time.Now().String()})
 			// Not under stop, so that no write is in flight once work returns.
-			patch := []byte(`{"apiVersion":"v1","kind":"ConfigMap","data":{"at":"` + time.Now().String() + `"}}`)
-			if _, err := configMaps.Patch(context.Background(), *heartbeat, types.ApplyPatchType, patch, metav1.PatchOptions{FieldManager: "old"}); err != nil {
+			if _, err := configMaps.Apply(context.Background(), beat, metav1.ApplyOptions{FieldManager: "old"}); err != nil {
 				klog.ErrorS(err, "Cannot write the heartbeat")
 			}
 			time.Sleep(250 * time.Millisecond)
