@@ -47,6 +47,8 @@ type machine struct {
 	// doubted counts the writes on the view that may have landed, or may yet.
 	// Writes on any earlier view can only conflict.
 	doubted int
+	// writes counts all that were ever sent, which orders a read among them.
+	writes int
 	// conflicts counts the writes on the view that conflicted.
 	conflicts int
 
@@ -167,7 +169,7 @@ func (m *machine) unexplained() bool { return m.conflicts > 1 }
 func (m *machine) succeeded(now time.Time, req *request, r record) {
 	if req.verb == verbRead {
 		m.readAt = now
-		if m.state == settling && m.unfenceable() {
+		if m.state == settling && m.unfenceable() && req.writes == m.writes {
 			m.doubted = 0
 		}
 	}
@@ -307,12 +309,13 @@ func (m *machine) unfenceable() bool { return m.view.deletionReleases && !m.view
 func (m *machine) watchStalled() bool { return !m.polling && m.unwatched >= 3 }
 
 func (m *machine) send(now time.Time, verb verb, reconnect bool) *request {
-	req := &request{verb: verb, base: m.view.record, by: m.identity, reconnect: reconnect, sent: now, epoch: m.view.epoch}
+	req := &request{verb: verb, base: m.view.record, by: m.identity, reconnect: reconnect, sent: now, epoch: m.view.epoch, writes: m.writes}
 	m.pending, m.timedOut = req, false
 	if verb == verbRead {
 		return req
 	}
 
+	m.writes++
 	m.doubted++
 	stamp := now.UnixMicro()
 	if stamp == req.base.renewed {

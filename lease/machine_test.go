@@ -212,6 +212,16 @@ func TestMachine(t *testing.T) {
 			0s     release
 			0.1s   #2 ok
 			0.1s   -> #3 release on v1`,
+		"for life: a read from before a create says nothing of it": `
+			0s     -> #1 read
+			0s     acquire
+			1s     -> #2 read, reconnecting
+			1s     #2 missing
+			1s     -> #3 acquire on nothing
+			1s     release
+			1.1s   #1 missing
+			1.2s   #3 ok
+			1.2s   -> #4 release on v1`,
 		"for life: a create without an answer is looked for": creating + `
 			0s     release
 			1s     -> #3 read, reconnecting

@@ -32,8 +32,9 @@ type request struct {
 	// reconnect asks for a new connection.
 	reconnect bool
 
-	sent  time.Time
-	epoch int // of the view, when sent
+	sent   time.Time
+	epoch  int // of the view, when sent
+	writes int // sent before it
 }
 
 // conflicted reports whether err says that the lock is no longer r's base.

@@ -175,8 +175,8 @@ func (s simStore) arrive(req *request, f fate) (record, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	r, err := l.apply(req)
-	if req.verb == verbRead && r.key() == req.base.key() {
-		return r, err
+	if req.verb == verbRead && r.key() == req.base.key() && f.back <= 2*hop {
+		return r, err // no news, and in time
 	}
 	w.say(func() string {
 		outcome := fmt.Sprintf("version %q, holder %q", r.version, r.holder)
