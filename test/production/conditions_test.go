@@ -184,7 +184,7 @@ func TestAStepDownIsNotDegraded(t *testing.T) {
 }
 
 func TestALostLeaseIsNotDegraded(t *testing.T) {
-	s := parallel(t, append(slices.Clone(expiring), "--leader-elect-rejoin")...)
+	s := parallel(t, append(timings(shortLease), "--leader-elect-rejoin")...)
 	a := watchStatus(t, s)
 	since, _ := holdInRetry(s, a, proxy.Stall())
 	a.Proxy.Inject(proxy.Reset(), proxy.Lease)

@@ -11,7 +11,6 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/stepdown/stepdown/test/proxy"
 	"github.com/stepdown/stepdown/test/replica"
 	"github.com/stepdown/stepdown/test/scenario"
 )
@@ -24,10 +23,10 @@ func newCustomized(t *testing.T, args ...string) *scenario.Scenario {
 }
 
 func TestAUsersLoggerGetsEveryLine(t *testing.T) {
-	s := newCustomized(t, "--metrics-secure")
-	a := s.Add("a")
-	a.Proxy.Inject(proxy.Reset().Once(), proxy.Lease, proxy.Verb("get"))
-	a.Start().Logs("Lease acquired")
+	s := newCustomized(t, "--metrics-secure", "-v=6")
+	a := s.Start("a")
+	a.Logs("Lease acquired")
+	a.Says("Config loaded from file")                         // client-go's
 	_, _, _ = a.Get(s.Context(), replica.Metrics, "/metrics") // without TLS
 	a.Says("TLS handshake error")
 	end(a, syscall.SIGTERM)
@@ -109,7 +108,7 @@ func TestAUsersServerLingers(t *testing.T) {
 }
 
 func TestAWedgedElectorFailsLiveness(t *testing.T) {
-	a := newCustomized(t, append(slices.Clone(expiring), "--hang")...).Start("a")
+	a := newCustomized(t, append(timings(shortLease), "--hang")...).Start("a")
 	a.Logs("Election timings")
 	probe(t, a, "/healthz", 200)
 	eventually(t, "it is unhealthy", func(ctx context.Context) bool {

@@ -42,7 +42,7 @@ func TestDebugPage(t *testing.T) {
 	holder := a.Logs("Lease acquired").Fields["identity"]
 
 	view, goroutines := lookInside(t, a)
-	if l := view.Lease; view.Phase != "leading" || !l.Leading || l.Holder != holder || l.RemainingSeconds <= 0 || l.RemainingSeconds > 9*60 {
+	if l := view.Lease; view.Phase != "leading" || !l.Leading || l.Holder != holder || l.RemainingSeconds <= 0 || l.RemainingSeconds >= longLease.Seconds() {
 		t.Errorf("the leader shows %+v", view)
 	}
 	contains(t, strings.Join(goroutines, "\n"), "metrics server running", "configmaps cache running", "mirror write-loop running", "mirror/worker-")

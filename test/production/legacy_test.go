@@ -22,22 +22,20 @@ import (
 const (
 	oldRelease replica.Program = "test/production/oldrelease"
 	lockName                   = "old-lock"
-
-	// renewalsPerLease is how many renewals take longer than leaseDuration.
-	renewalsPerLease = 10
 )
 
 // A migration is a scenario in which old releases take part. Each replica has a Pod.
 type migration struct {
 	*scenario.Scenario
-	t *testing.T
+	t             *testing.T
+	leaseDuration time.Duration
 }
 
-func newMigration(t *testing.T, style lease.LegacyStyle) migration {
-	s := parallel(t, append(slices.Clone(expiring), "--leader-elect-legacy-configmap="+lockName, "--leader-elect-legacy-style="+string(style))...)
+func newMigration(t *testing.T, style lease.LegacyStyle, leaseDuration time.Duration) migration {
+	s := parallel(t, append(timings(leaseDuration), "--leader-elect-legacy-configmap="+lockName, "--leader-elect-legacy-style="+string(style))...)
 	s.LegacyLock = lockName
 	grant(t, s.Namespace, allow("get", "", "pods"), allow("delete", "", "pods"))
-	return migration{s, t}
+	return migration{s, t, leaseDuration}
 }
 
 func (m migration) createPod(name string) {
@@ -66,7 +64,8 @@ func (m migration) startOld(name string, style lease.LegacyStyle, args ...string
 	m.createPod(name)
 	r := addOutsider(m.t, m.Scenario, name)
 	r.Spec.Program = oldRelease
-	r.Spec.Args = append(args, "--namespace="+m.Namespace, "--lock="+lockName, "--heartbeat="+name, "--style="+string(style))
+	r.Spec.Args = append(args, "--namespace="+m.Namespace, "--lock="+lockName, "--heartbeat="+name, "--style="+string(style),
+		"--lease-duration="+m.leaseDuration.String())
 	return r.Start()
 }
 
@@ -79,6 +78,17 @@ func (m migration) awaitHeartbeat(old *scenario.Replica) {
 func (m migration) awaitLook() {
 	m.t.Helper()
 	m.Await(time.Now(), proxy.From(history.Outsider), m.lock, proxy.Verb("get"), proxy.Succeeded)
+}
+
+// bideTime lets a replica renew for longer than a short lease lasts, in which
+// time nobody who waits may take over.
+func (m migration) bideTime(r *scenario.Replica) {
+	m.t.Helper()
+	renewals := 2
+	if m.leaseDuration == shortLease {
+		renewals += int(shortLease / time.Second)
+	}
+	r.Renews(renewals)
 }
 
 func (m migration) lock(r proxy.Request) bool { return proxy.Object(m.Namespace, lockName)(r) }
@@ -115,7 +125,7 @@ func (m migration) expectExpiries(want int) {
 	for _, r := range m.Recorder.Requests(m.lock, proxy.Write, proxy.Succeeded) {
 		if held := last.Sent.ConfigMap; held != nil && holderOf(held) != "" && r.Client != last.Client {
 			got++
-			if age := r.Reached.Sub(last.Reached); age < leaseDuration {
+			if age := r.Reached.Sub(last.Reached); age < m.leaseDuration {
 				m.t.Errorf("the record of %s was only %v old at: %s", holderOf(held), age, r)
 			}
 		}
@@ -141,32 +151,35 @@ func end(r *scenario.Replica, sig syscall.Signal) {
 	r.Exits(map[syscall.Signal]int{syscall.SIGTERM: 0, syscall.SIGKILL: -1}[sig])
 }
 
-// expiriesAfter is how many records a leader leaves to expire.
-var expiriesAfter = map[syscall.Signal]int{syscall.SIGTERM: 0, syscall.SIGKILL: 1}
+// endings say how many records a leader leaves to expire, and so which lease suits.
+var endings = map[syscall.Signal]struct {
+	expiries int
+	lease    time.Duration
+}{syscall.SIGTERM: {0, longLease}, syscall.SIGKILL: {1, shortLease}}
 
 func TestUpgradeAndDowngradeWithAnAnnotationLock(t *testing.T) {
 	t.Parallel()
-	for sig, expiries := range expiriesAfter {
+	for sig, ending := range endings {
 		t.Run(sig.String(), func(t *testing.T) {
-			m := newMigration(t, lease.Annotation)
+			m := newMigration(t, lease.Annotation, ending.lease)
 			old := m.startOld("old", lease.Annotation)
 			m.awaitHeartbeat(old)
 			m.Churn()
 
 			upgraded := m.startNew("new")
 			upgraded.Says("Waiting for the lock", lockName, `held by \"old\"`)
-			upgraded.Renews(renewalsPerLease)
+			m.bideTime(upgraded)
 			end(old, sig)
 			upgraded.Works()
 
 			downgraded := m.startOld("downgraded", lease.Annotation)
 			m.awaitLook()
-			upgraded.Renews(renewalsPerLease)
+			m.bideTime(upgraded)
 			end(upgraded, sig)
 			m.awaitHeartbeat(downgraded)
 
 			m.expectWriters("old", "new", "downgraded")
-			m.expectExpiries(2 * expiries)
+			m.expectExpiries(2 * ending.expiries)
 			if sig == syscall.SIGTERM {
 				m.expectLeaseOutside(upgraded)
 			}
@@ -185,7 +198,7 @@ func TestUpgradeAndDowngradeWithALeaderForLife(t *testing.T) {
 		"evicted":    {syscall.SIGKILL, migration.evictPod},
 	} {
 		t.Run(name, func(t *testing.T) {
-			m := newMigration(t, lease.ForLife)
+			m := newMigration(t, lease.ForLife, endings[tc.sig].lease)
 			old := m.startOld("old", lease.ForLife)
 			m.awaitHeartbeat(old)
 			m.Churn()
@@ -194,7 +207,7 @@ func TestUpgradeAndDowngradeWithALeaderForLife(t *testing.T) {
 			upgraded.Says("Waiting for the lock", lockName, `owned by the Pod \"old\"`)
 			upgraded.Renews(2)
 			end(old, tc.sig)
-			upgraded.Renews(renewalsPerLease) // the kubelet may yet restart it, still as the leader
+			m.bideTime(upgraded) // the kubelet may yet restart it, still as the leader
 			m.expectWriters("old")
 			tc.endPod(m, "old")
 			upgraded.Works()
@@ -217,7 +230,7 @@ func TestUpgradeAndDowngradeWithALeaderForLife(t *testing.T) {
 }
 
 func TestNewReplicasDoNotWaitForEachOthersPods(t *testing.T) {
-	m := newMigration(t, lease.ForLife)
+	m := newMigration(t, lease.ForLife, shortLease)
 	a := m.startNew("a")
 	a.Works()
 	b := m.startNew("b")
@@ -235,7 +248,7 @@ func TestNewReplicasDoNotWaitForEachOthersPods(t *testing.T) {
 
 // An old release sees only the ConfigMap, so a healthy Lease must count for nothing.
 func TestALeaderThatCannotRenewTheOldLockStopsWriting(t *testing.T) {
-	m := newMigration(t, lease.Annotation)
+	m := newMigration(t, lease.Annotation, shortLease)
 	newer := m.startNew("new", "--drain-delay=1h")
 	newer.Works()
 	m.Churn()
@@ -251,7 +264,7 @@ func TestALeaderThatCannotRenewTheOldLockStopsWriting(t *testing.T) {
 }
 
 func TestALeaderRecreatesADeletedOldLock(t *testing.T) {
-	m := newMigration(t, lease.ForLife)
+	m := newMigration(t, lease.ForLife, longLease)
 	a := m.startNew("a")
 	a.Works()
 	deleted := time.Now()
@@ -283,9 +296,9 @@ func TestAcquireTimeoutNamesWhatBlocks(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			m := newMigration(t, lease.ForLife)
+			m := newMigration(t, lease.ForLife, longLease)
 			m.createPod("late")
-			late := m.Add("late", "--leader-elect-acquire-timeout=5s")
+			late := m.Add("late", "--leader-elect-acquire-timeout=10s")
 			tc.block(m, late)
 			late.Start().Exits(1)
 			contains(t, late.Logs("Exiting").Fields["err"], append(tc.want, "acquire timeout")...)
@@ -312,7 +325,7 @@ func TestAMistakenLegacyLockChangesNothing(t *testing.T) {
 		"data, in the other": {lease.Annotation, "a", map[string]string{"key": "value"}, 1, "holds data"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			m := newMigration(t, tc.style)
+			m := newMigration(t, tc.style, longLease)
 			m.createPod("a")
 			m.createLock(tc.data)
 			a := m.Add("a")

@@ -25,14 +25,19 @@ import (
 	"github.com/stepdown/stepdown/test/scenario"
 )
 
-const leaseDuration = 8 * time.Second
-
-var (
-	// expiring is for tests that wait for a lease to run out.
-	expiring = scenario.Timings(leaseDuration, 6*time.Second, time.Second)
-	// lasting outlasts any test, so a takeover proves that there was a release.
-	lasting = scenario.Timings(10*time.Minute, 9*time.Minute, time.Second)
+const (
+	// shortLease is only for tests that wait for a lease to run out, since a
+	// machine that stalls for as long makes a healthy leader lose it.
+	shortLease = 10 * time.Second
+	// longLease outlasts any test, so a takeover proves that there was a release.
+	longLease = 10 * time.Minute
 )
+
+var lasting = timings(longLease)
+
+func timings(leaseDuration time.Duration) []string {
+	return scenario.Timings(leaseDuration, leaseDuration-2*time.Second, time.Second)
+}
 
 // ever is the time since which everything has happened.
 var ever time.Time

@@ -16,9 +16,9 @@ import (
 // cannot make sense of a lock that has no owner.
 func TestRemoveStaleLockEndsTheEndlessWait(t *testing.T) {
 	t.Parallel()
-	for sig, expiries := range expiriesAfter {
+	for sig, ending := range endings {
 		t.Run(sig.String(), func(t *testing.T) {
-			m := newMigration(t, lease.Annotation)
+			m := newMigration(t, lease.Annotation, ending.lease)
 			newer := m.startNew("new")
 			newer.Works()
 			m.Churn()
@@ -29,20 +29,20 @@ func TestRemoveStaleLockEndsTheEndlessWait(t *testing.T) {
 
 			mended := m.startOld("mended", lease.ForLife, "--remove-stale-lock")
 			mended.Says("Waiting for the lock", `held by \"new_`)
-			newer.Renews(renewalsPerLease)
+			m.bideTime(newer)
 			end(newer, sig)
 			m.awaitHeartbeat(mended)
 
 			second := m.startOld("second", lease.ForLife, "--remove-stale-lock")
 			second.Logs("Not the leader. Waiting.")
 			m.expectWriters("new", "mended")
-			m.expectExpiries(expiries)
+			m.expectExpiries(ending.expiries)
 		})
 	}
 }
 
 func TestRemoveStaleLockLogsAndRetriesErrors(t *testing.T) {
-	m := newMigration(t, lease.Annotation)
+	m := newMigration(t, lease.Annotation, longLease)
 	m.createLock(nil)
 	p, err := proxy.Start(history.Outsider, m.Account, m.Recorder)
 	must(t, err)
@@ -58,7 +58,7 @@ func TestRemoveStaleLockLogsAndRetriesErrors(t *testing.T) {
 }
 
 func TestRemoveStaleLockSparesData(t *testing.T) {
-	m := newMigration(t, lease.Annotation)
+	m := newMigration(t, lease.Annotation, longLease)
 	m.createLock(map[string]string{"key": "value"})
 	old := m.startOld("old", lease.ForLife, "--remove-stale-lock")
 	old.Exits(1)

@@ -24,7 +24,7 @@ import (
 func main() {
 	opts := stepdown.Options{
 		Version: "customized",
-		Logger:  logr.FromSlogHandler(slog.NewJSONHandler(os.Stderr, nil)).WithValues("through", "slog"),
+		Logger:  logr.FromSlogHandler(slog.NewJSONHandler(os.Stderr, &slog.HandlerOptions{Level: slog.Level(-6)})).WithValues("through", "slog"),
 		Metrics: metricsserver.Options{TLS: func(c *tls.Config) { c.MinVersion = tls.VersionTLS13 }},
 	}
 	opts.AddFlags(flag.CommandLine)

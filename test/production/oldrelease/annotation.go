@@ -20,7 +20,7 @@ func leadByAnnotation(configMaps corev1client.ConfigMapInterface, work func()) e
 	defer release()
 	leaderelection.RunOrDie(election, leaderelection.LeaderElectionConfig{
 		Lock:          &annotationLock{configMaps: configMaps},
-		LeaseDuration: 8 * time.Second, RenewDeadline: 6 * time.Second, RetryPeriod: 500 * time.Millisecond,
+		LeaseDuration: *duration, RenewDeadline: *duration - 2*time.Second, RetryPeriod: 500 * time.Millisecond,
 		ReleaseOnCancel: true,
 		Callbacks: leaderelection.LeaderCallbacks{
 			OnStartedLeading: func(context.Context) { work(); release() },

@@ -27,6 +27,7 @@ var (
 	lockName    = flag.String("lock", "", "The ConfigMap to lock.")
 	heartbeat   = flag.String("heartbeat", "", "The ConfigMap to write while leading.")
 	style       = flag.String("style", "", "annotation or for-life.")
+	duration    = flag.Duration("lease-duration", 15*time.Second, "How long an annotation lock lasts.")
 	removeStale = flag.Bool("remove-stale-lock", false, "Call lease.RemoveStaleLock first.")
 )
 
