@@ -1,0 +1,264 @@
+package ctrlruntime
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/go-logr/logr"
+	"go.uber.org/goleak"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/util/workqueue"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// A world is a manager with no cluster, whose election the test decides.
+type world struct {
+	Manager
+	t      *testing.T
+	win    chan struct{}
+	stop   context.CancelFunc
+	result chan error
+
+	mu     sync.Mutex
+	events []string
+}
+
+func inWorld(t *testing.T, opts manager.Options, story func(*testing.T, *world)) {
+	synctest.Test(t, func(t *testing.T) {
+		w := &world{t: t, win: make(chan struct{}), result: make(chan error, 1)}
+		opts.Metrics.BindAddress = addressOff
+		var err error
+		w.Manager, err = NewManager(&rest.Config{Host: "http://127.0.0.1", Transport: w}, opts, stepdown.Options{Lifecycle: lifecycle.Options{Elector: w}})
+		w.must(err)
+		story(t, w)
+	})
+}
+
+func (w *world) RoundTrip(req *http.Request) (*http.Response, error) {
+	w.t.Errorf("a request was made: %s", req.URL)
+	return nil, http.ErrServerClosed
+}
+
+func (w *world) Close(context.Context) error { return nil }
+
+func (w *world) Campaign(ctx context.Context) (lifecycle.Term, error) {
+	select {
+	case <-w.win:
+		return term{w}, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+type term struct{ w *world }
+
+func (term) Identity() string                { return "test" }
+func (term) Open()                           {}
+func (term) Err() error                      { return nil }
+func (term) Lost() <-chan struct{}           { return nil }
+func (term) Grace() time.Duration            { return time.Second }
+func (term) Abandon()                        {}
+func (t term) Release(context.Context) error { t.w.note("release"); return nil }
+
+func (w *world) must(err error) {
+	w.t.Helper()
+	if err != nil {
+		w.t.Fatal(err)
+	}
+}
+
+func (w *world) start() {
+	var ctx context.Context
+	ctx, w.stop = context.WithCancel(logr.NewContext(w.t.Context(), logr.Discard()))
+	go func() { w.result <- w.Start(ctx) }()
+}
+
+func (w *world) note(event string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.events = append(w.events, event)
+}
+
+// expect lets a second pass, and takes the events since its last call.
+func (w *world) expect(want ...string) {
+	w.t.Helper()
+	time.Sleep(time.Second)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !slices.Equal(w.events, want) {
+		w.t.Errorf("got the events %q, want %q", w.events, want)
+	}
+	w.events = nil
+}
+
+func (w *world) loop(name string) manager.RunnableFunc {
+	return func(ctx context.Context) error {
+		w.note(name + " up")
+		<-ctx.Done()
+		w.note(name + " down")
+		return nil
+	}
+}
+
+type everywhere struct{ manager.Runnable }
+
+func (everywhere) NeedLeaderElection() bool { return false }
+
+// addController adds a controller whose source gives it one request.
+func (w *world) addController(name string, work func(context.Context)) {
+	c, err := controller.New(name, w, controller.Options{
+		SkipNameValidation: new(true),
+		Reconciler: reconcile.Func(func(ctx context.Context, _ reconcile.Request) (reconcile.Result, error) {
+			work(ctx)
+			return reconcile.Result{}, nil
+		}),
+	})
+	w.must(err)
+	w.must(c.Watch(source.Func(func(_ context.Context, queue workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
+		w.note(name + " warm")
+		queue.Add(reconcile.Request{})
+		return nil
+	})))
+}
+
+func (w *world) elected() bool {
+	select {
+	case <-w.Elected():
+		return true
+	default:
+		return false
+	}
+}
+
+func TestRunnablesKeepTheirPlaces(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		w.must(w.Add(w.loop("leader")))
+		w.must(w.Add(everywhere{w.loop("helper")}))
+		w.start()
+		if w.expect("helper up"); w.elected() {
+			t.Error("a standby says that it is elected")
+		}
+		close(w.win)
+		if w.expect("leader up"); !w.elected() {
+			t.Error("the leader does not say that it is elected")
+		}
+		w.stop()
+		w.expect("leader down", "release", "helper down")
+		w.must(<-w.result)
+	})
+}
+
+func TestRunnablesAddedLateKeepTheirPlaces(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		w.start()
+		w.expect()
+		w.must(w.Add(w.loop("leader")))
+		w.must(w.Add(everywhere{w.loop("helper")}))
+		w.expect("helper up")
+		close(w.win)
+		w.expect("leader up")
+		w.addController("late", func(context.Context) { w.note("reconciled") })
+		w.expect("late warm", "reconciled")
+		w.stop()
+		w.expect("leader down", "release", "helper down")
+		w.must(<-w.result)
+		if w.Add(w.loop("too late")) == nil {
+			t.Error("a stopped manager took a runnable")
+		}
+	})
+}
+
+func TestStandbyIsWarmAndStopsWithoutReconciling(t *testing.T) {
+	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+		w.addController("web", func(context.Context) { w.note("reconciled") })
+		w.start()
+		w.expect("web warm")
+		w.stop()
+		w.must(<-w.result)
+		w.expect()
+	})
+}
+
+// The stock manager gives up after 30 s, and releases under the reconciler.
+func TestSlowReconcilerKeepsTheLease(t *testing.T) {
+	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+		w.addController("web", func(ctx context.Context) {
+			<-ctx.Done()
+			time.Sleep(90 * time.Second)
+			w.note("reconciled")
+		})
+		close(w.win)
+		w.start()
+		w.expect("web warm")
+		w.stop()
+		w.must(<-w.result)
+		w.expect("reconciled", "release")
+	})
+}
+
+func TestHungReconcilerIsNamedAtTheManagersTimeout(t *testing.T) {
+	inWorld(t, manager.Options{GracefulShutdownTimeout: new(time.Minute)}, func(t *testing.T, w *world) {
+		w.addController("web", func(context.Context) { <-t.Context().Done() })
+		close(w.win)
+		w.start()
+		w.expect("web warm")
+		w.stop()
+		began := time.Now()
+		stuck, ok := errors.AsType[*lifecycle.StuckError](<-w.result)
+		if !ok || !slices.Equal(stuck.Names, []string{"web"}) || time.Since(began) != time.Minute {
+			t.Errorf("got %v after %v, want web to be stuck after 1m", stuck, time.Since(began))
+		}
+		w.expect()
+	})
+}
+
+func failOnPurpose(context.Context) error { return errors.New("out of cheese") }
+
+func TestFailureNamesTheRunnable(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		w.must(w.Add(manager.RunnableFunc(failOnPurpose)))
+		close(w.win)
+		w.start()
+		if err := <-w.result; err == nil || !strings.Contains(err.Error(), "ctrlruntime.failOnPurpose: out of cheese") {
+			t.Errorf("got %v", err)
+		}
+		w.expect("release")
+	})
+}
+
+func TestBaseContextGivesItsValuesAndItsEnd(t *testing.T) {
+	type key struct{}
+	var end context.CancelFunc
+	opts := manager.Options{BaseContext: func() (ctx context.Context) {
+		ctx, end = context.WithCancel(context.WithValue(context.Background(), key{}, "value"))
+		return ctx
+	}}
+	inWorld(t, opts, func(_ *testing.T, w *world) {
+		w.must(w.Add(manager.RunnableFunc(func(ctx context.Context) error {
+			value, _ := ctx.Value(key{}).(string)
+			w.note(value)
+			return nil // as a runnable may
+		})))
+		close(w.win)
+		w.start()
+		w.expect("value")
+		end()
+		w.expect("release")
+		w.must(<-w.result)
+	})
+}

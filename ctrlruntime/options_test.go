@@ -1,0 +1,66 @@
+package ctrlruntime
+
+import (
+	"errors"
+	"net/http"
+	"reflect"
+	"strings"
+	"testing"
+	"time"
+
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/metrics"
+	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
+
+	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/lease"
+	"github.com/stepdown/stepdown/lifecycle"
+	"github.com/stepdown/stepdown/metricsserver"
+)
+
+func TestManagersOptionsCarryOver(t *testing.T) {
+	var got stepdown.Options
+	err := translate(manager.Options{
+		LeaderElection: true, LeaderElectionID: "1a2b.example.com", LeaderElectionNamespace: "locks",
+		LeaseDuration: new(3 * time.Minute), RenewDeadline: new(2 * time.Minute), RetryPeriod: new(time.Minute),
+		GracefulShutdownTimeout: new(time.Second),
+		Metrics:                 ctrlmetrics.Options{BindAddress: ":8443"}, HealthProbeBindAddress: ":8081",
+	}, &got)
+	want := stepdown.Options{
+		Name:      "1a2b.example.com",
+		Lease:     lease.Config{Namespace: "locks", Profile: lease.Kubernetes, LeaseDuration: 3 * time.Minute, RenewDeadline: 2 * time.Minute, RetryPeriod: time.Minute},
+		Lifecycle: lifecycle.Options{ShutdownTimeout: time.Second},
+		Metrics:   metricsserver.Options{MetricsAddress: ":8443", ProbeAddress: ":8081", Gatherer: metrics.Registry},
+	}
+	if err != nil || !reflect.DeepEqual(got, want) {
+		t.Errorf("got  %+v (%v)\nwant %+v", got, err, want)
+	}
+}
+
+func TestElectionIsOffAsInTheStockManager(t *testing.T) {
+	var got stepdown.Options
+	if err := translate(manager.Options{LeaderElectionID: "web"}, &got); err != nil || !got.DisableElection {
+		t.Errorf("got %+v and %v, want no election", got, err)
+	}
+}
+
+func TestConflictsAreRefused(t *testing.T) {
+	for want, conflict := range map[string]func(*manager.Options, *stepdown.Options){
+		"turn rejoin off":            func(_ *manager.Options, s *stepdown.Options) { s.Lifecycle.Rejoin = true },
+		"turn the election off":      func(_ *manager.Options, s *stepdown.Options) { s.DisableElection = true },
+		"LeaderElectionID is web":    func(_ *manager.Options, s *stepdown.Options) { s.Name = "other" },
+		"elects with a Lease":        func(m *manager.Options, _ *stepdown.Options) { m.LeaderElectionResourceLock = "configmapsleases" },
+		"LeaderElectionConfig":       func(m *manager.Options, _ *stepdown.Options) { m.LeaderElectionConfig = &rest.Config{} },
+		"never for ever":             func(m *manager.Options, _ *stepdown.Options) { m.GracefulShutdownTimeout = new(-time.Second) },
+		"bypass the write guard":     func(m *manager.Options, _ *stepdown.Options) { m.Client.HTTPClient = &http.Client{} },
+		"the cache from catching up": func(m *manager.Options, _ *stepdown.Options) { m.Cache.HTTPClient = &http.Client{} },
+		"the probes are at":          func(m *manager.Options, _ *stepdown.Options) { m.ReadinessEndpointName = "/ready" },
+	} {
+		opts, own := manager.Options{LeaderElection: true, LeaderElectionID: "web"}, stepdown.Options{}
+		conflict(&opts, &own)
+		if _, err := NewManager(&rest.Config{}, opts, own); !errors.Is(err, lifecycle.ErrUsage) || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want bad usage with %q", err, want)
+		}
+	}
+}

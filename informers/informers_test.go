@@ -1,0 +1,152 @@
+package informers_test
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/goleak"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
+	corev1informers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes/fake"
+	clienttesting "k8s.io/client-go/testing"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/informers"
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+func TestMain(m *testing.M) {
+	// One of them paces errors from the real time, which is years ahead of synctest's.
+	utilruntime.ErrorHandlers = nil
+	goleak.VerifyTestMain(m)
+}
+
+func allowed() cache.SharedIndexInformer {
+	return corev1informers.NewConfigMapInformer(fake.NewClientset(), "", 0, nil)
+}
+
+func forbidden() cache.SharedIndexInformer {
+	client := fake.NewClientset()
+	client.PrependReactor("list", "*", func(clienttesting.Action) (bool, runtime.Object, error) {
+		return true, nil, apierrors.NewForbidden(corev1.Resource("secrets"), "", errors.New("no role"))
+	})
+	return corev1informers.NewSecretInformer(client, "", 0, nil)
+}
+
+// during runs r for a second, calls look, and returns the result of stopping r.
+func during(t *testing.T, r *lifecycle.Runner, look func(lifecycle.Status)) error {
+	result := make(chan error)
+	go func() { result <- r.Run(klog.NewContext(context.WithoutCancel(t.Context()), klog.Logger{})) }()
+	time.Sleep(time.Second)
+	look(r.Status())
+	r.Stop("the test is over")
+	return <-result
+}
+
+// neverElected keeps a runner on standby.
+type neverElected struct{}
+
+func (neverElected) Close(context.Context) error { return nil }
+func (neverElected) Campaign(ctx context.Context) (lifecycle.Term, error) {
+	<-ctx.Done()
+	return nil, ctx.Err()
+}
+
+func TestWhoWaitsForWhichCache(t *testing.T) {
+	standby := lifecycle.Options{Elector: neverElected{}}
+	for name, tc := range map[string]struct {
+		cache    func(...cache.SharedIndexInformer) lifecycle.Cache
+		informer func() cache.SharedIndexInformer
+		opts     lifecycle.Options
+		phase    string
+		synced   bool
+		unready  string
+	}{
+		"required, on a standby":    {informers.Required, allowed, standby, "standby", true, ""},
+		"required, on a leader":     {informers.Required, allowed, lifecycle.Options{}, "leading", true, ""},
+		"required, forbidden":       {informers.Required, forbidden, lifecycle.Options{}, "starting", false, "secrets is forbidden"},
+		"optional, on a standby":    {informers.Optional, allowed, standby, "standby", true, ""},
+		"optional, forbidden":       {informers.Optional, forbidden, lifecycle.Options{}, "leading", false, ""},
+		"leader-only, on a standby": {informers.LeaderOnly, allowed, standby, "standby", false, ""},
+		"leader-only, on a leader":  {informers.LeaderOnly, allowed, lifecycle.Options{}, "leading", true, ""},
+		"leader-only, forbidden":    {informers.LeaderOnly, forbidden, lifecycle.Options{}, "catching-up", false, ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				r, informer := lifecycle.New(tc.opts), tc.informer()
+				r.Cache("objects", tc.cache(informer))
+				err := during(t, r, func(status lifecycle.Status) {
+					if status.Phase != tc.phase || informer.HasSynced() != tc.synced {
+						t.Errorf("the phase is %s and synced is %v, want %s and %v", status.Phase, informer.HasSynced(), tc.phase, tc.synced)
+					}
+					if !says(status.Unready, tc.unready) {
+						t.Errorf("it is unready with %v, want %q", status.Unready, tc.unready)
+					}
+				})
+				if err != nil {
+					t.Error(err)
+				}
+			})
+		})
+	}
+}
+
+// says takes an empty text to mean no error.
+func says(err error, text string) bool {
+	return (err == nil) == (text == "") && (err == nil || strings.Contains(err.Error(), text))
+}
+
+func TestEachInformerHasAName(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := lifecycle.New(lifecycle.Options{})
+		r.Cache("all", informers.Optional(allowed(), forbidden(), allowed()))
+		var names []string
+		err := during(t, r, func(status lifecycle.Status) {
+			for _, g := range status.Goroutines {
+				names = append(names, g.Name)
+			}
+		})
+		if want := []string{"all", "all/ConfigMap", "all/ConfigMap-2", "all/Secret"}; err != nil || !slices.Equal(names, want) {
+			t.Errorf("got %q and %v, want %q", names, err, want)
+		}
+	})
+}
+
+func TestMistakesFailTheRun(t *testing.T) {
+	for name, tc := range map[string]struct {
+		register func(*testing.T, *lifecycle.Runner)
+		want     string
+	}{
+		"nil": {func(_ *testing.T, r *lifecycle.Runner) { r.Cache("a", informers.LeaderOnly(nil)) }, "a: an informer is nil"},
+		"in two caches": {func(_ *testing.T, r *lifecycle.Runner) {
+			informer := allowed()
+			r.Cache("a", informers.Required(informer))
+			r.Cache("b", informers.Required(informer))
+		}, "hand it to one cache only"},
+		"started already": {func(t *testing.T, r *lifecycle.Runner) {
+			informer := allowed()
+			go informer.RunWithContext(t.Context())
+			synctest.Wait()
+			r.Cache("a", informers.Required(informer))
+		}, "do not start its factory"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				r := lifecycle.New(lifecycle.Options{})
+				tc.register(t, r)
+				if err := during(t, r, func(lifecycle.Status) {}); !says(err, tc.want) {
+					t.Errorf("got %v, want %q", err, tc.want)
+				}
+			})
+		})
+	}
+}

@@ -1,0 +1,79 @@
+package catchup
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+)
+
+func TestSaysWhyItCannotSyncAndRecovers(t *testing.T) {
+	status := func(code int) func(*http.Request) (*http.Response, error) {
+		return func(*http.Request) (*http.Response, error) { return refuse(code), nil }
+	}
+	for name, tc := range map[string]struct {
+		fault    func(*http.Request) (*http.Response, error)
+		reason   string
+		recovery time.Duration
+	}{
+		"forbidden": {status(http.StatusForbidden), "grant list and watch", time.Minute},
+		"no CRD":    {status(http.StatusNotFound), "install its CustomResourceDefinition", time.Minute},
+		"throttled": {status(http.StatusTooManyRequests), "429 Too Many Requests", 2 * lastRetry},
+		"refused":   {func(*http.Request) (*http.Response, error) { return nil, syscall.ECONNREFUSED }, "refused", 2 * lastRetry},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				s := newServer("a")
+				s.interceptWith(tc.fault)
+				informers := []*Informer{run(t, s.informer())}
+
+				var reported error
+				ctx, cancel := context.WithTimeout(quiet(t), time.Second)
+				defer cancel()
+				err := AwaitSync(ctx, informers, func(reason error) { reported = reason })
+				wantText(t, reported, "configmaps in namespace shop", tc.reason)
+				wantText(t, err, tc.reason)
+
+				time.Sleep(10 * time.Minute) // so that any backoff is at its longest
+				s.interceptWith(nil)
+				ctx, cancel = context.WithTimeout(quiet(t), tc.recovery)
+				defer cancel()
+				if err := AwaitSync(ctx, informers, func(error) {}); err != nil {
+					t.Error(err)
+				}
+			})
+		})
+	}
+}
+
+func TestStopsAtOnceDuringAnOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newServer()
+		s.interceptWith(func(*http.Request) (*http.Response, error) { return nil, syscall.ECONNREFUSED })
+		informer, err := Follow(s.informer())
+		if err != nil {
+			t.Fatal(err)
+		}
+		ctx, cancel := context.WithTimeout(quiet(t), 10*time.Minute)
+		defer cancel()
+		began := time.Now()
+		if informer.RunWithContext(ctx); time.Since(began) != 10*time.Minute {
+			t.Errorf("it stopped after %v, want 10m", time.Since(began))
+		}
+	})
+}
+
+func TestTapLeavesOtherRequestsAlone(t *testing.T) {
+	s := newServer()
+	s.interceptWith(func(*http.Request) (*http.Response, error) { return nil, syscall.ECONNREFUSED })
+	_, err := kubernetes.NewForConfigOrDie(Tap(s.config())).CoreV1().ConfigMaps("shop").List(t.Context(), metav1.ListOptions{})
+	if !errors.Is(err, syscall.ECONNREFUSED) || len(s.listed()) != 1 {
+		t.Errorf("got %v after %d requests, want a refusal after 1", err, len(s.listed()))
+	}
+}

@@ -1,0 +1,47 @@
+package stepdown
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+)
+
+func kubeconfig(port int, cluster string) string {
+	return fmt.Sprintf(`
+current-context: here
+contexts: [{name: here, context: {cluster: here, namespace: port-%d}}]
+clusters: [{name: here, cluster: {server: "https://127.0.0.1:%[1]d", %s}}]
+`, port, cluster)
+}
+
+func TestKubeconfigFlagComesBeforeTheEnvironment(t *testing.T) {
+	t.Setenv("KUBECONFIG", "missing"+string(os.PathListSeparator)+write(t, "env", kubeconfig(1, "")))
+	for path, port := range map[string]string{
+		"":                                  "1",
+		write(t, "flag", kubeconfig(2, "")): "2",
+		write(t, "windows", "\ufeff"+strings.ReplaceAll(kubeconfig(3, ""), "\n", "\r\n")): "3",
+	} {
+		cfg, namespace, err := loadConfig(path)
+		if err != nil || cfg.Host != "https://127.0.0.1:"+port || namespace != "port-"+port {
+			t.Errorf("%q: got %v in %q and %v, want the port %s", path, cfg, namespace, err, port)
+		}
+	}
+}
+
+func TestBadKubeconfigNamesTheFileAndTheMend(t *testing.T) {
+	for _, path := range []string{
+		t.TempDir(),
+		t.TempDir() + "/missing",
+		write(t, "empty", ""),
+		write(t, "malformed", "{{"),
+		write(t, "bad-certificate", kubeconfig(1, "certificate-authority-data: bm8=")),
+	} {
+		t.Setenv("KUBECONFIG", path)
+		for _, flag := range []string{path, ""} {
+			if _, _, err := loadConfig(flag); err == nil || !strings.Contains(err.Error(), path) || !strings.Contains(err.Error(), "--kubeconfig") {
+				t.Errorf("%s, with the flag %q: got %v", path, flag, err)
+			}
+		}
+	}
+}

@@ -1,0 +1,106 @@
+package stepdown
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/goleak"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/stepdown/stepdown/lease"
+	"github.com/stepdown/stepdown/lifecycle"
+	"github.com/stepdown/stepdown/metricsserver"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+type noRequests struct{ t *testing.T }
+
+func (n noRequests) RoundTrip(req *http.Request) (*http.Response, error) {
+	n.t.Errorf("a request was made: %s %s", req.Method, req.URL)
+	return nil, http.ErrServerClosed
+}
+
+func offline(t *testing.T) Options {
+	return Options{
+		Name: "web", Namespace: "shop",
+		Config:  &rest.Config{Host: "http://127.0.0.1", Transport: noRequests{t}},
+		Metrics: metricsserver.Options{MetricsAddress: "0", ProbeAddress: "0"},
+	}
+}
+
+func TestConfigIsGuardedAndUnthrottled(t *testing.T) {
+	opts := offline(t)
+	op, err := New(opts)
+	if err != nil {
+		t.Fatal(err)
+	}
+	err = kubernetes.NewForConfigOrDie(op.Config).CoreV1().Pods("shop").Delete(t.Context(), "web", metav1.DeleteOptions{})
+	if refused, ok := errors.AsType[*lease.RefusedError](err); !ok || refused.Lease != "shop/web" {
+		t.Errorf("a write before the election got %v, want a refusal by shop/web", err)
+	}
+	if op.Config.QPS != -1 || opts.Config.QPS != 0 {
+		t.Errorf("QPS is %v, and %v in the caller's config: want -1 and 0", op.Config.QPS, opts.Config.QPS)
+	}
+}
+
+func TestMistakesAreBadUsage(t *testing.T) {
+	for want, spoil := range map[string]func(*Options){
+		"set Options.Name":         func(o *Options) { o.Name = "" },
+		"No_Name":                  func(o *Options) { o.Name = "No_Name" },
+		`namespace "a b" is`:       func(o *Options) { o.Namespace = "a b" },
+		"use text or json":         func(o *Options) { o.LogFormat = "xml" },
+		"have an elector already":  func(o *Options) { o.Lifecycle.Elector = new(lease.Elector) },
+		"-1s":                      func(o *Options) { o.Lease.RetryPeriod = -time.Second },
+		"an address with no colon": func(o *Options) { o.Metrics.ProbeAddress = "an address with no colon" },
+	} {
+		opts := offline(t)
+		spoil(&opts)
+		if _, err := New(opts); !errors.Is(err, lifecycle.ErrUsage) || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want bad usage with %q", err, want)
+		}
+	}
+}
+
+func TestChangedFileStopsCleanly(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		opts := offline(t)
+		opts.DisableElection, opts.RestartOnChange = true, []string{write(t, "settings", "old")}
+		op, err := New(opts)
+		if err != nil {
+			t.Fatal(err)
+		}
+		op.Lead("editor", func(ctx context.Context) error {
+			if time.Sleep(time.Minute); ctx.Err() != nil {
+				return errors.New("stopped with the file unchanged")
+			}
+			if err := os.WriteFile(opts.RestartOnChange[0], []byte("new"), 0o600); err != nil {
+				return err
+			}
+			if time.Sleep(time.Minute); ctx.Err() == nil {
+				return errors.New("not stopped by the change")
+			}
+			return nil
+		})
+		if err := op.Run(t.Context()); err != nil {
+			t.Error(err)
+		}
+	})
+}
+
+func write(t *testing.T, name, content string) (path string) {
+	path = filepath.Join(t.TempDir(), name)
+	if err := os.WriteFile(path, []byte(content), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
