@@ -23,13 +23,15 @@ type fault struct {
 }
 
 var (
-	hungLoop = fault{"a loop that will not stop", []string{"--drain-delay=1h", "--shutdown-timeout=3s"}, terminate}
+	// No leader can know of this until its watch tells it.
+	givenAway = fault{"Lease given to another", nil, giveLeaseAway}
+	hungLoop  = fault{"a loop that will not stop", []string{"--drain-delay=1h", "--shutdown-timeout=3s"}, terminate}
 
 	faults = []fault{
 		{"frozen past expiry, then woken", nil, freeze},
 		{"Lease traffic stalled", nil, stallLease},
-		{"Lease deleted", nil, deleteLease},
-		{"Lease given to another", nil, giveLeaseAway},
+		{"Lease deleted, its holder cut off for 5 s", nil, deleteLease},
+		givenAway,
 		{"a write delayed by 6 s at TERM", nil, delayWrite},
 		{"the successor's watches lag by 6 s", nil, lagSuccessor},
 		hungLoop,
@@ -54,8 +56,11 @@ func stallLease(ctx context.Context, f *fleet) error {
 	return f.awaitChange(ctx)
 }
 
-// deleteLease need not end the term: the leader may be first to make a new one.
+// deleteLease holds the leader's Lease traffic up for longer than a standby's poll.
+// Otherwise chance would decide who makes the new Lease, and mostly for the leader.
 func deleteLease(ctx context.Context, f *fleet) error {
+	lift := f.leader.Proxy.Inject(proxy.Stall(), proxy.Lease)
+	defer time.AfterFunc(5*time.Second, lift).Stop()
 	if err := f.Outsider.CoordinationV1().Leases(f.Namespace).Delete(ctx, deployment.LeaseName, metav1.DeleteOptions{}); err != nil {
 		return err
 	}

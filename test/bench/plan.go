@@ -27,8 +27,8 @@ var (
 		guardedWrites: 3000, reapings: 21,
 	}
 	quickPlan = plan{
-		rounds: 1, perRound: 5, slowSamples: 3, faultRounds: 1,
-		sizes:    []size{{1, 1}, {10_000, 1}},
+		rounds: 1, perRound: 3, slowSamples: 3, faultRounds: 1,
+		sizes:    []size{{10_000, 1}},
 		replicas: []int{20}, replicaRounds: 1,
 		guardedWrites: 500, reapings: 5,
 	}

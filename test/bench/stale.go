@@ -29,7 +29,8 @@ var faultSection = section{
 		return []table{{
 			"Stale writes",
 			"The source changes up to ten times a second. A mirror write is stale if it reaches the server from the old leader once another holds the Lease, " +
-				"or from the new leader with older data than the old one wrote. Loops honour their contexts, except in the last row.",
+				"or from the new leader with older data than the old one wrote. Loops honour their contexts, except in the last row. " +
+				"A Lease that is given away by hand cannot stop a write that is sent before the news arrives.",
 			rowsFor(faults, staleSent),
 		}, {
 			"Stale writes that the server accepted",

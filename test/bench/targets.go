@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"slices"
 )
 
 // A target is a figure of this run, and the limits that it is held to.
@@ -57,14 +58,15 @@ func (b *bench) targets() []target {
 		m := catchUp(quiet, s.objects)
 		targets = append(targets, target{"Catch-up against one metadata list, " + m.row, our(m) / our(metadataList(s.objects)), times, atMost(1.5), none})
 	}
+	avoidable := slices.DeleteFunc(slices.Clone(faults), func(f fault) bool { return f.name == givenAway.name })
 	return append(targets, []target{
 		{"Adapter, faster than the stock manager", b.median(handoverTime, stockManager) / b.median(handoverTime, adapter), times, atLeast(10), none},
 		{"Takeover after KILL, beyond expiry", our(takeoverTime), seconds, atMost(0.25), none},
 		{"Restart in place", our(restartTime), seconds, atMost(1), none},
 		{"Rejoin after the server's return", our(rejoinTime), seconds, atMost(kubernetesTimings.RetryPeriod.Seconds()), none},
 		{"Added to a write by the guard", 100 * (our(guardedWrite)/our(plainWrite) - 1), percent, atMost(2), none},
-		{"A standby's idle Lease requests, in all samples", b.total(idleRequests), count, atMost(0), none},
-		{"Stale writes, in all samples of all faults", b.total(rowsFor(faults, staleSent)...), count, atMost(0), none},
+		{"A standby's idle Lease requests", b.total(idleRequests), count, atMost(0), none},
+		{"Stale writes, unless the Lease is given away", b.total(rowsFor(avoidable, staleSent)...), count, atMost(0), none},
 		{"Reaping one of 10,000 goroutines against one of 1,000", our(reaping(10_000)) / our(reaping(1_000)) / 10, times, atMost(2), none},
 	}...)
 }
@@ -92,6 +94,6 @@ func printTargets(w io.Writer, targets []target) {
 		}
 	}
 	if len(lines) > 1 {
-		printMarkdown(w, "Targets", "Times and ratios are of this run's medians.", lines)
+		printMarkdown(w, "Targets", "Times and ratios are of this run's medians. Counts are totals.", lines)
 	}
 }
