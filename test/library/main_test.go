@@ -1,0 +1,120 @@
+// Package library tries, on a real API server, what the mirror job does not use:
+// each kind of informer and of client, webhooks, and the other examples.
+package library
+
+import (
+	"context"
+	"sync"
+	"testing"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+	"k8s.io/klog/v2/ktesting"
+
+	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/lease"
+	"github.com/stepdown/stepdown/metricsserver"
+	"github.com/stepdown/stepdown/test/controlplane"
+	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/test/replica"
+	"github.com/stepdown/stepdown/test/scenario"
+)
+
+const (
+	minimal      replica.Program = "examples/minimal"
+	staged       replica.Program = "examples/staged"
+	kubebuilt    replica.Program = "test/library/kubebuilt"
+	stockManager replica.Program = "test/bench/stockmanager"
+)
+
+// lasting outlasts any step of a test, so nothing happens by expiry.
+var lasting = scenario.Timings(10*time.Minute, 9*time.Minute, time.Second)
+
+var (
+	ever   time.Time
+	create metav1.CreateOptions
+)
+
+func TestMain(m *testing.M) {
+	scenario.Main(m, controlplane.Options{}, minimal, staged, kubebuilt, stockManager, replica.ControllerRuntime)
+}
+
+// An embedded operator runs in the test's own process, as an administrator, behind
+// a proxy. It cannot win until letIn is called.
+type embedded struct {
+	*scenario.Scenario
+	t     *testing.T
+	proxy *proxy.Proxy
+	opts  stepdown.Options
+	letIn func()
+}
+
+func embed(t *testing.T) *embedded {
+	t.Parallel()
+	s := scenario.New(t, "")
+	p, err := proxy.Start("embedded", scenario.ControlPlane().Config(), s.Recorder)
+	s.Must(err)
+	t.Cleanup(func() { s.Must(p.Close()) })
+	return &embedded{s, t, p, stepdown.Options{
+		Name: "mirror", Namespace: s.Namespace, Config: p.Config(),
+		Lease:   lease.Config{Profile: lease.SingleNode, RetryPeriod: 250 * time.Millisecond},
+		Metrics: metricsserver.Options{MetricsAddress: "0", ProbeAddress: "0"},
+	}, p.Inject(proxy.Stall(), proxy.Claim)}
+}
+
+func (e *embedded) operator() *stepdown.Operator {
+	op, err := stepdown.New(e.opts)
+	e.Must(err)
+	return op
+}
+
+// start runs an operator until stop is called or the test ends, which must be clean.
+func (e *embedded) start(run func(context.Context) error) (stop func()) {
+	ctx, cancel := context.WithCancel(klog.NewContext(context.Background(), ktesting.NewLogger(e.t, ktesting.NewConfig(ktesting.Verbosity(0)))))
+	result := make(chan error, 1)
+	go func() { result <- run(ctx) }()
+	stop = sync.OnceFunc(func() {
+		cancel()
+		if err := <-result; err != nil {
+			e.t.Error(err)
+		}
+	})
+	e.t.Cleanup(stop)
+	return stop
+}
+
+// campaigns waits until the operator is a standby that is about to win.
+func (e *embedded) campaigns() { e.Await(ever, proxy.Claim, proxy.Faulted) }
+
+// renews lets time pass.
+func (e *embedded) renews(n int) {
+	for since := time.Now(); n > 0; n-- {
+		since = e.Await(since, proxy.Claim, proxy.Succeeded).Arrived
+	}
+}
+
+// eventually is for what has no event to wait on.
+func eventually(t *testing.T, s *scenario.Scenario, check func(context.Context) error) {
+	t.Helper()
+	var last error
+	if wait.PollUntilContextCancel(s.Context(), 25*time.Millisecond, true, func(ctx context.Context) (bool, error) {
+		if err := check(ctx); ctx.Err() == nil {
+			last = err
+		}
+		return last == nil, ctx.Err()
+	}) != nil {
+		t.Fatal(last)
+	}
+}
+
+func receive[T any](s *scenario.Scenario, c <-chan T) (value T) {
+	ctx := s.Context()
+	select {
+	case value = <-c:
+	case <-ctx.Done():
+		s.Must(ctx.Err())
+	}
+	return value
+}

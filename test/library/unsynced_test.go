@@ -1,0 +1,82 @@
+package library
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/dynamic/dynamicinformer"
+	corev1informers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/informers"
+	"github.com/stepdown/stepdown/test/proxy"
+)
+
+func (e *embedded) widgetInformer(op *stepdown.Operator) cache.SharedIndexInformer {
+	return dynamicinformer.NewDynamicSharedInformerFactory(dynamic.NewForConfigOrDie(op.Config), 0).ForResource(widgets(e.Scenario)).Informer()
+}
+
+func says(err error, phrases ...string) error {
+	for _, phrase := range phrases {
+		if err == nil || !strings.Contains(err.Error(), phrase) {
+			return fmt.Errorf("want an error with %q, got: %w", phrase, err)
+		}
+	}
+	return nil
+}
+
+func TestMissingDefinitionIsNamedAndWaitedFor(t *testing.T) {
+	e := embed(t)
+	op := e.operator()
+	op.Cache("widgets", informers.Required(e.widgetInformer(op)))
+	e.start(op.Run)
+
+	eventually(t, e.Scenario, func(context.Context) error {
+		return says(op.Status().Unready, "widgets."+widgets(e.Scenario).Group, "CustomResourceDefinition")
+	})
+	e.Never("it campaigned with no cache", proxy.Lease)
+	define(t, e.Scenario, definition(widgets(e.Scenario).Group, "v1"))
+	e.campaigns()
+}
+
+func TestOptionalCacheHoldsNothingUp(t *testing.T) {
+	e := embed(t)
+	op, leading := e.operator(), make(chan struct{})
+	op.Cache("widgets", informers.Optional(e.widgetInformer(op)))
+	op.Init("note", func(context.Context) error { close(leading); return nil })
+	e.start(op.Run)
+	e.letIn()
+	receive(e.Scenario, leading)
+	e.Must(op.Status().Unready)
+}
+
+func TestCatchUpThatCannotSucceedGivesUpTheLease(t *testing.T) {
+	for want, untapped := range map[string]bool{"secrets in namespace": false, "informers.Tap": true} {
+		t.Run(want, func(t *testing.T) {
+			e := embed(t)
+			e.opts.Lifecycle.CatchUpTimeout = 3 * time.Second
+			op := e.operator()
+			cfg := op.Config
+			if untapped {
+				cfg = e.proxy.Config()
+			}
+			op.Cache("secrets", informers.Required(corev1informers.NewSecretInformer(kubernetes.NewForConfigOrDie(cfg), e.Namespace, 0, nil)))
+			op.Init("write", func(context.Context) error { t.Error("leader init ran"); return nil })
+			result := make(chan error, 1)
+			go func() { result <- op.Run(klog.NewContext(t.Context(), klog.Logger{})) }()
+
+			e.campaigns()
+			e.proxy.Inject(proxy.Stall(), proxy.Resource("secrets"))
+			e.letIn()
+			e.Must(says(receive(e.Scenario, result), want))
+			e.Await(ever, proxy.Release, proxy.Succeeded)
+		})
+	}
+}
