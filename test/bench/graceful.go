@@ -34,7 +34,7 @@ var handoverSection = section{
 			[]measure{handoverTime, apiWrite},
 		}, {
 			"Where a handover's time goes",
-			"As the proxies saw it. Only stepdown and client-go write a status. A standby can hear of the release before its sender does, which makes that step negative.",
+			"As the proxies saw it. The adapter's reconciler writes no status. A standby can hear of the release before its sender does, which makes that step negative.",
 			handoverSteps,
 		}}
 	},
@@ -70,14 +70,18 @@ func (b *bench) sampleHandover(ctx context.Context, f *fleet) error {
 		return err
 	}
 	b.record(handoverTime, f.contender, h.seconds())
-	moments := h.moments()
-	for i, step := range handoverSteps {
-		b.add(step, f.contender, moments[i+1].Sub(moments[i]).Seconds())
-	}
 	if f.contender.polls {
 		return nil
 	}
 
+	moments := h.moments()
+	for i, step := range handoverSteps {
+		b.add(step, f.contender, moments[i+1].Sub(moments[i]).Seconds())
+	}
+	return b.sampleWrites(ctx, f)
+}
+
+func (b *bench) sampleWrites(ctx context.Context, f *fleet) error {
 	p, err := proxy.Start("writer", f.Account, &proxy.Recorder{})
 	if err != nil {
 		return err
