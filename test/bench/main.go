@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"runtime/debug"
 	"slices"
 	"syscall"
@@ -71,6 +72,9 @@ func checkUsage(chosen []section, chartFile string) error {
 		return errors.New("the chart is of the section growth: add it to -sections")
 	case ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}):
 		return errors.New("the race detector would slow the proxies and every replica: build without -race")
+	}
+	if _, err := os.Stat(filepath.Dir(chartFile)); err != nil {
+		return fmt.Errorf("the chart could not be saved: %w", err)
 	}
 	return nil
 }

@@ -65,7 +65,7 @@ func (c Chart) SVG() ([]byte, error) {
 		svg.line(style, []Point{{next, 49}, {next + 26, 49}})
 		svg.marker(style, Point{next + 13, 49})
 		svg.text(next+32, 54, "", name)
-		next += 56 + 7*float64(len(name))
+		next += 48 + 8.5*float64(len(name))
 	}
 
 	y := newAxis(least.Y, most.Y, height-bottom, top)
