@@ -19,10 +19,9 @@ import (
 	"github.com/stepdown/stepdown/test/scenario"
 )
 
-const (
-	oldRelease replica.Program = "test/production/oldrelease"
-	lockName                   = "old-lock"
-)
+const oldRelease replica.Program = "test/production/oldrelease"
+
+const lockName = "old-lock"
 
 // A migration is a scenario in which old releases take part. Each replica has a Pod.
 type migration struct {
@@ -64,8 +63,10 @@ func (m migration) startOld(name string, style lease.LegacyStyle, args ...string
 	m.createPod(name)
 	r := addOutsider(m.t, m.Scenario, name)
 	r.Spec.Program = oldRelease
-	r.Spec.Args = append(args, "--namespace="+m.Namespace, "--lock="+lockName, "--heartbeat="+name, "--style="+string(style),
-		"--lease-duration="+m.leaseDuration.String())
+	r.Spec.Args = append([]string{
+		"--namespace=" + m.Namespace, "--lock=" + lockName, "--heartbeat=" + name, "--style=" + string(style),
+		"--lease-duration=" + m.leaseDuration.String(),
+	}, args...)
 	return r.Start()
 }
 
