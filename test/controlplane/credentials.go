@@ -16,8 +16,9 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
-	"k8s.io/client-go/util/cert"
 	"k8s.io/client-go/util/keyutil"
+
+	"github.com/stepdown/stepdown/test/internal/loopback"
 )
 
 const (
@@ -28,7 +29,7 @@ const (
 )
 
 func (cp *ControlPlane) createCredentials(address string) error {
-	certificate, key, err := cert.GenerateSelfSignedCertKey("127.0.0.1", nil, nil)
+	certificate, key, err := loopback.Certificate()
 	if err != nil {
 		return err
 	}

@@ -16,7 +16,6 @@ import (
 	"sync"
 
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/util/cert"
 
 	"github.com/stepdown/stepdown/test/internal/loopback"
 )
@@ -42,20 +41,14 @@ type Proxy struct {
 	conns    map[net.Conn]struct{}
 }
 
-// All proxies share a certificate, because making one takes longer than most tests.
-var certificate = sync.OnceValues(func() ([]byte, error) {
-	crt, key, err := cert.GenerateSelfSignedCertKey("127.0.0.1", nil, nil)
-	return append(crt, key...), err
-})
-
 // Start starts a proxy to the server that upstream names. It records requests
 // in rec with name as their Client.
 func Start(name string, upstream *rest.Config, rec *Recorder) (*Proxy, error) {
-	pem, err := certificate()
+	certificate, key, err := loopback.Certificate()
 	if err != nil {
 		return nil, err
 	}
-	keyPair, err := tls.X509KeyPair(pem, pem)
+	keyPair, err := tls.X509KeyPair(certificate, key)
 	if err != nil {
 		return nil, err
 	}
@@ -70,7 +63,7 @@ func Start(name string, upstream *rest.Config, rec *Recorder) (*Proxy, error) {
 	p := &Proxy{
 		name:      name,
 		address:   listener.Addr().String(),
-		caData:    pem,
+		caData:    certificate,
 		upstream:  rest.CopyConfig(upstream),
 		transport: &http.Transport{TLSClientConfig: upstreamTLS, ForceAttemptHTTP2: true, DisableCompression: true},
 		recorder:  rec,
@@ -79,7 +72,7 @@ func Start(name string, upstream *rest.Config, rec *Recorder) (*Proxy, error) {
 	p.life, p.end = context.WithCancel(context.Background())
 	p.server = &http.Server{
 		Handler:   http.HandlerFunc(p.handle),
-		TLSConfig: &tls.Config{Certificates: []tls.Certificate{keyPair}},
+		TLSConfig: &tls.Config{Certificates: []tls.Certificate{keyPair}, CurvePreferences: []tls.CurveID{tls.X25519}},
 		ConnState: p.track,
 		ErrorLog:  log.New(io.Discard, "", 0),
 	}

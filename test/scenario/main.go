@@ -42,5 +42,7 @@ func run(m *testing.M, opts controlplane.Options, programs []replica.Program) (e
 	if m.Run() != 0 {
 		return errors.Join(errors.New("some tests failed"), shared.Stop())
 	}
-	return errors.Join(shared.Stop(), goleak.Find())
+	// controller-runtime's metadata informers leave this blocked on a send when they stop.
+	filteredWatch := goleak.IgnoreTopFunction("k8s.io/apimachinery/pkg/watch.(*filteredWatch).loop")
+	return errors.Join(shared.Stop(), goleak.Find(filteredWatch))
 }

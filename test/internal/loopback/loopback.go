@@ -1,4 +1,5 @@
-// Package loopback hands out ports that can be given up and bound again.
+// Package loopback has what a server on 127.0.0.1 needs: a certificate, and a
+// port that can be given up and bound again.
 package loopback
 
 import (
