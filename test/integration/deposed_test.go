@@ -98,6 +98,27 @@ func TestLeaseTakenFromItsHolder(t *testing.T) {
 	})
 }
 
+func TestRefusedWritesAreExplainedAndCounted(t *testing.T) {
+	// The margin is how long a deposed process lives, and so can be scraped.
+	timings := scenario.Timings(10*time.Minute, 5*time.Minute, time.Second)
+	forEach(t, operators, timings, func(t *testing.T, s *scenario.Scenario) {
+		const refused = "stepdown_refused_writes_total"
+		a := s.Leader("a", stubborn)
+		if n, err := a.Metric(s.Context(), refused); err != nil || n != 0 {
+			t.Errorf("a leader counts %v refused writes (%v)", n, err)
+		}
+		giveLeaseAway(s)
+		a.Logs("Lease lost")
+		bait := s.Edit(deployment.Source)
+		a.Says("write refused by the guard", deployment.Source, "stranger")
+		if n, err := a.Metric(s.Context(), refused); err != nil || n == 0 {
+			t.Errorf("a deposed leader counts %v refused writes (%v)", n, err)
+		}
+		wantLeading(t, s, a, 0)
+		s.Never("it wrote after losing the lease", s.Copy, deployment.AtLeast(bait))
+	})
+}
+
 func TestLeaseTakenBehindItsHoldersBack(t *testing.T) {
 	forEachCase(t, operators, expiring, map[string]func(*scenario.Scenario){
 		"blanked": blankLease,

@@ -105,6 +105,7 @@ func TestRoleWithoutWatch(t *testing.T) {
 	for _, program := range operators {
 		t.Run(program.Name(), func(t *testing.T) {
 			t.Parallel()
+			pace(t)
 			s := scenario.On(t, scenario.ControlPlane(), deployment.Options{LeaseVerbs: []string{"get", "create", "update"}}, program, lasting...)
 			a, b := s.Leader("a"), s.Standby("b")
 			a.Renews(3)

@@ -52,6 +52,7 @@ func forEach(t *testing.T, programs []replica.Program, args []string, story func
 	for _, program := range programs {
 		t.Run(program.Name(), func(t *testing.T) {
 			t.Parallel()
+			pace(t)
 			story(t, scenario.New(t, program, args...))
 		})
 	}

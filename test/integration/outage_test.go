@@ -1,10 +1,13 @@
 package integration
 
 import (
+	"context"
 	"slices"
 	"syscall"
 	"testing"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/stepdown/stepdown/test/controlplane"
 	"github.com/stepdown/stepdown/test/deployment"
@@ -31,11 +34,23 @@ func wantTerms(t *testing.T, s *scenario.Scenario, want int) {
 	}
 }
 
+// hearsOfRenewal waits for a renewal whose answer has got back to the leader,
+// since only such a one moves its deadline.
+func hearsOfRenewal(s *scenario.Scenario, r *scenario.Replica) proxy.Request {
+	r.Renews(1)
+	renewals := s.Recorder.Requests(r.Sent, proxy.Claim, proxy.Verb("update"), proxy.Succeeded)
+	s.Must(wait.PollUntilContextCancel(s.Context(), 50*time.Millisecond, true, func(ctx context.Context) (bool, error) {
+		heard, err := r.Metric(ctx, "stepdown_lease_renewal_duration_seconds_count")
+		return int(heard) >= len(renewals), err
+	}))
+	return renewals[len(renewals)-1]
+}
+
 func TestOutageInsideTheRenewDeadline(t *testing.T) {
 	const renewDeadline, retryPeriod = 10 * time.Second, 2 * time.Second
 	forEachCase(t, operators, scenario.Timings(15*time.Second, renewDeadline, retryPeriod), outages, func(t *testing.T, s *scenario.Scenario, begin outage) {
 		a, b := s.Leader("a"), s.Standby("b")
-		renewal := a.Renews(1)
+		renewal := hearsOfRenewal(s, a)
 		begin(a.Proxy)
 		begin(b.Proxy)
 		time.Sleep(time.Until(renewal.Arrived.Add(renewDeadline - retryPeriod - 500*time.Millisecond)))
@@ -153,6 +168,7 @@ func TestSaturatedRateLimiterDoesNotDelayRenewals(t *testing.T) {
 
 func TestAPIServerRestart(t *testing.T) {
 	t.Parallel()
+	pace(t)
 	cp, err := controlplane.Start(t.Context(), controlplane.Options{Progress: t.Output()})
 	if err != nil {
 		t.Fatal(err)

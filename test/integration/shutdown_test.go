@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"context"
 	"net/http"
 	"slices"
 	"strings"
@@ -9,6 +10,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/stepdown/stepdown/test/deployment"
 	"github.com/stepdown/stepdown/test/proxy"
@@ -58,10 +60,12 @@ func stepDown(t *testing.T, s *scenario.Scenario, signal syscall.Signal) {
 		}
 	}
 	a.Logs("Goroutine collected", "role", "server")
-	for _, line := range a.Lines() {
-		if role := line.Fields["role"]; line.Is("Goroutine collected") && (role == "cache" || role == "server") && line.Index < released.Index {
+	for _, line := range a.Lines()[a.Logs("Shutdown begins").Index:released.Index] {
+		if role := line.Fields["role"]; line.Is("Goroutine collected") && (role == "cache" || role == "server") {
 			t.Errorf("a %s was collected before the release: %s", role, line.Raw)
 		}
+	}
+	for _, line := range a.Lines() {
 		if line.Msg == "" || strings.EqualFold(line.Level, "error") {
 			t.Errorf("a clean run logged %s", line.Raw)
 		}
@@ -168,6 +172,22 @@ func TestSecondSignalExitsAtOnce(t *testing.T) {
 	})
 }
 
+func TestRepeatedSignalInsideTheDebounceWindow(t *testing.T) {
+	forEach(t, only(replica.DemoOperator), lasting, func(_ *testing.T, s *scenario.Scenario) {
+		a := s.Leader("a", "--signal-debounce=1h")
+		lift := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted), s.Copy)
+		s.Edit(deployment.Source)
+		a.Awaits(ever, proxy.Faulted)
+		a.Send(syscall.SIGTERM)
+		a.Logs("Shutdown begins")
+		a.Send(syscall.SIGTERM)
+		a.Renews(2)
+		lift()
+		a.Exits(0)
+		a.Awaits(ever, proxy.Release, proxy.Succeeded)
+	})
+}
+
 func TestStopAStandby(t *testing.T) {
 	forEach(t, operators, lasting, func(_ *testing.T, s *scenario.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
@@ -214,6 +234,29 @@ func TestStopWhileACacheCannotSync(t *testing.T) {
 		a.Start().Awaits(ever, proxy.Faulted)
 		if probe(s, a, "/readyz") || !probe(s, a, "/livez") {
 			t.Error("want the replica alive and unready")
+		}
+		a.Send(syscall.SIGTERM)
+		a.Exits(0)
+		s.Never("it campaigned with a cold cache", proxy.Lease)
+	})
+}
+
+func TestForbiddenCacheSaysWhy(t *testing.T) {
+	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
+		powerless, err := scenario.ControlPlane().ServiceAccount(s.Context(), s.Namespace, "powerless")
+		s.Must(err)
+		a := s.Add("a")
+		a.Spec.Config.BearerToken = powerless.BearerToken
+		a.Start().Says("configmaps", "forbidden")
+
+		var page string
+		err = wait.PollUntilContextCancel(s.Context(), 100*time.Millisecond, true, func(ctx context.Context) (_ bool, err error) {
+			var status int
+			status, page, err = a.Get(ctx, replica.Probes, "/readyz?verbose")
+			return status != http.StatusOK && strings.Contains(page, "configmaps") && strings.Contains(page, "forbidden"), err
+		})
+		if err != nil {
+			t.Errorf("/readyz does not fail with the resource and the cause: %v\n%s", err, page)
 		}
 		a.Send(syscall.SIGTERM)
 		a.Exits(0)
