@@ -107,9 +107,8 @@ func (h *handover) startStandby(ctx context.Context, out io.Writer) (err error) 
 	return err
 }
 
-func (h *handover) stepDown(ctx context.Context, _ io.Writer) error {
-	// The leader is kept from hearing of one last change, so that the successor
-	// finds work waiting.
+func (h *handover) stepDown(ctx context.Context, out io.Writer) error {
+	fmt.Fprintln(out, "The ConfigMap changes, unseen by a, so that b will find work waiting. Then a is sent TERM")
 	h.leader.Proxy.Inject(proxy.Lag(proxy.UntilLifted), proxy.Resource("configmaps"))
 	if _, err := h.Edit(ctx, deployment.Source); err != nil {
 		return err

@@ -55,6 +55,8 @@ func Build(ctx context.Context, dir string, race bool) (string, error) {
 	var output bytes.Buffer
 	cmd := exec.Command("go", "build", fmt.Sprintf("-race=%t", race), "-o", staged, ".")
 	cmd.Dir = filepath.Join(root, dir)
+	// A go command that is killed does not remove its work directory.
+	cmd.Env = append(os.Environ(), "GOTMPDIR="+staging)
 	cmd.Stdout, cmd.Stderr = &output, &output
 	if err := child.Run(ctx, cmd); err != nil {
 		return "", fmt.Errorf("building %s: %w\n%s", dir, err, &output)
