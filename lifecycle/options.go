@@ -63,7 +63,10 @@ func (o Options) withDefaults() Options {
 	return o
 }
 
-func (o Options) validate() error {
+// Validate reports every mistake in o, each wrapping [ErrUsage]. [Runner.Run]
+// calls it, so call it yourself only to fail sooner.
+func (o Options) Validate() error {
+	o = o.withDefaults()
 	var errs []error
 	notNegative := func(what string, d time.Duration) {
 		if d < 0 {

@@ -35,7 +35,7 @@ func (r *Runner) Run(ctx context.Context) error {
 	}
 
 	r.logPhase(phaseStarting)
-	if err := r.opts.validate(); err != nil {
+	if err := r.opts.Validate(); err != nil {
 		r.fail(err)
 	}
 	defer context.AfterFunc(ctx, r.heedCaller)()

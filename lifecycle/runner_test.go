@@ -69,3 +69,8 @@ func TestBadOptionsAreUsageErrors(t *testing.T) {
 		})
 	}
 }
+
+func TestValidateAppliesTheDefaults(t *testing.T) {
+	wantError(t, lifecycle.Options{Linger: time.Minute}.Validate(), "")
+	wantContains(t, lifecycle.Options{Linger: time.Hour}.Validate().Error(), "does not fit in the shutdown timeout 2m0s")
+}
