@@ -55,8 +55,8 @@ func locate(ctx context.Context, program string, progress io.Writer) (string, er
 		}
 		fmt.Fprintf(&failures, "\n  %s: %v", source.name, err)
 	}
-	return "", fmt.Errorf("cannot find or fetch %s. Install micromamba, mamba, conda or setup-envtest, "+
-		"or put %[1]s on PATH or in the directory that KUBEBUILDER_ASSETS names. Tried:%s", program, &failures)
+	return "", fmt.Errorf("cannot find or fetch %s:%s\nInstall micromamba, mamba, conda or setup-envtest, "+
+		"or put %[1]s on PATH or in the directory that KUBEBUILDER_ASSETS names", program, &failures)
 }
 
 // An installer puts programs into dir/bin. It is given a dir that does not exist.

@@ -30,7 +30,7 @@ func TestRejoins(t *testing.T) {
 	r.Spec.Env = []string{"GOGC=2"}
 	r.Start().Works()
 	rejoin := func(times int) {
-		for range times {
+		for i := 1; i <= times; i++ {
 			// A record that looks released ends the term, and is free at once.
 			before := time.Now()
 			released := []byte(`{"spec":{"holderIdentity":"","leaseDurationSeconds":1}}`)
@@ -40,6 +40,9 @@ func TestRejoins(t *testing.T) {
 				return proxy.Claim(req) && !req.Sent.Lease.Spec.AcquireTime.Equal(blanked.Spec.AcquireTime)
 			})
 			r.Works()
+			if i%100 == 0 {
+				t.Logf("%d rejoins", i)
+			}
 		}
 	}
 
