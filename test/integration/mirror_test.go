@@ -74,7 +74,7 @@ func TestSuccessorWritesNothingWhenNothingDiffers(t *testing.T) {
 }
 
 func TestBadTargetAffectsOnlyItsOwnCopy(t *testing.T) {
-	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(_ *testing.T, s *scenario.Scenario) {
 		const name = "troubled"
 		missing, occupied := s.Target+"-missing", s.Target+"-occupied"
 		createNamespace(s, occupied)

@@ -3,6 +3,7 @@ package proxy
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"maps"
 	"net/http"
@@ -124,7 +125,7 @@ func (p *Proxy) stream(ctx context.Context, w http.ResponseWriter, watch Request
 				return false
 			}
 			if _, err := w.Write(c.data); err != nil || c.err != nil {
-				return c.err == io.EOF
+				return errors.Is(c.err, io.EOF)
 			}
 		}
 	}
