@@ -39,6 +39,9 @@ func New(opts Options) (*Operator, error) {
 	if err := opts.Complete(); err != nil {
 		return nil, err
 	}
+	if err := opts.Lifecycle.Validate(); err != nil {
+		return nil, err
+	}
 	op := &Operator{Config: opts.Config, Namespace: opts.Namespace}
 
 	if !opts.DisableElection {

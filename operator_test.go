@@ -60,6 +60,7 @@ func TestMistakesAreBadUsage(t *testing.T) {
 		`namespace "a b" is`:       func(o *Options) { o.Namespace = "a b" },
 		"use text or json":         func(o *Options) { o.LogFormat = "xml" },
 		"have an elector already":  func(o *Options) { o.Lifecycle.Elector = new(lease.Elector) },
+		"shutdown timeout is -2s":  func(o *Options) { o.Lifecycle.ShutdownTimeout = -2 * time.Second },
 		"-1s":                      func(o *Options) { o.Lease.RetryPeriod = -time.Second },
 		"an address with no colon": func(o *Options) { o.Metrics.ProbeAddress = "an address with no colon" },
 	} {
