@@ -6,6 +6,8 @@ package scenario
 import (
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -150,11 +152,19 @@ func (s *Scenario) finish() {
 func (s *Scenario) report() {
 	var requests strings.Builder
 	s.Recorder.Dump(&requests)
-	s.t.Logf("requests:\n%s", tail(requests.String(), 150))
+	s.show("requests", requests.String(), 150)
 	for _, r := range s.Replicas() {
 		if r.Replica != nil {
-			s.t.Logf("log of %s:\n%s", r.Name, tail(r.Output(), 60))
+			s.show(r.Name+".log", r.Output(), 60)
 		}
+	}
+}
+
+// show logs the end of text. The whole is kept if go test is given -artifacts.
+func (s *Scenario) show(name, text string, lines int) {
+	s.t.Logf("%s:\n%s", name, tail(text, lines))
+	if err := os.WriteFile(filepath.Join(s.t.ArtifactDir(), name), []byte(text), 0o600); err != nil {
+		s.t.Log(err)
 	}
 }
 

@@ -17,8 +17,11 @@ import (
 )
 
 const (
-	warmUpRejoins = 20
-	// A leak of one goroutine or a kilobyte for each term is far beyond these.
+	// Enough to fill what is bounded, such as the list of ended terms.
+	warmUpRejoins = 200
+	// One term in so many ends with a write unanswered, and waits out the margin.
+	cutOffEvery = 50
+	// A leak of one goroutine or a few hundred bytes for each term is beyond these.
 	goroutineSlack = 10
 	heapSlack      = 150 << 10
 )
@@ -29,29 +32,20 @@ func TestRejoins(t *testing.T) {
 	// With so eager a collector, the heap in use is the live heap.
 	r.Spec.Env = []string{"GOGC=2"}
 	r.Start().Works()
-	rejoin := func(times int) {
-		for i := 1; i <= times; i++ {
-			// A record that looks released ends the term, and is free at once.
-			before := time.Now()
-			released := []byte(`{"spec":{"holderIdentity":"","leaseDurationSeconds":1}}`)
-			blanked, err := s.Outsider.CoordinationV1().Leases(s.Namespace).Patch(s.Context(), deployment.LeaseName, types.MergePatchType, released, metav1.PatchOptions{})
-			s.Must(err)
-			r.Awaits(before, proxy.Succeeded, func(req proxy.Request) bool {
-				return proxy.Claim(req) && !req.Sent.Lease.Spec.AcquireTime.Equal(blanked.Spec.AcquireTime)
-			})
-			r.Works()
-			if i%100 == 0 {
-				t.Logf("%d rejoins", i)
-			}
+
+	for i := range warmUpRejoins {
+		rejoin(s, r, i%cutOffEvery == 0)
+	}
+	goroutinesBefore, heapBefore := footprint(s, r)
+	goroutines, heap := goroutinesBefore, heapBefore
+	for done := 0; done < *rejoins; {
+		rejoin(s, r, done%cutOffEvery == 0)
+		if done++; done%250 == 0 || done == *rejoins {
+			goroutines, heap = footprint(s, r)
+			t.Logf("over %d rejoins, goroutines went from %.0f to %.0f and the live heap from %.0f to %.0f KiB",
+				done, goroutinesBefore, goroutines, heapBefore/1024, heap/1024)
 		}
 	}
-
-	rejoin(warmUpRejoins)
-	goroutinesBefore, heapBefore := footprint(s, r)
-	rejoin(*rejoins)
-	goroutines, heap := footprint(s, r)
-	t.Logf("over %d rejoins, goroutines went from %.0f to %.0f and the live heap from %.0f to %.0f KiB",
-		*rejoins, goroutinesBefore, goroutines, heapBefore/1024, heap/1024)
 	if goroutines > goroutinesBefore+goroutineSlack || heap > heapBefore+heapSlack {
 		t.Error("the process has grown")
 	}
@@ -59,6 +53,35 @@ func TestRejoins(t *testing.T) {
 	if terms, want := len(s.History().Terms()), 1+warmUpRejoins+*rejoins; terms != want {
 		t.Errorf("there were %d terms, want %d", terms, want)
 	}
+}
+
+// rejoin ends a term, and waits until the next has done its work. No write is
+// left on its way to the server: a busy machine can hold one up for longer than
+// the margin, which is beyond any guard.
+func rejoin(s *scenario.Scenario, r *scenario.Replica, cutOff bool) {
+	lift := func() {}
+	if cutOff {
+		lift = r.Proxy.Inject(proxy.DelayAnswer(proxy.UntilLifted).Once(), s.Copy)
+		r.Works()
+	}
+
+	// A record that looks released ends the term, and is free at once.
+	before := time.Now()
+	released := []byte(`{"spec":{"holderIdentity":"","leaseDurationSeconds":1}}`)
+	blanked, err := s.Outsider.CoordinationV1().Leases(s.Namespace).Patch(s.Context(), deployment.LeaseName, types.MergePatchType, released, metav1.PatchOptions{})
+	s.Must(err)
+	identity := r.Awaits(before, proxy.Succeeded, func(req proxy.Request) bool {
+		return proxy.Claim(req) && !req.Sent.Lease.Spec.AcquireTime.Equal(blanked.Spec.AcquireTime)
+	}).Sent.Holder()
+	lift()
+
+	r.Awaits(before, func(req proxy.Request) bool {
+		return req.Stored.ConfigMap != nil && req.Stored.ConfigMap.Data["leader"] == identity
+	})
+	r.Awaits(before, s.Copy, proxy.Succeeded, deployment.AtLeast(s.Edit(deployment.Source)))
+	// A read behind the last answer gives the replica time to take that answer in.
+	_, _, err = r.Get(s.Context(), replica.Probes, "/healthz")
+	s.Must(err)
 }
 
 // footprint returns the least of several readings, so that what is only passing
