@@ -91,6 +91,9 @@ func TestCheck(t *testing.T) {
 		{name: "handover", requests: requests{lease(1, "a", "a1"), write(2, "a", 1), lease(3, "a", ""), lease(4, "b", "b1"), write(5, "b", 2)}},
 		{name: "takeover at expiry", requests: requests{lease(1, "a", "a1"), lease(16, "b", "b1"), write(17, "b", 1)}},
 		{name: "rejoin", requests: requests{lease(1, "a", "a1"), lease(2, "a", "a2"), write(3, "a", 1)}},
+		{name: "a write lands before its sender's next term works", requests: requests{
+			lease(1, "a", "a1"), reaching(4, write(2, "a", 1)), lease(3, "a", "a2"), write(5, "a", 2),
+		}},
 		{name: "restart in place", requests: requests{lease(1, "a", "a1"), lease(3, "b", "b1")}, dead: map[string]time.Time{"a": at(2)}},
 		{name: "a failed acquisition", requests: requests{lease(1, "a", "a1"), refused(lease(2, "b", "b1")), write(3, "a", 1)}},
 		{name: "a fencing rewrite", requests: requests{lease(1, "a", "a1"), lease(9, "b", "a1"), write(10, "a", 1), lease(16, "c", "c1")}},
@@ -108,7 +111,13 @@ func TestCheck(t *testing.T) {
 		{name: "a standby writes", requests: requests{lease(1, "a", "a1"), write(2, "b", 1)}, want: ErrOverlap},
 		{name: "a deposed leader writes", requests: requests{lease(1, "a", "a1"), lease(16, "b", "b1"), refused(write(17, "a", 1))}, want: ErrOverlap},
 		{name: "a write lands after the release", requests: requests{lease(1, "a", "a1"), reaching(4, write(2, "a", 1)), lease(3, "a", "")}, want: ErrOverlap},
-		{name: "a write lands in its sender's next term", requests: requests{lease(1, "a", "a1"), reaching(4, write(2, "a", 1)), lease(3, "a", "a2")}, want: ErrOverlap},
+		{name: "a write lands behind one of its sender's next term", requests: requests{
+			lease(1, "a", "a1"), reaching(5, write(2, "a", 1)), lease(3, "a", "a2"), write(4, "a", 1),
+		}, want: ErrOverlap},
+		{name: "a write lands in another's idle term", requests: requests{lease(1, "a", "a1"), reaching(17, write(2, "a", 1)), lease(16, "b", "b1")}, want: ErrOverlap},
+		{name: "a write lands two terms later", requests: requests{
+			lease(1, "a", "a1"), reaching(5, write(2, "a", 1)), lease(3, "a", "a2"), lease(4, "a", "a3"),
+		}, want: ErrOverlap},
 
 		{name: "early takeover", requests: requests{lease(1, "a", "a1"), lease(15, "b", "b1")}, want: ErrUsurped},
 		{name: "takeover despite a renewal", requests: requests{lease(1, "a", "a1"), lease(5, "a", "a1"), lease(16, "b", "b1")}, want: ErrUsurped},

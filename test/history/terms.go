@@ -104,18 +104,34 @@ func termAt(terms []Term, t time.Time) int {
 	return sort.Search(len(terms), func(i int) bool { return terms[i].Began.After(t) }) - 1
 }
 
+// leftOver reports whether w was sent in a term that its sender lost just before
+// it began term i. A process that rejoins takes its Lease back at once and waits
+// for such writes afterwards, so they are late only once the new term has written.
+func leftOver(terms []Term, i int, w proxy.Request) bool {
+	if i == 0 {
+		return false
+	}
+	lost, next := terms[i-1], terms[i]
+	return lost.Client == w.Client && next.Client == w.Client && lost.Released.IsZero() &&
+		w.Arrived.After(lost.Began) && w.Arrived.Before(next.Began)
+}
+
 func (h History) checkOverlap(terms []Term) error {
 	var found violations
+	working := -1 // the latest term to have written
 	for _, w := range h.work() {
 		var why string
 		switch i := termAt(terms, w.Reached); {
 		case i < 0:
 			why = "nobody had led yet"
+		case working < i && leftOver(terms, i, w):
+			continue
 		case terms[i].Client != w.Client || w.Arrived.Before(terms[i].Began):
 			why = fmt.Sprintf("the term of %s had begun %s before", terms[i].Client, w.Reached.Sub(terms[i].Began))
 		case !terms[i].Released.IsZero() && w.Reached.After(terms[i].Released):
 			why = fmt.Sprintf("the Lease had been released %s before", w.Reached.Sub(terms[i].Released))
 		default:
+			working = i
 			continue
 		}
 		found.add(fmt.Errorf("%w: at %s %s: %s", ErrOverlap, clock(w.Reached), why, w))

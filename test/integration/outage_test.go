@@ -111,6 +111,28 @@ func TestRejoinTakesItsOwnLeaseAtOnce(t *testing.T) {
 	})
 }
 
+func TestRejoinWaitsForAWriteThatItsLossCutOff(t *testing.T) {
+	const margin = 8 * time.Second
+	timings := scenario.Timings(10*time.Minute+margin, 10*time.Minute, time.Second)
+	forEach(t, only(replica.DemoOperator), append(timings, rejoin), func(t *testing.T, s *scenario.Scenario) {
+		a := s.Leader("a")
+		lift := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted).Once(), s.Copy)
+		s.Edit(deployment.Source)
+		a.Awaits(ever, proxy.Faulted)
+
+		deposed := time.Now()
+		blankLease(s)
+		a.Logs("Lease lost")
+		lift()
+		s.Await(ever, proxy.Faulted, proxy.Answered)
+		if waited := a.Works().Arrived.Sub(deposed); waited < margin {
+			t.Errorf("the next term wrote %v after the loss, want %v or more", waited, margin)
+		}
+		wantTerms(t, s, 2)
+		s.Settle()
+	})
+}
+
 func TestRejoinAsAStandby(t *testing.T) {
 	forEach(t, only(replica.DemoOperator), append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *scenario.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")

@@ -18,7 +18,7 @@ import (
 
 const (
 	// Enough to fill what is bounded, such as the list of ended terms.
-	warmUpRejoins = 200
+	warmUpRejoins = 300
 	// One term in so many ends with a write unanswered, and waits out the margin.
 	cutOffEvery = 50
 	// A leak of one goroutine or a few hundred bytes for each term is beyond these.
@@ -55,9 +55,8 @@ func TestRejoins(t *testing.T) {
 	}
 }
 
-// rejoin ends a term, and waits until the next has done its work. No write is
-// left on its way to the server: a busy machine can hold one up for longer than
-// the margin, which is beyond any guard.
+// rejoin ends a term, and waits until the next has done its work. It lets the
+// writes finish, since one that is cut off makes the next term wait out the margin.
 func rejoin(s *scenario.Scenario, r *scenario.Replica, cutOff bool) {
 	lift := func() {}
 	if cutOff {
