@@ -10,10 +10,10 @@ help: ## List these targets.
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "%-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 demo: ## Watch two operators hand over, on a real API server.
-	@cd test && go run ./cmd/demo
+	@go -C test build -o ../bin/ ./cmd/demo && exec bin/demo
 
 cluster: ## Keep a control plane up until Ctrl-C, and print its kubeconfig.
-	@cd test && go run ./cmd/cluster
+	@go -C test build -o ../bin/ ./cmd/cluster && exec bin/cluster
 
 # The integration tests mostly wait, so more of them run at once than there are
 # cores. Their packages take turns, since each has an API server of its own.
@@ -35,7 +35,7 @@ baseline: api ## Record additions to the exported API.
 	GOFLAGS="$(GOFLAGS) -trimpath" $(APIDIFF) -m -w .ci/api-baseline $(MODULE)
 
 bench: ## Measure against client-go and controller-runtime. Try ARGS=-quick.
-	@cd test && go run ./bench $(ARGS)
+	@go -C test build -o ../bin/ ./bench && exec bin/bench $(ARGS)
 
 soak: ## Run 100,000 simulated elections, and real replicas under random faults.
 	go test -count=1 -timeout 1h -run Simulation ./lease -schedules 100000

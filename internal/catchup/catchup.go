@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/url"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -56,29 +57,46 @@ func (i *Informer) catchUp(ctx context.Context) error {
 		return i.compare(ctx, f, nil)
 	}
 
-	// A large collection is seldom quiet. Its next change carries the store past
-	// the present version, often long before a full list could arrive.
 	present, err := f.list(ctx, url.Values{"limit": {"1"}}, func(string, string) {})
 	if err != nil || present == "" {
 		return i.compare(ctx, f, nil)
 	}
-	reached := func() bool { return atLeast(store.LastStoreSyncResourceVersion(), present) }
-	if reached() {
+	if atLeast(store.LastStoreSyncResourceVersion(), present) {
 		return nil
 	}
+	return i.race(ctx, f, present)
+}
 
-	ctx, cancel := context.WithCancel(ctx)
-	var shortcut sync.WaitGroup
-	defer shortcut.Wait()
-	defer cancel()
-	shortcut.Go(func() {
-		for !reached() && sleep(ctx, 2*firstPoll) {
+// race takes the first of three proofs that a large store reflects the version
+// present. Each is enough alone.
+func (i *Informer) race(ctx context.Context, f *feed, present string) error {
+	ctx, settle := context.WithCancel(ctx)
+	var shortcuts sync.WaitGroup
+	var proven atomic.Bool
+	reach := func(version string) {
+		for !atLeast(i.GetStore().LastStoreSyncResourceVersion(), version) {
+			if !sleep(ctx, 2*firstPoll) {
+				return
+			}
 		}
-		cancel()
+		proven.Store(true)
+		settle()
+	}
+
+	// On a busy resource, the next change carries the store past the present.
+	shortcuts.Go(func() { reach(present) })
+	// On a quiet one, a replay takes about a second, whatever the size.
+	shortcuts.Go(func() {
+		if last, err := f.lastChange(ctx, i.GetStore().LastStoreSyncResourceVersion(), present); err == nil {
+			reach(last)
+		}
 	})
-	// A second consistent read so soon would wait for up to 100 ms on the server.
-	err = i.compare(ctx, f, url.Values{"resourceVersion": {present}, "resourceVersionMatch": {string(metav1.ResourceVersionMatchNotOlderThan)}})
-	if reached() {
+	// Only the list always works. It is not another consistent read, which so soon
+	// after the first would wait for up to 100 ms on the server.
+	err := i.compare(ctx, f, url.Values{"resourceVersion": {present}, "resourceVersionMatch": {string(metav1.ResourceVersionMatchNotOlderThan)}})
+
+	settle()
+	if shortcuts.Wait(); proven.Load() {
 		return nil
 	}
 	return err
@@ -101,8 +119,8 @@ func (i *Informer) compare(ctx context.Context, f *feed, options url.Values) err
 			reason = err
 			klog.FromContext(ctx).Error(err, "Cannot list for catch-up", "resource", f.String())
 			pause := backoff
-			if refused, ok := errors.AsType[*listRefused](err); ok {
-				pause = max(pause, refused.retryAfter)
+			if answer, ok := errors.AsType[*refused](err); ok {
+				pause = max(pause, answer.retryAfter)
 			}
 			sleep(ctx, pause)
 		}

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/watch"
 	corev1informers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
 )
@@ -123,13 +124,40 @@ func TestChangesAfterTheListDoNotHoldItUp(t *testing.T) {
 	})
 }
 
-func TestLargeStoreNeedNotWaitForItsList(t *testing.T) {
-	stallFullLists := func(req *http.Request) (*http.Response, error) {
-		if !req.URL.Query().Has("limit") {
-			<-req.Context().Done()
-		}
-		return nil, req.Context().Err()
+func stallFullLists(req *http.Request) (*http.Response, error) {
+	if query := req.URL.Query(); !query.Has("limit") && !query.Has("watch") {
+		<-req.Context().Done()
 	}
+	return nil, req.Context().Err()
+}
+
+func TestReplayProvesALargeStoreOnlyByABookmark(t *testing.T) {
+	for _, end := range []watch.EventType{watch.Bookmark, watch.Error, ""} {
+		t.Run(string(end), func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				s := newServer(numbered(largeStore)...)
+				s.replayEnd = end
+				informer := run(t, s.informer())
+				s.interceptWith(stallFullLists)
+				s.put("brief")
+				s.remove("brief")
+				s.writeElsewhere()
+
+				result := startCatchUp(quiet(t), informer)
+				for more := true; more; more = s.deliver() {
+					wantWaiting(t, result)
+				}
+				if end == watch.Bookmark {
+					wantDone(t, result)
+				} else {
+					wantWaiting(t, result)
+				}
+			})
+		})
+	}
+}
+
+func TestBusyLargeStoreNeedNotWaitForItsList(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newServer(numbered(largeStore)...)
 		informer := run(t, s.informer())

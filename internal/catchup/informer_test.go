@@ -14,23 +14,26 @@ import (
 )
 
 func TestSaysWhyItCannotSyncAndRecovers(t *testing.T) {
-	status := func(code int) func(*http.Request) (*http.Response, error) {
-		return func(*http.Request) (*http.Response, error) { return refuse(code), nil }
-	}
 	for name, tc := range map[string]struct {
-		fault    func(*http.Request) (*http.Response, error)
+		status   int
+		err      error
 		reason   string
 		recovery time.Duration
 	}{
-		"forbidden": {status(http.StatusForbidden), "grant list and watch", time.Minute},
-		"no CRD":    {status(http.StatusNotFound), "install its CustomResourceDefinition", time.Minute},
-		"throttled": {status(http.StatusTooManyRequests), "429 Too Many Requests", 2 * lastRetry},
-		"refused":   {func(*http.Request) (*http.Response, error) { return nil, syscall.ECONNREFUSED }, "refused", 2 * lastRetry},
+		"forbidden": {http.StatusForbidden, nil, "grant list and watch", time.Minute},
+		"no CRD":    {http.StatusNotFound, nil, "install its CustomResourceDefinition", time.Minute},
+		"throttled": {http.StatusTooManyRequests, nil, "429 Too Many Requests", 2 * lastRetry},
+		"refused":   {0, syscall.ECONNREFUSED, "refused", 2 * lastRetry},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				s := newServer("a")
-				s.interceptWith(tc.fault)
+				s.interceptWith(func(*http.Request) (*http.Response, error) {
+					if tc.err != nil {
+						return nil, tc.err
+					}
+					return refuse(tc.status), nil
+				})
 				informers := []*Informer{run(t, s.informer())}
 
 				var reported error

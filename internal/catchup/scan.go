@@ -122,10 +122,12 @@ func field(message []byte, want protowire.Number) []byte {
 	return nil
 }
 
+// An object is as much of one as catching up needs.
+type object struct {
+	Metadata struct{ Namespace, Name, ResourceVersion string }
+}
+
 func scanJSON(body io.Reader, visit visitor) (version string, err error) {
-	type object struct {
-		Metadata struct{ Namespace, Name, ResourceVersion string }
-	}
 	var list struct {
 		object
 		Items []object

@@ -34,6 +34,8 @@ type server struct {
 	objects map[string]*corev1.ConfigMap
 	held    []event
 	stream  *json.Encoder
+	// replayEnd is the event, if any, with which a second watch ends.
+	replayEnd watch.EventType
 	// intercept may answer a request in the server's place.
 	intercept func(*http.Request) (*http.Response, error)
 	lists     []*http.Request
@@ -129,6 +131,15 @@ func (s *server) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 
 	var initial bytes.Buffer
+	if !req.URL.Query().Has("sendInitialEvents") {
+		for _, change := range s.held {
+			_ = json.NewEncoder(&initial).Encode(change)
+		}
+		if s.replayEnd != "" {
+			_ = json.NewEncoder(&initial).Encode(event{s.replayEnd, end})
+		}
+		return answer(http.StatusOK, &initial), nil
+	}
 	for _, object := range objects {
 		_ = json.NewEncoder(&initial).Encode(event{watch.Added, object})
 	}

@@ -256,15 +256,24 @@ func TestEveryKindOfCacheCatchesUp(t *testing.T) {
 }
 
 func TestLargeCacheCatchesUp(t *testing.T) {
-	s := ofSecrets(embed(t))
-	names := []string{"a", "ignored"}
-	for n := range 2000 {
-		names = append(names, fmt.Sprint("ballast-", n))
+	t.Parallel()
+	for name, withheld := range map[string]string{"by its list": "timeoutSeconds=3&", "by a replay": "resourceVersionMatch=NotOlderThan"} {
+		t.Run(name, func(t *testing.T) {
+			s := ofSecrets(embed(t))
+			names := []string{"a", "ignored"}
+			for n := range 2000 {
+				names = append(names, fmt.Sprint("ballast-", n))
+			}
+			s.create(names...)
+			other := func(r proxy.Request) bool {
+				return strings.Contains(r.URI, withheld) && !strings.Contains(r.URI, "sendInitialEvents")
+			}
+			s.proxy.Inject(proxy.Stall(), other)
+			underOperator((*subject).typed)(s)
+			s.lagThrough(misses["delete"])
+			s.Await(ever, other, proxy.Faulted)
+		})
 	}
-	s.create(names...)
-	underOperator((*subject).typed)(s)
-	s.lagThrough(misses["delete"])
-	s.Await(ever, proxy.Succeeded, func(r proxy.Request) bool { return strings.Contains(r.URI, "limit=1") })
 }
 
 func TestLeaderOnlyCacheIsFilledAfterTheWin(t *testing.T) {
