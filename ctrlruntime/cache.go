@@ -33,12 +33,14 @@ const (
 // informers have synced and the controllers' queues are filled.
 type managerCache struct {
 	inner cache.Cache
-	// beside starts what runs for as long as the cache does.
-	beside func(context.Context)
+	// These start what runs for as long as the cache does.
+	onStart, onSync func(context.Context)
 	// needsTraffic is set where the cache may need this process's own conversion
 	// webhook, which a Service calls only once the process is ready.
 	needsTraffic bool
-	warm         chan struct{}
+	// synced is where the stock manager's cache is: it can be read, and has filled
+	// the informers that were asked for before the start, as by an indexer.
+	synced, warm chan struct{}
 
 	mu       sync.Mutex
 	running  []*catchup.Informer
@@ -47,7 +49,10 @@ type managerCache struct {
 }
 
 func newManagerCache() *managerCache {
-	return &managerCache{warm: make(chan struct{}), warming: sets.New[string](), unmapped: map[schema.GroupKind]error{}}
+	return &managerCache{
+		synced: make(chan struct{}), warm: make(chan struct{}),
+		warming: sets.New[string](), unmapped: map[schema.GroupKind]error{},
+	}
 }
 
 // hook has c follow every informer of the cache that opts will make.
@@ -105,7 +110,15 @@ func (c *managerCache) expectWarmup(controller string) (done func()) {
 
 func (c *managerCache) Run(ctx context.Context, report func(error)) error {
 	lifecycle.Go(ctx, "informers", c.inner.Start)
-	c.beside(ctx)
+	c.onStart(ctx)
+	var syncing sync.WaitGroup
+	defer syncing.Wait()
+	syncing.Go(func() {
+		if c.inner.WaitForCacheSync(ctx) {
+			close(c.synced)
+			c.onSync(ctx)
+		}
+	})
 	if c.needsTraffic {
 		report(nil)
 	}
@@ -129,6 +142,18 @@ func (c *managerCache) Run(ctx context.Context, report func(error)) error {
 	}
 	<-ctx.Done()
 	return nil
+}
+
+// afterSync holds run back, since with needsTraffic the runner does not.
+func (c *managerCache) afterSync(run func(context.Context) error) func(context.Context) error {
+	return func(ctx context.Context) error {
+		select {
+		case <-c.synced:
+			return run(ctx)
+		case <-ctx.Done():
+			return nil
+		}
+	}
 }
 
 // cold says why the cache is not warm, or is nil.

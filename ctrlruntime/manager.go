@@ -35,6 +35,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // A Manager is a [manager.Manager] whose runnables a [stepdown.Operator] runs.
@@ -100,8 +101,8 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	}
 
 	m.runnables = newRunnables(op, m.cache)
-	m.cache.beside = m.runnables.besideCache.open
-	m.runnables.besideCache.start("events", m.events.Start)
+	m.cache.onStart = func(ctx context.Context) { lifecycle.Go(ctx, "events", m.events.Start) }
+	m.cache.onSync = m.runnables.besideCache.open
 	if m.webhooks == nil {
 		m.webhooks = webhook.NewServer(webhook.Options{})
 	}

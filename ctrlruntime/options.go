@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
+	"strings"
 	"time"
 
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
@@ -17,6 +19,10 @@ import (
 )
 
 const addressOff = "0"
+
+// podNamespaceFile is where the stock manager finds the namespace of its Lease. It
+// is a variable so that tests need no Pod.
+var podNamespaceFile = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 // A translation carries a manager's options over to stepdown's, and collects what
 // cannot be.
@@ -65,6 +71,7 @@ func (t *translation) election() {
 
 	carry(t, "LeaderElectionID", from.LeaderElectionID, &to.Name)
 	carry(t, "LeaderElectionNamespace", from.LeaderElectionNamespace, &to.Lease.Namespace)
+	t.leaseStays()
 	carry(t, "LeaseDuration", ptr.Deref(from.LeaseDuration, 0), &to.Lease.LeaseDuration)
 	carry(t, "RenewDeadline", ptr.Deref(from.RenewDeadline, 0), &to.Lease.RenewDeadline)
 	carry(t, "RetryPeriod", ptr.Deref(from.RetryPeriod, 0), &to.Lease.RetryPeriod)
@@ -76,6 +83,18 @@ func (t *translation) election() {
 		"stepdown elects with a Lease: remove LeaderElectionResourceLock and LeaderElectionResourceLockInterface, and name an old ConfigMap lock in Lease.LegacyConfigMap")
 	t.refuse(from.LeaderElectionConfig != nil,
 		"LeaderElectionConfig is not supported: remove it, since the election has a connection and a rate limiter of its own")
+}
+
+// leaseStays refuses to move the Lease unasked: in a rolling update from the stock
+// manager, old and new replicas would each have one, and both lead.
+func (t *translation) leaseStays() {
+	if !t.from.LeaderElection || t.to.Lease.Namespace != "" || t.to.Namespace == "" {
+		return
+	}
+	mounted, _ := os.ReadFile(podNamespaceFile) // outside a Pod there is none
+	pods := strings.TrimSpace(string(mounted))
+	t.refuse(pods != "" && pods != t.to.Namespace,
+		fmt.Sprintf("the manager's Lease is in the Pod's namespace %s, but stepdown's options or --namespace would put it in %s: set LeaderElectionNamespace", pods, t.to.Namespace))
 }
 
 func (t *translation) shutdown() {

@@ -3,6 +3,8 @@ package ctrlruntime
 import (
 	"errors"
 	"net/http"
+	"os"
+	"path/filepath"
 	"reflect"
 	"strings"
 	"testing"
@@ -42,6 +44,29 @@ func TestElectionIsOffAsInTheStockManager(t *testing.T) {
 	var got stepdown.Options
 	if err := translate(manager.Options{LeaderElectionID: "web"}, &got); err != nil || !got.DisableElection {
 		t.Errorf("got %+v and %v, want no election", got, err)
+	}
+}
+
+// Many operators have a --namespace that says what to watch, and AddFlags shares it.
+func TestNamespaceFlagDoesNotMoveTheManagersLease(t *testing.T) {
+	defer func(real string) { podNamespaceFile = real }(podNamespaceFile)
+	podNamespaceFile = filepath.Join(t.TempDir(), "namespace")
+	if err := os.WriteFile(podNamespaceFile, []byte("system"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	for _, c := range []struct {
+		namespace, leaseNamespace string
+		refused                   bool
+	}{
+		{"watched", "", true},
+		{"watched", "system", false},
+		{"system", "", false},
+		{"", "", false},
+	} {
+		opts := manager.Options{LeaderElection: true, LeaderElectionID: "web", LeaderElectionNamespace: c.leaseNamespace}
+		if err := translate(opts, &stepdown.Options{Namespace: c.namespace}); errors.Is(err, lifecycle.ErrUsage) != c.refused {
+			t.Errorf("%+v: got %v", c, err)
+		}
 	}
 }
 

@@ -22,6 +22,7 @@ import (
 const (
 	nameCache   = "cache"
 	nameElected = "elected"
+	nameLate    = "late"
 	namePprof   = "pprof"
 )
 
@@ -39,7 +40,7 @@ type runnables struct {
 	elected chan struct{}
 
 	// What is added once the manager has started runs as a child in one of these.
-	besideCache, whileLeading nursery
+	besideCache, inBackground, whileLeading nursery
 
 	mu       sync.Mutex
 	sealed   bool
@@ -48,8 +49,13 @@ type runnables struct {
 }
 
 func newRunnables(op *stepdown.Operator, cache *managerCache) *runnables {
-	r := &runnables{op: op, cache: cache, elected: make(chan struct{}), names: sets.New(nameCache, nameElected, namePprof, "metrics", "restart-on-change", "events", "informers")}
+	r := &runnables{op: op, cache: cache, elected: make(chan struct{}), names: sets.New(nameCache, nameElected, nameLate, namePprof, "metrics", "restart-on-change", "events", "informers")}
 	op.Cache(nameCache, cache)
+	op.Background(nameLate, func(ctx context.Context) error {
+		r.inBackground.open(ctx)
+		<-ctx.Done()
+		return nil
+	})
 	op.Init(nameElected, func(ctx context.Context) error {
 		r.whileLeading.open(ctx)
 		close(r.elected)
@@ -84,8 +90,10 @@ func (r *runnables) add(runnable manager.Runnable) bool {
 	switch {
 	case r.sealed && leads:
 		return r.whileLeading.start(name, run)
-	case r.sealed:
+	case r.sealed && precedesCache(runnable):
 		return r.besideCache.start(name, run)
+	case r.sealed:
+		return r.inBackground.start(name, r.cache.afterSync(run))
 	case leads:
 		r.op.Lead(name, run)
 		return true
@@ -100,7 +108,7 @@ func (r *runnables) add(runnable manager.Runnable) bool {
 		r.webhooks = append(r.webhooks, runnable)
 		r.op.Serve(name, readyAfter(func(ctx context.Context) { awaitListening(ctx, runnable) }, run))
 	default:
-		r.op.Background(name, run)
+		r.op.Background(name, r.cache.afterSync(run))
 	}
 	return true
 }
@@ -115,6 +123,15 @@ func needsLease(runnable manager.Runnable) bool {
 	return true
 }
 
+// precedesCache reports whether the cache may need runnable in order to get warm.
+func precedesCache(runnable manager.Runnable) bool {
+	switch runnable.(type) {
+	case *manager.Server, hasCache, webhook.Server:
+		return true
+	}
+	return false
+}
+
 // warmUp has Warmup called on every replica, and returns start tied to it. A
 // controller's queue shuts down with the context that warmed it, and its workers
 // do not return until then.
@@ -127,18 +144,20 @@ func (r *runnables) warmUp(name string, runnable hasWarmup, start func(context.C
 		warmed = r.cache.expectWarmup(name)
 	}
 
-	r.besideCache.start(name, lifecycle.Task(func(ctx context.Context) error {
+	r.besideCache.start(name+"/warm-up", lifecycle.Task(func(ctx context.Context) error {
 		ctx, cancel := context.WithCancel(ctx)
 		context.AfterFunc(stopping, cancel)
 		err := runnable.Warmup(ctx)
+		if ctx.Err() != nil {
+			return nil // a source that is interrupted may say only that it did not sync
+		}
 		if err == nil {
 			warmed()
 		}
 		return err
 	}))
 	return func(ctx context.Context) error {
-		defer stop()
-		defer context.AfterFunc(ctx, stop)()
+		context.AfterFunc(ctx, stop)
 		return start(ctx)
 	}
 }
