@@ -39,7 +39,7 @@ bench: ## Measure against client-go and controller-runtime. Try ARGS=-quick.
 
 soak: ## Run 100,000 simulated elections, and real replicas under random faults.
 	go test -count=1 -timeout 1h -run Simulation ./lease -schedules 100000
-	cd test && go test -count=1 -timeout 2h -tags soak -v ./soak $(ARGS)
+	cd test && go test -count=1 -timeout 2h -tags soak -v ./soak -handovers 1000 -rejoins 1000 $(ARGS)
 
 $(TOOLS)/golangci-lint-%/bin/golangci-lint:
 	@conda=$$(command -v micromamba || command -v mamba || command -v conda) || \

@@ -24,7 +24,7 @@ var (
 		rounds: 7, perRound: 3, slowSamples: 11, faultRounds: 3,
 		sizes:    []size{{1, 3}, {1_000, 3}, {10_000, 5}, {100_000, 3}},
 		replicas: []int{2, 5, 10, 20}, replicaRounds: 3,
-		guardedWrites: 3000, reapings: 21,
+		guardedWrites: 10_000, reapings: 21,
 	}
 	quickPlan = plan{
 		rounds: 1, perRound: 3, slowSamples: 3, faultRounds: 1,
