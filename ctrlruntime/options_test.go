@@ -49,7 +49,7 @@ func TestElectionIsOffAsInTheStockManager(t *testing.T) {
 
 // Many operators have a --namespace that says what to watch, and AddFlags shares it.
 func TestNamespaceFlagDoesNotMoveTheManagersLease(t *testing.T) {
-	defer func(real string) { podNamespaceFile = real }(podNamespaceFile)
+	defer func(before string) { podNamespaceFile = before }(podNamespaceFile)
 	podNamespaceFile = filepath.Join(t.TempDir(), "namespace")
 	if err := os.WriteFile(podNamespaceFile, []byte("system"), 0o600); err != nil {
 		t.Fatal(err)
