@@ -39,17 +39,21 @@ func main() {
 	// The channel is fixed by its first reader, which runs after the cache has synced.
 	current := channelReader(configMaps.Lister().ConfigMaps(op.Namespace))
 	channel := sync.OnceValue(current)
+	stopIfChanged := func() {
+		if first, now := channel(), current(); now != first {
+			op.Stop(fmt.Sprintf("the channel has changed from %q to %q", first, now))
+		}
+	}
 	op.Background("settings", func(ctx context.Context) error {
-		channel()
-		return onChange(ctx, configMaps.TypedInformer(), func() {
-			if now := current(); now != channel() {
-				op.Stop(fmt.Sprintf("the channel has changed from %q to %q", channel(), now))
-			}
-		})
+		return onChange(ctx, configMaps.TypedInformer(), stopIfChanged)
 	})
 
 	status := status{client.CoreV1().ConfigMaps(op.Namespace)}
 	op.Init("payload", func(ctx context.Context) error {
+		if channel() != current() { // as found in catching up, before any handler has heard
+			stopIfChanged()
+			return nil
+		}
 		payload, err := client.CoreV1().ConfigMaps(op.Namespace).Get(ctx, "payload-"+channel(), metav1.GetOptions{})
 		if err != nil {
 			return fmt.Errorf("loading the payload: %w", err)

@@ -37,6 +37,7 @@ type Informer struct {
 	feed    atomic.Pointer[feed]  // nil until a request passes the tap
 	problem atomic.Pointer[error] // why the last request failed, if it did
 	resting atomic.Bool           // between a failure and the next request
+	fed     atomic.Bool           // once any request has succeeded
 }
 
 type informerKey struct{}
@@ -90,9 +91,9 @@ func (i *Informer) failed(ctx context.Context, reflector *cache.Reflector, err e
 	i.onError(ctx, reflector, err)
 }
 
-// Barren reports whether the informer has failed to sync and has no request under
-// way, so that whatever it comes to hold will have been read after this call.
-func (i *Informer) Barren() bool { return i.resting.Load() && !i.HasSynced() }
+// Barren reports whether all of the informer's requests have failed and none is
+// under way, so that whatever it comes to hold will have been read after this call.
+func (i *Informer) Barren() bool { return i.resting.Load() && !i.fed.Load() && !i.HasSynced() }
 
 // Unsynced says why each of the informers has not synced, or is nil if all have.
 func Unsynced(informers []*Informer) error {

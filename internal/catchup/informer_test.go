@@ -42,6 +42,9 @@ func TestSaysWhyItCannotSyncAndRecovers(t *testing.T) {
 				err := AwaitSync(ctx, informers, func(reason error) { reported = reason })
 				wantText(t, reported, "configmaps in namespace shop", tc.reason)
 				wantText(t, err, tc.reason)
+				if synctest.Wait(); !informers[0].Barren() {
+					t.Error("an informer that has read nothing is not barren")
+				}
 
 				time.Sleep(10 * time.Minute) // so that any backoff is at its longest
 				s.interceptWith(nil)
@@ -53,6 +56,22 @@ func TestSaysWhyItCannotSyncAndRecovers(t *testing.T) {
 			})
 		})
 	}
+}
+
+// Its store may yet be filled with what it read before.
+func TestInformerThatHasHadAnAnswerIsNotBarren(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newServer()
+		s.interceptWith(func(*http.Request) (*http.Response, error) {
+			s.interceptWith(func(*http.Request) (*http.Response, error) { return refuse(http.StatusForbidden), nil })
+			return answer(http.StatusOK, http.NoBody), nil
+		})
+		informer := run(t, s.informer())
+		time.Sleep(time.Minute)
+		if synctest.Wait(); informer.HasSynced() || informer.Barren() {
+			t.Errorf("synced is %v and barren is %v, want neither", informer.HasSynced(), informer.Barren())
+		}
+	})
 }
 
 func TestStopsAtOnceDuringAnOutage(t *testing.T) {

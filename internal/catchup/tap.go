@@ -54,12 +54,12 @@ func (t *tap) RoundTrip(req *http.Request) (*http.Response, error) {
 	if !ok || req.Method != http.MethodGet {
 		return t.next.RoundTrip(req)
 	}
-	informer.resting.Store(false)
 	if informer.feed.Load() == nil {
 		informer.feed.Store(newFeed(t.client, req.URL))
 	}
 
 	for backoff := firstRetry; ; backoff = min(2*backoff, lastRetry) {
+		informer.resting.Store(false)
 		resp, err := t.next.RoundTrip(req)
 		pause := wait.Jitter(backoff, 0.5)
 		switch {
@@ -70,9 +70,11 @@ func (t *tap) RoundTrip(req *http.Request) (*http.Response, error) {
 			pause = max(pause, retryAfter(resp))
 			err = refusal(resp)
 		default:
+			informer.fed.CompareAndSwap(false, resp.StatusCode == http.StatusOK)
 			return resp, nil
 		}
 
+		informer.resting.Store(true)
 		if informer.problem.Store(&err); backoff == firstRetry {
 			klog.FromContext(ctx).Info("Warning: an informer's request failed, and will be retried", "resource", informer.String(), "err", err)
 		}
