@@ -78,7 +78,7 @@ func (g *guard) WrappedRoundTripper() http.RoundTripper { return g.next }
 func (g *guard) RoundTrip(req *http.Request) (*http.Response, error) {
 	path := strings.TrimPrefix(req.URL.Path, g.prefix)
 	switch method := cmp.Or(req.Method, http.MethodGet); {
-	case req.Header.Get("Upgrade") != "" || streamPath().MatchString(path):
+	case req.Header.Get("Upgrade") != "" || strings.Contains(path, "/pods/") && streamPath().MatchString(path):
 		answered, err := g.elector.admit(&write{method, path, func(error) {}})
 		if err != nil {
 			return nil, unsent(req, err)
@@ -163,7 +163,19 @@ func (e *Elector) admit(w *write) (answered func(), err error) {
 		e.metrics.refused.Inc()
 		return nil, &RefusedError{Lease: e.leaseName(), Reason: reason}
 	}
-	return func() { e.update(func(time.Time) { delete(t.writes, w) }) }, nil
+	return func() { t.forget(w) }, nil
+}
+
+// forget spares each write a whole update, since only a release waits for it.
+func (t *term) forget(w *write) {
+	e := t.elector
+	e.turn <- struct{}{}
+	delete(t.writes, w)
+	awaited := t.closing
+	<-e.turn
+	if awaited {
+		e.update(func(time.Time) {})
+	}
 }
 
 // unsent closes the body, as a RoundTripper must.
