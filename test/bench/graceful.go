@@ -10,7 +10,15 @@ import (
 
 var (
 	handoverTime = measure{"Handover", "Kubernetes timings", seconds}
-	apiWrite     = measure{"Handover", "one API write", seconds}
+	// A machine that has been idle, as it is before a handover, answers more slowly.
+	apiWrites = []struct {
+		measure
+		pause   time.Duration
+		samples int
+	}{
+		{measure{"Handover", "one API write, back to back", seconds}, 0, 20},
+		{measure{"Handover", "one API write, ten a second", seconds}, 100 * time.Millisecond, 5},
+	}
 
 	// handoverSteps lie between the moments of [handover.moments].
 	handoverSteps = []measure{
@@ -30,8 +38,8 @@ var handoverSection = section{
 		return []table{{
 			"Graceful handover",
 			"From TERM, at a random moment of the retry period, to the answer to the successor's first mirror write. Work is waiting for it. " +
-				"The API write is one of a series of ConfigMap updates, back to back, through the same kind of proxy.",
-			[]measure{handoverTime, apiWrite},
+				"An API write is a ConfigMap update through the same kind of proxy.",
+			[]measure{handoverTime, apiWrites[0].measure, apiWrites[1].measure},
 		}, {
 			"Where a handover's time goes",
 			"As the proxies saw it. The adapter's reconciler writes no status. A standby can hear of the release before its sender does, which makes that step negative.",
@@ -94,12 +102,17 @@ func (b *bench) sampleWrites(ctx context.Context, f *fleet) error {
 	if err := sleep(ctx, settling); err != nil {
 		return err
 	}
-	for range 20 {
-		took, err := w.write(ctx)
-		if err != nil {
-			return err
+	for _, series := range apiWrites {
+		for range series.samples {
+			if err := sleep(ctx, series.pause); err != nil {
+				return err
+			}
+			took, err := w.write(ctx)
+			if err != nil {
+				return err
+			}
+			b.add(series.measure, f.contender, took.Seconds())
 		}
-		b.add(apiWrite, f.contender, took.Seconds())
 	}
 	return nil
 }

@@ -22,7 +22,7 @@ type size struct{ objects, samples int }
 var (
 	fullPlan = plan{
 		rounds: 7, perRound: 3, slowSamples: 11, faultRounds: 3,
-		sizes:    []size{{1, 3}, {1_000, 3}, {10_000, 5}, {100_000, 3}},
+		sizes:    []size{{1, 5}, {1_000, 5}, {10_000, 7}, {100_000, 9}},
 		replicas: []int{2, 5, 10, 20}, replicaRounds: 3,
 		guardedWrites: 10_000, reapings: 21,
 	}

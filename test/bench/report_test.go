@@ -45,7 +45,7 @@ Note.
 func TestTargetsJudgeOnlyWhatWasMeasured(t *testing.T) {
 	b := &bench{plan: fullPlan}
 	b.add(handoverTime, stepdown, 0.024)
-	b.add(apiWrite, stepdown, 0.002)
+	b.add(apiWrites[0].measure, stepdown, 0.002)
 	b.add(handoverTime, clientGo, 2.4)
 	b.add(handoverTime, stockManager, 1.2)
 	b.add(openShiftHandover, stepdown, 0.02)
@@ -58,11 +58,11 @@ func TestTargetsJudgeOnlyWhatWasMeasured(t *testing.T) {
 
 Times and ratios are of this run's medians. Counts are totals.
 
-|                                                 | Measured | Must             | Aim               |
-| ----------------------------------------------- | -------- | ---------------- | ----------------- |
-| Handover, in API writes                         | 12       | ≤ 10: **missed** | ≤ 5: **missed**   |
-| Faster than the faster peer, Kubernetes timings | 50×      | ≥ 30×: met       | ≥ 75×: **missed** |
-| Stale writes, unless the Lease is given away    | 1        | ≤ 0: **missed**  |                   |
+|                                                 | Measured | Must              | Aim               |
+| ----------------------------------------------- | -------- | ----------------- | ----------------- |
+| Handover against one API write, back to back    | 12×      | ≤ 10×: **missed** | ≤ 5×: **missed**  |
+| Faster than the faster peer, Kubernetes timings | 50×      | ≥ 30×: met        | ≥ 75×: **missed** |
+| Stale writes, unless the Lease is given away    | 1        | ≤ 0: **missed**   |                   |
 `
 	if got.String() != want {
 		t.Errorf("got%swant%s", &got, want)

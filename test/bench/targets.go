@@ -40,11 +40,13 @@ func (b *bench) targets() []target {
 	our := func(m measure) float64 { return b.median(m, stepdown) }
 	lead := func(m measure) float64 { return min(b.median(m, clientGo), b.median(m, stockManager)) / our(m) }
 
-	targets := []target{
-		{"Handover, in API writes", our(handoverTime) / our(apiWrite), count, atMost(10), atMost(5)},
-		{"Faster than the faster peer, Kubernetes timings", lead(handoverTime), times, atLeast(30), atLeast(75)},
-		{"Faster than the faster peer, OpenShift timings", lead(openShiftHandover), times, atLeast(500), atLeast(1500)},
+	var targets []target
+	for _, write := range apiWrites {
+		targets = append(targets, target{"Handover against " + write.row, our(handoverTime) / our(write.measure), times, atMost(10), atMost(5)})
 	}
+	targets = append(targets,
+		target{"Faster than the faster peer, Kubernetes timings", lead(handoverTime), times, atLeast(30), atLeast(75)},
+		target{"Faster than the faster peer, OpenShift timings", lead(openShiftHandover), times, atLeast(500), atLeast(1500)})
 	for _, a := range activities {
 		targets = append(targets,
 			target{"Faster than the faster peer, 10,000 objects, " + a.name, lead(a.handover(10_000)), times, atLeast(5), atLeast(30)},
