@@ -36,11 +36,23 @@ type link struct {
 	close      context.CancelFunc
 }
 
-// update is the only way to the Elector's state. It first ends a term whose
+// update is the way to the Elector's state. It first ends a term whose
 // time has run out, so that change sees the truth even if the timer is late,
 // and afterwards sends whatever the machines ask for.
 func (e *Elector) update(change func(now time.Time)) {
 	e.turn <- struct{}{}
+	e.takeTurn(change, true)
+}
+
+// glance is update for each write's bookkeeping. In the middle of a term nothing
+// waits for that, so the machines need not be asked.
+func (e *Elector) glance(change func(now time.Time)) {
+	e.turn <- struct{}{}
+	if now := time.Now(); e.leading() && !e.term.closing && now.Before(e.deadline()) {
+		change(now)
+		<-e.turn
+		return
+	}
 	e.takeTurn(change, true)
 }
 

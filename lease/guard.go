@@ -109,6 +109,7 @@ func (g *guard) write(req *http.Request, path string) (*http.Response, error) {
 	var resp *http.Response
 	handOver := make(chan struct{})
 	go func() {
+		growStack(0)
 		limit := time.AfterFunc(writeLifetime, func() { cancel(errWriteTimeout) })
 		resp, err = g.next.RoundTrip(detached) //nolint:bodyclose // by the caller, or below
 		limit.Stop()
@@ -145,7 +146,7 @@ func (g *guard) write(req *http.Request, path string) (*http.Response, error) {
 func (e *Elector) admit(w *write) (answered func(), err error) {
 	var t *term
 	var reason string
-	e.update(func(time.Time) {
+	e.glance(func(time.Time) {
 		switch t = e.term; {
 		case t == nil:
 			reason = "this process has not been elected"
@@ -163,19 +164,16 @@ func (e *Elector) admit(w *write) (answered func(), err error) {
 		e.metrics.refused.Inc()
 		return nil, &RefusedError{Lease: e.leaseName(), Reason: reason}
 	}
-	return func() { t.forget(w) }, nil
+	return func() { e.glance(func(time.Time) { delete(t.writes, w) }) }, nil
 }
 
-// forget spares each write a whole update, since only a release waits for it.
-func (t *term) forget(w *write) {
-	e := t.elector
-	e.turn <- struct{}{}
-	delete(t.writes, w)
-	awaited := t.closing
-	<-e.turn
-	if awaited {
-		e.update(func(time.Time) {})
-	}
+// growStack has a new goroutine's stack copied once, while it is empty. Left to
+// grow on the way down a transport, it would double the guard's cost.
+//
+//go:noinline
+func growStack(i int) byte {
+	var frame [6 << 10]byte
+	return frame[i]
 }
 
 // unsent closes the body, as a RoundTripper must.

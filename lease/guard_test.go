@@ -134,10 +134,10 @@ func TestGuardReadsTheClockWhenTheTimerIsLate(t *testing.T) {
 		a := w.spawn("a")
 		a.mustWin()
 		time.Sleep(time.Second)
+		// As after a freeze: the deadline has passed, and nothing has run since.
 		a.turn <- struct{}{}
-		a.timer.Stop()
+		a.Elector.locks[0].renewedAt = time.Now().Add(-w.renewDeadline)
 		<-a.turn
-		time.Sleep(w.renewDeadline)
 		client := a.guarded(t, rest.Config{Host: nowhere, Transport: answerAfter(0)})
 		wantError(t, call(t.Context(), client, http.MethodPost, configMaps), "write refused by the guard of Lease ns/operator: lost the Lease")
 	})
