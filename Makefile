@@ -3,6 +3,8 @@ APIDIFF := go run golang.org/x/exp/cmd/apidiff@v0.0.0-20261009195045-ca0d7ba2360
 MODULE := github.com/stepdown/stepdown
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/stepdown
 GOLANGCI_LINT ?= $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
+# Its cache holds paths, and gives false reports if two checkouts share it.
+export GOLANGCI_LINT_CACHE := $(TOOLS)/lint$(CURDIR)
 
 .PHONY: help demo cluster test lint api baseline bench soak
 
@@ -18,7 +20,7 @@ cluster: ## Keep a control plane up until Ctrl-C, and print its kubeconfig.
 # The integration tests mostly wait, so more of them run at once than there are
 # cores. Their packages take turns, since each has an API server of its own.
 test: ## Run the unit and integration tests of both modules.
-	go test -race ./...
+	go test -race -count=1 ./...
 	cd test && go test -race -count=1 -p 1 -parallel 8 -timeout 20m ./...
 
 lint: $(GOLANGCI_LINT) api ## Run go vet, golangci-lint and the API check, and build for macOS and Windows.
