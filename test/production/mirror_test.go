@@ -54,6 +54,12 @@ func TestTheMirrorJobsContract(t *testing.T) {
 		to(two, foreign)()
 		leader = next.Start()
 	}
+	appear := func() {
+		// The server holds a create in a missing namespace for 50 ms and looks again,
+		// so one from an earlier step could still succeed.
+		leader.Awaits(time.Now(), proxy.Object(late, name), proxy.Verb("create"), proxy.Answered)
+		createNamespace(t, late)
+	}
 
 	var seen int
 	for _, step := range []struct {
@@ -73,7 +79,7 @@ func TestTheMirrorJobsContract(t *testing.T) {
 		{"a copy is deleted", remove(two), []string{"create " + two}},
 		{"a target goes, and troubled ones come", to("Not/A_Namespace", "..", home, late, foreign, rival, one), []string{"delete " + two}},
 		{"new data amid the trouble", patch(home, `{"data":{"new":"3"}}`), []string{"update " + one}},
-		{"the missing namespace appears", func() { createNamespace(t, late) }, []string{"create " + late}},
+		{"the missing namespace appears", appear, []string{"create " + late}},
 		{"targets change while nobody leads", unattended, []string{"create " + two, "delete " + one, "delete " + late}},
 		{"the label is false", label("false"), []string{"delete " + two}},
 		{"the label is back", label("true"), []string{"create " + two}},
