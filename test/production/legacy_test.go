@@ -117,13 +117,20 @@ func holderOf(lock *corev1.ConfigMap) string {
 	return record.HolderIdentity
 }
 
+// changedNothing matches an old release's second renewal within one second. Its
+// record counts whole seconds, so the server stores nothing and nobody can see it.
+func changedNothing(r proxy.Request) bool {
+	sent, stored := r.Sent.ConfigMap, r.Stored.ConfigMap
+	return sent != nil && stored != nil && sent.ResourceVersion == stored.ResourceVersion
+}
+
 // expectExpiries checks how often a record that named a holder was replaced or
 // deleted by the other side, and that each had run out by then.
 func (m migration) expectExpiries(want int) {
 	m.t.Helper()
 	var got int
 	var last proxy.Request
-	for _, r := range m.Recorder.Requests(m.lock, proxy.Write, proxy.Succeeded) {
+	for _, r := range m.Recorder.Requests(m.lock, proxy.Write, proxy.Succeeded, proxy.Not(changedNothing)) {
 		if held := last.Sent.ConfigMap; held != nil && holderOf(held) != "" && r.Client != last.Client {
 			got++
 			if age := r.Reached.Sub(last.Reached); age < m.leaseDuration {
