@@ -1,18 +1,14 @@
 package stepdown
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 )
-
-const podNamespaceFile = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 // loadConfig does not use clientcmd's default rules, which prefer the home file
 // to the Pod's service account, and fall back from a $KUBECONFIG that is missing.
@@ -55,10 +51,4 @@ func loadKubeconfig(rules *clientcmd.ClientConfigLoadingRules) (*rest.Config, st
 	}
 	namespace, _, err := current.Namespace()
 	return cfg, namespace, err
-}
-
-// podNamespace is empty outside a Pod.
-func podNamespace() string {
-	mounted, _ := os.ReadFile(podNamespaceFile)
-	return cmp.Or(strings.TrimSpace(string(mounted)), os.Getenv("POD_NAMESPACE"))
 }

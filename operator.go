@@ -42,6 +42,9 @@ func New(opts Options) (*Operator, error) {
 	if err := opts.Lifecycle.Validate(); err != nil {
 		return nil, err
 	}
+	if opts.Lease.Name != "" {
+		return nil, fmt.Errorf("%w: the flag for the Lease's name could not change Options.Lease.Name: set Options.Name instead", lifecycle.ErrUsage)
+	}
 	op := &Operator{Config: opts.Config, Namespace: opts.Namespace}
 
 	if !opts.DisableElection {
@@ -68,7 +71,7 @@ func New(opts Options) (*Operator, error) {
 
 func newElector(opts Options) (*lease.Elector, error) {
 	c := opts.Lease
-	c.Name, c.Namespace = cmp.Or(c.Name, opts.Name), cmp.Or(c.Namespace, opts.Namespace)
+	c.Name, c.Namespace = opts.Name, cmp.Or(c.Namespace, opts.Namespace)
 	switch {
 	case opts.Lifecycle.Elector != nil:
 		return nil, fmt.Errorf("%w: the lifecycle options have an elector already: set DisableElection to use it", lifecycle.ErrUsage)

@@ -56,6 +56,7 @@ func TestConfigIsGuardedAndUnthrottled(t *testing.T) {
 func TestMistakesAreBadUsage(t *testing.T) {
 	for want, spoil := range map[string]func(*Options){
 		"set Options.Name":         func(o *Options) { o.Name = "" },
+		"set Options.Name instead": func(o *Options) { o.Lease.Name = "other" },
 		"No_Name":                  func(o *Options) { o.Name = "No_Name" },
 		`namespace "a b" is`:       func(o *Options) { o.Namespace = "a b" },
 		"use text or json":         func(o *Options) { o.LogFormat = "xml" },

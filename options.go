@@ -10,6 +10,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/logging"
+	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
 	"github.com/stepdown/stepdown/metricsserver"
@@ -38,8 +39,9 @@ type Options struct {
 	DisableElection bool
 
 	// Lease, Lifecycle and Metrics are passed on to their packages, with each
-	// Name, Namespace, Version and Elector that is empty filled in. Secure metrics
-	// that have neither a Filter nor a client CA get token and access review.
+	// Namespace, Version and Elector that is empty filled in. Lease.Name must be
+	// left empty. Secure metrics that have neither a Filter nor a client CA get
+	// token and access review.
 	Lease     lease.Config
 	Lifecycle lifecycle.Options
 	Metrics   metricsserver.Options
@@ -84,7 +86,7 @@ func (o *Options) Complete() error {
 	o.Config.QPS = cmp.Or(o.Config.QPS, -1)
 
 	if o.Namespace == "" {
-		o.Namespace = cmp.Or(podNamespace(), contextNamespace)
+		o.Namespace = cmp.Or(pod.Namespace(), contextNamespace)
 	} else if complaints := validation.IsDNS1123Label(o.Namespace); len(complaints) > 0 {
 		return fmt.Errorf("%w: the namespace %q is invalid: %s", lifecycle.ErrUsage, o.Namespace, strings.Join(complaints, "; "))
 	}

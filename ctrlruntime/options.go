@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os"
-	"strings"
 	"time"
 
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
@@ -14,15 +12,12 @@ import (
 	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
 	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
 const addressOff = "0"
-
-// podNamespaceFile is where the stock manager finds the namespace of its Lease. It
-// is a variable so that tests need no Pod.
-var podNamespaceFile = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 // A translation carries a manager's options over to stepdown's, and collects what
 // cannot be.
@@ -60,7 +55,7 @@ func (t *translation) election() {
 	from, to := t.from, t.to
 	t.refuse(to.Lifecycle.Rejoin, "rejoin needs loops that can run again, and a controller starts only once: turn rejoin off")
 	t.refuse(from.LeaderElection && to.DisableElection, "the manager's LeaderElection is on, but stepdown's options or flags turn the election off: set only one of them")
-	if to.Name = cmp.Or(to.Lease.Name, to.Name); to.Name == "" {
+	if to.Name == "" {
 		// The election is the manager's, and so are its default timings.
 		to.DisableElection = !from.LeaderElection
 		to.Lease.Profile = cmp.Or(to.Lease.Profile, lease.Kubernetes)
@@ -91,8 +86,7 @@ func (t *translation) leaseStays() {
 	if !t.from.LeaderElection || t.to.Lease.Namespace != "" || t.to.Namespace == "" {
 		return
 	}
-	mounted, _ := os.ReadFile(podNamespaceFile) // outside a Pod there is none
-	pods := strings.TrimSpace(string(mounted))
+	pods := pod.Namespace()
 	t.refuse(pods != "" && pods != t.to.Namespace,
 		fmt.Sprintf("the manager's Lease is in the Pod's namespace %s, but stepdown's options or --namespace would put it in %s: set LeaderElectionNamespace", pods, t.to.Namespace))
 }

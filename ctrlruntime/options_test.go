@@ -16,6 +16,7 @@ import (
 	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
 	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
 	"github.com/stepdown/stepdown/metricsserver"
@@ -49,9 +50,9 @@ func TestElectionIsOffAsInTheStockManager(t *testing.T) {
 
 // Many operators have a --namespace that says what to watch, and AddFlags shares it.
 func TestNamespaceFlagDoesNotMoveTheManagersLease(t *testing.T) {
-	defer func(before string) { podNamespaceFile = before }(podNamespaceFile)
-	podNamespaceFile = filepath.Join(t.TempDir(), "namespace")
-	if err := os.WriteFile(podNamespaceFile, []byte("system"), 0o600); err != nil {
+	defer func(before string) { pod.NamespaceFile = before }(pod.NamespaceFile)
+	pod.NamespaceFile = filepath.Join(t.TempDir(), "namespace")
+	if err := os.WriteFile(pod.NamespaceFile, []byte("system"), 0o600); err != nil {
 		t.Fatal(err)
 	}
 	for _, c := range []struct {

@@ -15,6 +15,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/flowcontrol"
 	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 // The limiter is there only to contain a runaway. The machine paces itself.
@@ -135,7 +137,7 @@ func findSelf(ctx context.Context, pods corev1client.PodInterface, t timings) (*
 		case ctx.Err() == nil:
 			klog.FromContext(ctx).Error(clipError(err), "Cannot read this process's Pod", "pod", name)
 		}
-		if !sleep(ctx, t.retry/2) {
+		if !sleep.For(ctx, t.retry/2) {
 			return nil, fmt.Errorf("%w: reading the Pod %q: %v", context.Cause(ctx), name, clipError(err)) //nolint:errorlint // the cause alone decides whether this was a stop
 		}
 	}

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 // forbiddenWatchRetry is how often a Role that lacks watch is given a new chance.
@@ -303,7 +305,7 @@ func (e *Elector) watch(l *lock) {
 			} else if err != nil {
 				e.logger.V(2).Info("Watch on the lock failed", "lock", l.name, "err", clipError(err))
 			}
-			sleep(ctx, pause)
+			sleep.For(ctx, pause)
 		}
 		restart()
 	}

@@ -8,6 +8,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	recordutil "k8s.io/client-go/tools/record/util"
+
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 const (
@@ -36,7 +38,7 @@ func (e *Elector) recordEvent(identity, what string) {
 	e.events.Go(func() {
 		ctx, cancel := context.WithTimeout(e.life, eventTimeout)
 		defer cancel()
-		sleep(ctx, eventDelay)
+		sleep.For(ctx, eventDelay)
 		conn, err := link.connection()
 		if err == nil {
 			err = conn.postEvent(ctx, event)

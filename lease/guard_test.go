@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"k8s.io/client-go/rest"
+
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 const (
@@ -32,7 +34,7 @@ func respond(code int, body string) *http.Response {
 // answerAfter is a server that takes d over each request.
 func answerAfter(d time.Duration) transport {
 	return func(req *http.Request) (*http.Response, error) {
-		if !sleep(req.Context(), d) {
+		if !sleep.For(req.Context(), d) {
 			return nil, req.Context().Err()
 		}
 		return respond(http.StatusOK, "{}"), nil

@@ -12,6 +12,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -98,17 +99,8 @@ func ask[T any](ctx context.Context, request *rest.Request) (answer T, err error
 			err = json.Unmarshal(body, &answer)
 			return answer, err
 		}
-		if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) || !sleep(ctx, questionTimeout/20) {
+		if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) || !sleep.For(ctx, questionTimeout/20) {
 			return answer, err
 		}
 	}
-}
-
-// sleep reports whether all of d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
 }

@@ -10,6 +10,7 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -87,7 +88,7 @@ func TestRunnerReturnsBeforeALostLeaseExpires(t *testing.T) {
 // comes back.
 func cutOff(t *testing.T, w *world) (_ replica, lostAt time.Time) {
 	a := w.run(lifecycle.Options{Rejoin: true}, func(ctx context.Context, e *Elector) {
-		sleep(ctx, e.Status().Remaining-time.Second)
+		sleep.For(ctx, e.Status().Remaining-time.Second)
 		writeFor(t, time.Hour)(ctx, e)
 	})
 	lostAt = time.Now().Add(a.Status().Remaining)

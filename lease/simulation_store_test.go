@@ -12,6 +12,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 var (
@@ -216,7 +218,7 @@ func (s simStore) watch(ctx context.Context, deliver func(record)) error {
 		w.mu.Lock()
 		history, changed := l.history, l.changed
 		w.mu.Unlock()
-		for ; next < len(history) && sleep(stream, time.Until(latest(began, history[next].at).Add(f.lag))); next++ {
+		for ; next < len(history) && sleep.For(stream, time.Until(latest(began, history[next].at).Add(f.lag))); next++ {
 			deliver(history[next].record)
 		}
 		select {

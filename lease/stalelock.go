@@ -10,6 +10,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 const (
@@ -51,7 +53,7 @@ func RemoveStaleLock(ctx context.Context, configMaps corev1client.ConfigMapInter
 				return fmt.Errorf("removing the stale lock %q: requests have failed for %v: %w", name, staleLockErrorBudget, clipError(err))
 			}
 		}
-		if !sleep(ctx, staleLockPoll) {
+		if !sleep.For(ctx, staleLockPoll) {
 			return fmt.Errorf("removing the stale lock %q: %s: %w", name, remover.view.obstacle(), context.Cause(ctx))
 		}
 	}

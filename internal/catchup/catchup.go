@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -75,7 +76,7 @@ func (i *Informer) race(ctx context.Context, f *feed, present string) error {
 	var proven atomic.Bool
 	reach := func(version string) {
 		for !atLeast(i.GetStore().LastStoreSyncResourceVersion(), version) {
-			if !sleep(ctx, 2*firstPoll) {
+			if !sleep.For(ctx, 2*firstPoll) {
 				return
 			}
 		}
@@ -122,7 +123,7 @@ func (i *Informer) compare(ctx context.Context, f *feed, options url.Values) err
 			if answer, ok := errors.AsType[*refused](err); ok {
 				pause = max(pause, answer.retryAfter)
 			}
-			sleep(ctx, pause)
+			sleep.For(ctx, pause)
 		}
 	}
 	return Interrupted(ctx, reason)
@@ -143,7 +144,7 @@ func (i *Informer) await(ctx context.Context, g *gap) bool {
 				return false
 			}
 		}
-		if !sleep(ctx, min(max(firstPoll, waited/8), lastPoll)) {
+		if !sleep.For(ctx, min(max(firstPoll, waited/8), lastPoll)) {
 			return false
 		}
 	}

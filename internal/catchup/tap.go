@@ -1,7 +1,6 @@
 package catchup
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -12,6 +11,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 const (
@@ -78,7 +79,7 @@ func (t *tap) RoundTrip(req *http.Request) (*http.Response, error) {
 		if informer.problem.Store(&err); backoff == firstRetry {
 			klog.FromContext(ctx).Info("Warning: an informer's request failed, and will be retried", "resource", informer.String(), "err", err)
 		}
-		if !sleep(ctx, pause) {
+		if !sleep.For(ctx, pause) {
 			return nil, ctx.Err()
 		}
 	}
@@ -98,13 +99,4 @@ func refusal(resp *http.Response) error {
 	_, _ = io.CopyN(io.Discard, resp.Body, 4096) // so that the connection can be reused
 	_ = resp.Body.Close()
 	return fmt.Errorf("the server answered %d %s", resp.StatusCode, http.StatusText(resp.StatusCode))
-}
-
-func sleep(ctx context.Context, d time.Duration) (slept bool) {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }
