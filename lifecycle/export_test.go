@@ -1,4 +1,4 @@
 package lifecycle
 
-// SetDefaultTerminationLog redirects what Exit writes.
-func SetDefaultTerminationLog(path string) { defaultTerminationLog = path }
+// SetTerminationLog redirects the cause of a failure.
+func SetTerminationLog(path string) { terminationLog = path }

@@ -12,9 +12,6 @@ const (
 	defaultCatchUpTimeout  = 2 * time.Minute
 )
 
-// defaultTerminationLog is a variable so that tests leave the real one alone.
-var defaultTerminationLog = "/dev/termination-log"
-
 // ErrUsage marks an error as a mistake in flags or options. [Exit] gives such
 // an error the exit code 2.
 var ErrUsage = errors.New("bad usage")
@@ -45,10 +42,6 @@ type Options struct {
 	// takes a repeat for the same signal, instead of exiting at once.
 	SignalDebounce time.Duration
 
-	// TerminationLog is where [Runner.Main] writes the cause of a failure, if
-	// the file exists. Empty means /dev/termination-log.
-	TerminationLog string
-
 	// Version appears in the last line that [Runner.Main] logs.
 	Version string
 }
@@ -56,7 +49,6 @@ type Options struct {
 func (o Options) withDefaults() Options {
 	o.ShutdownTimeout = cmp.Or(o.ShutdownTimeout, defaultShutdownTimeout)
 	o.CatchUpTimeout = cmp.Or(o.CatchUpTimeout, defaultCatchUpTimeout)
-	o.TerminationLog = cmp.Or(o.TerminationLog, defaultTerminationLog)
 	if o.Elector == nil {
 		o.Elector = unopposed{}
 	}

@@ -25,6 +25,9 @@ const (
 	lastWordsPatience = time.Second
 )
 
+// terminationLog is a variable so that tests leave the real one alone.
+var terminationLog = "/dev/termination-log"
+
 // Main is [Runner.Run] for a process of its own, and does not return.
 //
 // TERM or INT begins shutdown. A second one exits at once with 128 plus the
@@ -40,11 +43,11 @@ func (r *Runner) Main(ctx context.Context) {
 	go func() {
 		second := r.awaitSecondSignal(signals)
 		number, _ := second.(syscall.Signal)
-		exit(logger, r.opts.TerminationLog, exitSignal+int(number), fmt.Errorf("received a second signal: %v", second))
+		exit(logger, exitSignal+int(number), fmt.Errorf("received a second signal: %v", second))
 	}()
 
 	err := r.Run(ctx)
-	exit(logger, r.opts.TerminationLog, exitCode(err), err)
+	exit(logger, exitCode(err), err)
 }
 
 func (r *Runner) awaitSecondSignal(signals <-chan os.Signal) os.Signal {
@@ -63,7 +66,7 @@ func (r *Runner) awaitSecondSignal(signals <-chan os.Signal) os.Signal {
 // /dev/termination-log if that exists. Use it for errors met before
 // [Runner.Main].
 func Exit(err error) {
-	exit(klog.Background(), defaultTerminationLog, exitCode(err), err)
+	exit(klog.Background(), exitCode(err), err)
 }
 
 func exitCode(err error) int {
@@ -76,12 +79,12 @@ func exitCode(err error) int {
 	return exitFailure
 }
 
-func exit(logger klog.Logger, terminationLog string, code int, err error) {
+func exit(logger klog.Logger, code int, err error) {
 	time.AfterFunc(lastWordsPatience, func() { os.Exit(code) })
 	if err == nil {
 		logger.Info("Exiting", "code", code)
 	} else {
-		writeTerminationLog(terminationLog, err)
+		writeTerminationLog(err)
 		logger.Error(err, "Exiting", "code", code)
 	}
 	klog.Flush()
@@ -89,8 +92,8 @@ func exit(logger klog.Logger, terminationLog string, code int, err error) {
 }
 
 // writeTerminationLog is best effort: the same cause goes to the log.
-func writeTerminationLog(path string, cause error) {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_TRUNC, 0)
+func writeTerminationLog(cause error) {
+	file, err := os.OpenFile(terminationLog, os.O_WRONLY|os.O_TRUNC, 0)
 	if err != nil {
 		return
 	}

@@ -53,7 +53,7 @@ func (blockedWriter) Write([]byte) (int, error) {
 // play is the main function of a child process.
 func play(script, terminationLog string) {
 	ctx := context.Background()
-	opts := lifecycle.Options{Elector: loudElector{}, Version: "v1.2.3", TerminationLog: terminationLog}
+	opts := lifecycle.Options{Elector: loudElector{}, Version: "v1.2.3"}
 	// Unless the script says otherwise, the drain lasts until stdin is closed.
 	run := func(ctx context.Context) error {
 		klog.Info("Working")
@@ -62,7 +62,7 @@ func play(script, terminationLog string) {
 		_, _ = os.Stdin.Read(make([]byte, 1))
 		return nil
 	}
-	lifecycle.SetDefaultTerminationLog(terminationLog)
+	lifecycle.SetTerminationLog(terminationLog)
 
 	switch script {
 	case "exit nil":
