@@ -12,17 +12,16 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"os/signal"
 	"path/filepath"
 	"runtime/debug"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/go-logr/logr"
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/test/controlplane"
+	"github.com/stepdown/stepdown/test/internal/command"
 )
 
 // A bench is one run.
@@ -49,18 +48,7 @@ func main() {
 		b.plan = quickPlan
 	}
 	klog.SetLogger(logr.Discard())
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
-	err = b.run(ctx, chosen, *chartFile)
-	interrupted := ctx.Err() != nil
-	stop()
-	switch {
-	case interrupted:
-		fmt.Fprintln(os.Stderr, "\nInterrupted. Nothing is left running.")
-		os.Exit(130)
-	case err != nil:
-		fmt.Fprintln(os.Stderr, "bench:", err)
-		os.Exit(1)
-	}
+	command.Main("bench", func(ctx context.Context) error { return b.run(ctx, chosen, *chartFile) })
 }
 
 func checkUsage(chosen []section, chartFile string) error {
