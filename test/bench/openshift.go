@@ -9,8 +9,15 @@ import (
 var openShiftHandover = measure{"Handover", "OpenShift timings", seconds}
 
 var openShiftSection = section{
-	name:  "openshift",
-	waits: func(b *bench, ctx context.Context) error { return b.openShiftHandovers(ctx, peers) },
+	name: "openshift",
+	waits: func(b *bench, ctx context.Context) error {
+		for range b.pollRounds {
+			if err := b.openShiftHandovers(ctx, peers); err != nil {
+				return err
+			}
+		}
+		return nil
+	},
 	timed: func(b *bench, ctx context.Context) error { return b.openShiftHandovers(ctx, ours) },
 	tables: func(plan) []table {
 		return []table{{"Graceful handover at 137/107/26 s", "From TERM to the successor's first mirror write.", []measure{openShiftHandover}}}

@@ -7,6 +7,9 @@ type plan struct {
 	// slowSamples is for what takes a lease duration or more, and so is done in
 	// that many deployments at once.
 	slowSamples int
+	// pollRounds repeats that for the peers at OpenShift's timings, where each of
+	// their handovers takes anything from nothing to a minute.
+	pollRounds  int
 	faultRounds int
 
 	sizes         []size
@@ -21,13 +24,13 @@ type size struct{ objects, samples int }
 
 var (
 	fullPlan = plan{
-		rounds: 7, perRound: 3, slowSamples: 11, faultRounds: 3,
-		sizes:    []size{{1, 5}, {1_000, 5}, {10_000, 7}, {100_000, 9}},
+		rounds: 7, perRound: 3, slowSamples: 11, pollRounds: 4, faultRounds: 3,
+		sizes:    []size{{1, 5}, {1_000, 5}, {10_000, 15}, {100_000, 15}},
 		replicas: []int{2, 5, 10, 20}, replicaRounds: 3,
 		guardedWrites: 10_000, reapings: 21,
 	}
 	quickPlan = plan{
-		rounds: 1, perRound: 3, slowSamples: 3, faultRounds: 1,
+		rounds: 1, perRound: 3, slowSamples: 3, pollRounds: 1, faultRounds: 1,
 		sizes:    []size{{10_000, 1}},
 		replicas: []int{20}, replicaRounds: 1,
 		guardedWrites: 500, reapings: 5,
