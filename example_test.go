@@ -15,10 +15,10 @@ import (
 // without a cluster, and so without an election.
 func Example() {
 	op, err := stepdown.New(stepdown.Options{
-		Name:            "my-operator",
-		Config:          &rest.Config{},
-		DisableElection: true,
-		Metrics:         metricsserver.Options{MetricsAddress: "127.0.0.1:0", ProbeAddress: "127.0.0.1:0"},
+		Name:        "my-operator",
+		Config:      &rest.Config{},
+		LeaderElect: new(false),
+		Metrics:     metricsserver.Options{MetricsAddress: "127.0.0.1:0", ProbeAddress: "127.0.0.1:0"},
 	})
 	if err != nil {
 		lifecycle.Exit(err)

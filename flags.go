@@ -2,11 +2,11 @@ package stepdown
 
 import (
 	"cmp"
-	"errors"
 	"flag"
 	"path/filepath"
-	"strconv"
 	"time"
+
+	"k8s.io/utils/ptr"
 
 	"github.com/stepdown/stepdown/lease"
 )
@@ -51,7 +51,8 @@ func (o *Options) addProcessFlags(fs *flag.FlagSet) {
 
 func (o *Options) addElectionFlags(fs *flag.FlagSet) {
 	c := &o.Lease
-	fs.Var(negatedFlag{&o.DisableElection}, "leader-elect", "Run the write loops only while holding the Lease.")
+	o.LeaderElect = new(ptr.Deref(o.LeaderElect, true))
+	fs.BoolVar(o.LeaderElect, "leader-elect", *o.LeaderElect, "Run the write loops only while holding the Lease.")
 	fs.StringVar(&o.Name, "leader-elect-resource-name", o.Name, "The `name` of the Lease.")
 	fs.StringVar(&c.Namespace, "leader-elect-resource-namespace", c.Namespace, "The `namespace` of the Lease. By default --namespace.")
 	fs.StringVar((*string)(&c.Profile), "leader-elect-profile", string(cmp.Or(c.Profile, lease.Auto)), "The `profile` of timings: auto, kubernetes, openshift or single-node.")
@@ -81,22 +82,6 @@ func (o *Options) addServerFlags(fs *flag.FlagSet) {
 	fs.DurationVar(&m.FinalScrape, "metrics-final-scrape", m.FinalScrape, "How long to wait for one more scrape before exiting. It does not delay the handover.")
 }
 
-// A negatedFlag is true when its variable is false. Like each flag.Value, it
-// must print when it is zero.
-type negatedFlag struct{ off *bool }
-
-func (f negatedFlag) IsBoolFlag() bool { return true }
-func (f negatedFlag) String() string   { return strconv.FormatBool(f.off != nil && !*f.off) }
-
-func (f negatedFlag) Set(text string) error {
-	on, err := strconv.ParseBool(text)
-	if err != nil {
-		return errors.New("use true or false")
-	}
-	*f.off = !on
-	return nil
-}
-
 // A sharedFlag sets two values from one flag.
 type sharedFlag struct{ theirs, ours flag.Value }
 
@@ -109,6 +94,7 @@ func (f sharedFlag) IsBoolFlag() bool {
 	return ok && boolean.IsBoolFlag()
 }
 
+// String must work on the zero value, like that of each flag.Value.
 func (f sharedFlag) String() string {
 	if f.theirs == nil {
 		return ""

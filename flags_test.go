@@ -26,7 +26,7 @@ func TestEveryFlagSetsItsOption(t *testing.T) {
 		--metrics-bind-address=m --health-probe-bind-address=p --metrics-secure --metrics-cert-path=c
 		--metrics-client-ca=ca --metrics-pprof --metrics-final-scrape=8s`))
 	want := Options{
-		Name: "web", Kubeconfig: "k", Namespace: "n", LogFormat: "json", Verbosity: 2, DisableElection: true, RestartOnChange: []string{"a", "b"},
+		Name: "web", Kubeconfig: "k", Namespace: "n", LogFormat: "json", Verbosity: 2, LeaderElect: new(false), RestartOnChange: []string{"a", "b"},
 		Lifecycle: lifecycle.Options{ShutdownTimeout: time.Second, Linger: 2 * time.Second, SignalDebounce: 3 * time.Second, Rejoin: true},
 		Lease: lease.Config{
 			Namespace: "locks", Profile: lease.OpenShift, StateDir: "d", LegacyConfigMap: "old", LegacyStyle: lease.ForLife,
@@ -51,12 +51,12 @@ func TestProgramsOwnFlagsAreShared(t *testing.T) {
 	elect, metrics := fs.Bool("leader-elect", false, "Theirs."), fs.String("metrics-bind-address", "0", "Theirs.")
 	var opts Options
 	opts.AddFlags(fs)
-	if !opts.DisableElection || opts.Metrics.MetricsAddress != "0" {
+	if *opts.LeaderElect || opts.Metrics.MetricsAddress != "0" {
 		t.Errorf("the program's defaults were not taken: %+v", opts)
 	}
 
 	err := fs.Parse([]string{"--leader-elect", "--metrics-bind-address=:8443"})
-	if err != nil || !*elect || opts.DisableElection || *metrics != ":8443" || opts.Metrics.MetricsAddress != ":8443" {
+	if err != nil || !*elect || !*opts.LeaderElect || *metrics != ":8443" || opts.Metrics.MetricsAddress != ":8443" {
 		t.Errorf("got %v, %q and %+v (%v)", *elect, *metrics, opts, err)
 	}
 

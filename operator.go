@@ -6,6 +6,8 @@ import (
 	"fmt"
 
 	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
 
 	"github.com/stepdown/stepdown/informers"
 	"github.com/stepdown/stepdown/internal/filewatch"
@@ -26,7 +28,8 @@ type Operator struct {
 	// Namespace is the operator's own.
 	Namespace string
 
-	// Elector is nil without an election. It can guard other clusters' configs.
+	// Elector is nil without an election. Its Guard, which works either way, is
+	// for other clusters' configs.
 	Elector *lease.Elector
 
 	// Metrics takes more checks, handlers and collectors.
@@ -47,13 +50,15 @@ func New(opts Options) (*Operator, error) {
 	}
 	op := &Operator{Config: opts.Config, Namespace: opts.Namespace}
 
-	if !opts.DisableElection {
+	if ptr.Deref(opts.LeaderElect, true) {
 		var err error
 		if op.Elector, err = newElector(opts); err != nil {
 			return nil, err
 		}
 		op.Config = op.Elector.Guard(op.Config)
-		opts.Lifecycle.Elector, opts.Metrics.Elector = op.Elector, op.Elector
+		opts.Lifecycle.Elector, opts.Metrics.Elector = op.Elector, cmp.Or(opts.Metrics.Elector, op.Elector)
+	} else if opts.Lifecycle.Elector == nil {
+		klog.Background().Info("Leader election is off, so only one replica may run")
 	}
 	op.Config = informers.Tap(op.Config)
 
@@ -74,7 +79,7 @@ func newElector(opts Options) (*lease.Elector, error) {
 	c.Name, c.Namespace = opts.Name, cmp.Or(c.Namespace, opts.Namespace)
 	switch {
 	case opts.Lifecycle.Elector != nil:
-		return nil, fmt.Errorf("%w: the lifecycle options have an elector already: set DisableElection to use it", lifecycle.ErrUsage)
+		return nil, fmt.Errorf("%w: the lifecycle options have an elector already: set LeaderElect to false to use it", lifecycle.ErrUsage)
 	case c.Name == "":
 		return nil, fmt.Errorf("%w: the Lease has no name: set Options.Name or --leader-elect-resource-name", lifecycle.ErrUsage)
 	case c.Namespace == "":

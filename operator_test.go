@@ -53,6 +53,36 @@ func TestConfigIsGuardedAndUnthrottled(t *testing.T) {
 	}
 }
 
+func TestAConfigThatIsReplacedAfterCompleteIsUnthrottledToo(t *testing.T) {
+	opts := offline(t)
+	if err := opts.Complete(); err != nil {
+		t.Fatal(err)
+	}
+	opts.Config = offline(t).Config
+	if op, err := New(opts); err != nil || op.Config.QPS != -1 {
+		t.Errorf("got %+v and %v, want a QPS of -1", op, err)
+	}
+}
+
+func TestGuardLetsWritesThroughWithoutAnElection(t *testing.T) {
+	opts := offline(t)
+	opts.LeaderElect = new(false)
+	op, err := New(opts)
+	if err != nil {
+		t.Fatal(err)
+	}
+	other := op.Elector.Guard(&rest.Config{Host: "http://127.0.0.1", Transport: reached{}})
+	if err := kubernetes.NewForConfigOrDie(other).CoreV1().Pods("shop").Delete(t.Context(), "web", metav1.DeleteOptions{}); !errors.Is(err, errReached) {
+		t.Errorf("got %v, want the write to reach the transport", err)
+	}
+}
+
+var errReached = errors.New("reached")
+
+type reached struct{}
+
+func (reached) RoundTrip(*http.Request) (*http.Response, error) { return nil, errReached }
+
 func TestMistakesAreBadUsage(t *testing.T) {
 	for want, spoil := range map[string]func(*Options){
 		"set Options.Name":         func(o *Options) { o.Name = "" },
@@ -76,7 +106,7 @@ func TestMistakesAreBadUsage(t *testing.T) {
 func TestChangedFileStopsCleanly(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		opts := offline(t)
-		opts.DisableElection, opts.RestartOnChange = true, []string{write(t, "settings", "old")}
+		opts.LeaderElect, opts.RestartOnChange = new(false), []string{write(t, "settings", "old")}
 		op, err := New(opts)
 		if err != nil {
 			t.Fatal(err)

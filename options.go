@@ -35,8 +35,9 @@ type Options struct {
 	// kubeconfig's context.
 	Namespace string
 
-	// DisableElection runs the write loops at once, with no Lease and no guard.
-	DisableElection bool
+	// LeaderElect, if false, runs the write loops at once, with no Lease and no
+	// guard. Nil means true.
+	LeaderElect *bool
 
 	// Lease, Lifecycle and Metrics are passed on to their packages, with each
 	// Namespace, Version and Elector that is empty filled in. Lease.Name must be
@@ -59,20 +60,14 @@ type Options struct {
 	// slog.Handler, use logr.FromSlogHandler.
 	Logger klog.Logger
 
-	completed bool
+	logsSetUp bool
 }
 
 // Complete sets up logging, and fills in Config and Namespace. It makes no
 // request. [New] calls it, so call it yourself only to have those sooner.
 func (o *Options) Complete() error {
-	if o.completed {
-		return nil
-	}
-	if err := logging.Setup(o.LogFormat, o.Verbosity, o.Logger); err != nil {
+	if err := o.setUpLogs(); err != nil {
 		return err
-	}
-	if o.Version != "" {
-		klog.Background().Info("Starting", "version", o.Version)
 	}
 
 	var contextNamespace string
@@ -90,6 +85,18 @@ func (o *Options) Complete() error {
 	} else if complaints := validation.IsDNS1123Label(o.Namespace); len(complaints) > 0 {
 		return fmt.Errorf("%w: the namespace %q is invalid: %s", lifecycle.ErrUsage, o.Namespace, strings.Join(complaints, "; "))
 	}
-	o.completed = true
+	return nil
+}
+
+func (o *Options) setUpLogs() error {
+	if o.logsSetUp {
+		return nil
+	}
+	if err := logging.Setup(o.LogFormat, o.Verbosity, o.Logger); err != nil {
+		return err
+	}
+	if o.logsSetUp = true; o.Version != "" {
+		klog.Background().Info("Starting", "version", o.Version)
+	}
 	return nil
 }

@@ -43,11 +43,15 @@ type Manager interface {
 	manager.Manager
 
 	// Main is Start for a process of its own. It handles signals, and exits with
-	// the right code instead of returning.
+	// the right code instead of returning. A program that calls it must not call
+	// ctrl.SetupSignalHandler, whose own exit would come first.
 	Main(ctx context.Context)
 
 	// Operator takes loops, leader init and collectors that are not runnables.
 	Operator() *stepdown.Operator
+
+	// private lets later releases add methods.
+	private()
 }
 
 type adapter struct {
@@ -66,12 +70,13 @@ type adapter struct {
 	serveWebhooks func()
 }
 
-// NewManager returns a Manager for the cluster of cfg.
+// NewManager returns a Manager for the cluster of cfg, or of own if cfg is nil.
 //
 // The election, the addresses and the shutdown timeout that opts gives are
-// carried over, so own may be empty. If own names the Lease, the election is on
-// unless own disables it. Options that disagree, or that stepdown cannot honour,
-// are an error that wraps lifecycle.ErrUsage.
+// carried over, so own may be empty. Unless own.LeaderElect says otherwise, there
+// is an election if opts asks for one or own names the Lease. Options that
+// disagree, or that stepdown cannot honour, are an error that wraps
+// lifecycle.ErrUsage.
 func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (Manager, error) {
 	if cfg != nil {
 		own.Config = cfg
@@ -110,6 +115,7 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	return m, serveExtras(op, opts)
 }
 
+func (m *adapter) private()                     {}
 func (m *adapter) Operator() *stepdown.Operator { return m.op }
 func (m *adapter) Elected() <-chan struct{}     { return m.runnables.elected }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
@@ -54,25 +55,23 @@ func carry[T comparable](t *translation, option string, from T, to *T) {
 func (t *translation) election() {
 	from, to := t.from, t.to
 	t.refuse(to.Lifecycle.Rejoin, "rejoin needs loops that can run again, and a controller starts only once: turn rejoin off")
-	t.refuse(from.LeaderElection && to.DisableElection, "the manager's LeaderElection is on, but stepdown's options or flags turn the election off: set only one of them")
-	if to.Name == "" {
-		// The election is the manager's, and so are its default timings.
-		to.DisableElection = !from.LeaderElection
-		to.Lease.Profile = cmp.Or(to.Lease.Profile, lease.Kubernetes)
-	}
-	if to.DisableElection {
+	to.LeaderElect = cmp.Or(to.LeaderElect, new(from.LeaderElection || to.Name != ""))
+	if !*to.LeaderElect {
+		t.refuse(from.LeaderElection, "the manager's LeaderElection is on, but stepdown's options or flags turn the election off: set only one of them")
 		return
+	}
+	if to.Name == "" {
+		// The Lease is the manager's, and so are its default timings.
+		to.Lease.Profile = cmp.Or(to.Lease.Profile, lease.Kubernetes)
 	}
 
 	carry(t, "LeaderElectionID", from.LeaderElectionID, &to.Name)
 	carry(t, "LeaderElectionNamespace", from.LeaderElectionNamespace, &to.Lease.Namespace)
-	t.leaseStays()
+	t.leaseNamespace()
 	carry(t, "LeaseDuration", ptr.Deref(from.LeaseDuration, 0), &to.Lease.LeaseDuration)
 	carry(t, "RenewDeadline", ptr.Deref(from.RenewDeadline, 0), &to.Lease.RenewDeadline)
 	carry(t, "RetryPeriod", ptr.Deref(from.RetryPeriod, 0), &to.Lease.RetryPeriod)
-	if to.Lease.Labels == nil {
-		to.Lease.Labels = from.LeaderElectionLabels
-	}
+	t.leaseLabels()
 
 	t.refuse(from.LeaderElectionResourceLockInterface != nil || cmp.Or(from.LeaderElectionResourceLock, resourcelock.LeasesResourceLock) != resourcelock.LeasesResourceLock,
 		"stepdown elects with a Lease: remove LeaderElectionResourceLock and LeaderElectionResourceLockInterface, and name an old ConfigMap lock in Lease.LegacyConfigMap")
@@ -80,15 +79,29 @@ func (t *translation) election() {
 		"LeaderElectionConfig is not supported: remove it, since the election has a connection and a rate limiter of its own")
 }
 
-// leaseStays refuses to move the Lease unasked: in a rolling update from the stock
-// manager, old and new replicas would each have one, and both lead.
-func (t *translation) leaseStays() {
-	if !t.from.LeaderElection || t.to.Lease.Namespace != "" || t.to.Namespace == "" {
+// leaseNamespace refuses to move the Lease unasked: in a rolling update from the
+// stock manager, old and new replicas would each have one, and both lead.
+func (t *translation) leaseNamespace() {
+	if !t.from.LeaderElection || t.to.Lease.Namespace != "" {
 		return
 	}
-	pods := pod.Namespace()
-	t.refuse(pods != "" && pods != t.to.Namespace,
-		fmt.Sprintf("the manager's Lease is in the Pod's namespace %s, but stepdown's options or --namespace would put it in %s: set LeaderElectionNamespace", pods, t.to.Namespace))
+	pods, own := pod.Namespace(), t.to.Namespace
+	t.refuse(pods == "" && own == "" && t.to.Config != nil, "this is not a Pod, so the Lease has no namespace: set LeaderElectionNamespace")
+	t.refuse(pods != "" && own != "" && pods != own,
+		fmt.Sprintf("the manager's Lease is in the Pod's namespace %s, but stepdown's options or --namespace would put it in %s: set LeaderElectionNamespace", pods, own))
+}
+
+func (t *translation) leaseLabels() {
+	if len(t.from.LeaderElectionLabels) == 0 {
+		return
+	}
+	merged := labels.Merge(nil, t.to.Lease.Labels) // a copy
+	for key, value := range t.from.LeaderElectionLabels {
+		own := merged[key]
+		carry(t, "Lease label "+key, value, &own)
+		merged[key] = own
+	}
+	t.to.Lease.Labels = merged
 }
 
 func (t *translation) shutdown() {

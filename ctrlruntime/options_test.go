@@ -2,6 +2,8 @@ package ctrlruntime
 
 import (
 	"errors"
+	"flag"
+	"maps"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -31,7 +33,7 @@ func TestManagersOptionsCarryOver(t *testing.T) {
 		Metrics:                 ctrlmetrics.Options{BindAddress: ":8443"}, HealthProbeBindAddress: ":8081",
 	}, &got)
 	want := stepdown.Options{
-		Name:      "1a2b.example.com",
+		Name: "1a2b.example.com", LeaderElect: new(true),
 		Lease:     lease.Config{Namespace: "locks", Profile: lease.Kubernetes, LeaseDuration: 3 * time.Minute, RenewDeadline: 2 * time.Minute, RetryPeriod: time.Minute},
 		Lifecycle: lifecycle.Options{ShutdownTimeout: time.Second},
 		Metrics:   metricsserver.Options{MetricsAddress: ":8443", ProbeAddress: ":8081", Gatherer: metrics.Registry},
@@ -41,20 +43,47 @@ func TestManagersOptionsCarryOver(t *testing.T) {
 	}
 }
 
-func TestElectionIsOffAsInTheStockManager(t *testing.T) {
-	var got stepdown.Options
-	if err := translate(manager.Options{LeaderElectionID: "web"}, &got); err != nil || !got.DisableElection {
-		t.Errorf("got %+v and %v, want no election", got, err)
+func TestElectionIsOffOnlyIfNobodyAsksForIt(t *testing.T) {
+	var flags stepdown.Options
+	flags.AddFlags(flag.NewFlagSet("", flag.ContinueOnError))
+	for name, c := range map[string]struct {
+		own  stepdown.Options
+		want bool
+	}{
+		"nothing":            {stepdown.Options{}, false},
+		"only other options": {stepdown.Options{Lease: lease.Config{StateDir: "state"}}, false},
+		"a name":             {stepdown.Options{Name: "web"}, true},
+		"a name, turned off": {stepdown.Options{Name: "web", LeaderElect: new(false)}, false},
+		"the flags":          {flags, true},
+	} {
+		if err := translate(manager.Options{LeaderElectionID: "web"}, &c.own); err != nil || *c.own.LeaderElect != c.want {
+			t.Errorf("with %s: got %v and %v, want %v", name, *c.own.LeaderElect, err, c.want)
+		}
+	}
+}
+
+func TestLeaseLabelsAreMerged(t *testing.T) {
+	own := stepdown.Options{Lease: lease.Config{Labels: map[string]string{"team": "shop"}}}
+	err := translate(manager.Options{LeaderElection: true, LeaderElectionLabels: map[string]string{"app": "web"}}, &own)
+	if want := map[string]string{"team": "shop", "app": "web"}; err != nil || !maps.Equal(own.Lease.Labels, want) {
+		t.Errorf("got %v and %v, want %v", own.Lease.Labels, err, want)
+	}
+}
+
+// inPod puts the test in a Pod of that namespace, or outside any.
+func inPod(t *testing.T, namespace string) {
+	before := pod.NamespaceFile
+	t.Cleanup(func() { pod.NamespaceFile = before })
+	t.Setenv("POD_NAMESPACE", "")
+	pod.NamespaceFile = filepath.Join(t.TempDir(), "namespace")
+	if err := os.WriteFile(pod.NamespaceFile, []byte(namespace), 0o600); err != nil {
+		t.Fatal(err)
 	}
 }
 
 // Many operators have a --namespace that says what to watch, and AddFlags shares it.
 func TestNamespaceFlagDoesNotMoveTheManagersLease(t *testing.T) {
-	defer func(before string) { pod.NamespaceFile = before }(pod.NamespaceFile)
-	pod.NamespaceFile = filepath.Join(t.TempDir(), "namespace")
-	if err := os.WriteFile(pod.NamespaceFile, []byte("system"), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	inPod(t, "system")
 	for _, c := range []struct {
 		namespace, leaseNamespace string
 		refused                   bool
@@ -72,18 +101,22 @@ func TestNamespaceFlagDoesNotMoveTheManagersLease(t *testing.T) {
 }
 
 func TestConflictsAreRefused(t *testing.T) {
+	inPod(t, "")
 	for want, conflict := range map[string]func(*manager.Options, *stepdown.Options){
-		"turn rejoin off":            func(_ *manager.Options, s *stepdown.Options) { s.Lifecycle.Rejoin = true },
-		"turn the election off":      func(_ *manager.Options, s *stepdown.Options) { s.DisableElection = true },
-		"LeaderElectionID is web":    func(_ *manager.Options, s *stepdown.Options) { s.Name = "other" },
-		"elects with a Lease":        func(m *manager.Options, _ *stepdown.Options) { m.LeaderElectionResourceLock = "configmapsleases" },
-		"LeaderElectionConfig":       func(m *manager.Options, _ *stepdown.Options) { m.LeaderElectionConfig = &rest.Config{} },
-		"never for ever":             func(m *manager.Options, _ *stepdown.Options) { m.GracefulShutdownTimeout = new(-time.Second) },
-		"bypass the write guard":     func(m *manager.Options, _ *stepdown.Options) { m.Client.HTTPClient = &http.Client{} },
-		"the cache from catching up": func(m *manager.Options, _ *stepdown.Options) { m.Cache.HTTPClient = &http.Client{} },
-		"the probes are at":          func(m *manager.Options, _ *stepdown.Options) { m.ReadinessEndpointName = "/ready" },
+		"set LeaderElectionNamespace": func(m *manager.Options, _ *stepdown.Options) { m.LeaderElectionNamespace = "" },
+		"Lease label app is web":      func(_ *manager.Options, s *stepdown.Options) { s.Lease.Labels = map[string]string{"app": "other"} },
+		"turn rejoin off":             func(_ *manager.Options, s *stepdown.Options) { s.Lifecycle.Rejoin = true },
+		"turn the election off":       func(_ *manager.Options, s *stepdown.Options) { s.LeaderElect = new(false) },
+		"LeaderElectionID is web":     func(_ *manager.Options, s *stepdown.Options) { s.Name = "other" },
+		"elects with a Lease":         func(m *manager.Options, _ *stepdown.Options) { m.LeaderElectionResourceLock = "configmapsleases" },
+		"LeaderElectionConfig":        func(m *manager.Options, _ *stepdown.Options) { m.LeaderElectionConfig = &rest.Config{} },
+		"never for ever":              func(m *manager.Options, _ *stepdown.Options) { m.GracefulShutdownTimeout = new(-time.Second) },
+		"bypass the write guard":      func(m *manager.Options, _ *stepdown.Options) { m.Client.HTTPClient = &http.Client{} },
+		"the cache from catching up":  func(m *manager.Options, _ *stepdown.Options) { m.Cache.HTTPClient = &http.Client{} },
+		"the probes are at":           func(m *manager.Options, _ *stepdown.Options) { m.ReadinessEndpointName = "/ready" },
 	} {
-		opts, own := manager.Options{LeaderElection: true, LeaderElectionID: "web"}, stepdown.Options{}
+		opts := manager.Options{LeaderElection: true, LeaderElectionID: "web", LeaderElectionNamespace: "shop", LeaderElectionLabels: map[string]string{"app": "web"}}
+		var own stepdown.Options
 		conflict(&opts, &own)
 		if _, err := NewManager(&rest.Config{}, opts, own); !errors.Is(err, lifecycle.ErrUsage) || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want bad usage with %q", err, want)

@@ -68,6 +68,30 @@ func TestConversionLetsNoRunnableStartBeforeTheCache(t *testing.T) {
 	})
 }
 
+// A secondCluster is as much of a cluster.Cluster as the manager looks at.
+type secondCluster struct {
+	manager.RunnableFunc
+	cache cache.Cache
+}
+
+func (c secondCluster) GetCache() cache.Cache { return c.cache }
+
+func TestASecondClusterSyncsBeforeTheElectionAndStopsAfterIt(t *testing.T) {
+	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+		slow := &slowCache{w.GetCache(), make(chan struct{})}
+		w.must(w.Add(secondCluster{w.loop("cluster"), slow}))
+		w.must(w.Add(w.loop("leader")))
+		close(w.win)
+		w.start()
+		w.expect("cluster up")
+		close(slow.synced)
+		w.expect("leader up")
+		w.stop()
+		w.expect("leader down", "release", "cluster down")
+		w.must(<-w.result)
+	})
+}
+
 // A warming is a runnable with a Warmup of the test's choice.
 type warming struct {
 	manager.RunnableFunc

@@ -39,8 +39,12 @@ func (e *RefusedError) Error() string {
 // A write that has been sent runs on when its caller gives up, and the release
 // waits for its answer. Losing the lease cancels it. Exec, attach and port
 // forwarding count as writes, and are checked only as they open.
+//
+// A nil Elector stands for no election, and refuses nothing.
 func (e *Elector) Guard(cfg *rest.Config) *rest.Config {
-	cfg = rest.CopyConfig(cfg)
+	if cfg = rest.CopyConfig(cfg); e == nil {
+		return cfg
+	}
 	var prefix string
 	if server, _, err := rest.DefaultServerUrlFor(cfg); err == nil { // otherwise no client can be made
 		prefix = strings.TrimSuffix(server.Path, "/")

@@ -4,6 +4,9 @@
 // A ConfigMap in its namespace with the label mirror.example.com/source=true is
 // copied into each namespace in its annotation mirror.example.com/to. The
 // ConfigMap <lease name>-status says who leads and how the work is going.
+//
+// It uses only stepdown's public API. The package internal/mirror is the job
+// itself, which a copy of this program replaces with its own.
 package main
 
 import (
