@@ -144,6 +144,9 @@ func decodeConfigMap(configMap *corev1.ConfigMap) (r record) {
 		renewed:     c.RenewTime.UnixMicro(),
 		transitions: c.LeaderTransitions,
 	}
+	if r.holder == "" && r.duration == 0 {
+		r.duration = releasedDuration // early versions of client-go released without one
+	}
 	return r
 }
 

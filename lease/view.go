@@ -46,7 +46,7 @@ func (v *view) adopt(now time.Time, r record) bool {
 	// A change of labels is no sign of life, and must not put off a takeover.
 	if !v.known || r.exists != v.exists || r.uid != v.uid || r.claim != v.claim {
 		v.changedAt = now
-		wait, heldBy := v.waitFor(r)
+		wait, heldBy := v.waitFor(now, r)
 		v.freeAt, v.heldBy = now.Add(wait), heldBy
 	}
 	v.record, v.known, v.everSeen = r, true, v.everSeen || r.exists
@@ -55,17 +55,18 @@ func (v *view) adopt(now time.Time, r record) bool {
 
 // waitFor is how long a term may still be alive, and whose, on going from the
 // view to r.
-func (v *view) waitFor(r record) (wait time.Duration, heldBy string) {
+func (v *view) waitFor(now time.Time, r record) (wait time.Duration, heldBy string) {
 	switch {
 	case r.holder != "" && r.duration > 0:
 		return r.duration, r.holder
 	case r.holder != "":
 		return v.fallback, r.holder
-	case !v.everSeen, !r.exists && v.deletionReleases, r.exists && r.duration <= releasedDuration:
+	case !v.everSeen, r.duration == releasedDuration, r.duration <= 0 && v.deletionReleases:
 		return 0, ""
-	case !r.exists:
-		// Its holder may not know yet, and may be anyone by now.
-		return max(v.duration, v.fallback), ""
+	case r.duration <= 0:
+		// It was deleted or emptied. Its holder may not know yet, and may be
+		// anyone by now.
+		return max(v.duration, v.fallback, v.freeAt.Sub(now)), ""
 	case r.uid == v.uid && r.transitions == v.transitions:
 		// A release would have shortened the duration. This holder was blanked
 		// by someone else, and may not know yet.
@@ -85,7 +86,7 @@ func (v *view) obstacle() string {
 	case !v.exists:
 		return fmt.Sprint("it was deleted, and its holder may not know for ", v.freeAt.Sub(v.changedAt))
 	case v.holder == "":
-		return fmt.Sprint("its holder was blanked, and may not know for ", v.duration)
+		return fmt.Sprint("its holder was blanked, and may not know for ", v.freeAt.Sub(v.changedAt))
 	case v.duration <= 0:
 		return fmt.Sprintf("held by %q, with no lease duration: assuming %v", clip(v.holder), v.fallback)
 	}

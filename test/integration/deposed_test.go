@@ -82,6 +82,8 @@ func deleteLease(s *scenario.Scenario) {
 
 func blankLease(s *scenario.Scenario) { patchLease(s, `{"spec":{"holderIdentity":""}}`) }
 
+func emptyLease(s *scenario.Scenario) { patchLease(s, `{"spec":null}`) }
+
 func giveLeaseAway(s *scenario.Scenario) { patchLease(s, `{"spec":{"holderIdentity":"stranger"}}`) }
 
 func TestLeaseTakenFromItsHolder(t *testing.T) {
@@ -122,6 +124,7 @@ func TestRefusedWritesAreExplainedAndCounted(t *testing.T) {
 func TestLeaseTakenBehindItsHoldersBack(t *testing.T) {
 	forEachCase(t, operators, expiring, map[string]func(*scenario.Scenario){
 		"blanked": blankLease,
+		"emptied": emptyLease,
 		"deleted": deleteLease,
 	}, func(_ *testing.T, s *scenario.Scenario, tamper func(*scenario.Scenario)) {
 		a, b := s.Leader("a", stubborn), s.Standby("b")
