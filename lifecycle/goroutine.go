@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	utilerrors "k8s.io/apimachinery/pkg/util/errors"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/klog/v2"
 )
@@ -91,8 +92,12 @@ func (g *goroutine) judge(given context.Context, err error) error {
 // isFailure looks at each part of a joined error, so that neither a finished
 // task nor a cancellation hides a real failure beside it.
 func isFailure(err error, asked bool) bool {
+	failed := func(part error) bool { return isFailure(part, asked) }
 	if joined, ok := errors.AsType[joinedError](err); ok {
-		return slices.ContainsFunc(joined.Unwrap(), func(part error) bool { return isFailure(part, asked) })
+		return slices.ContainsFunc(joined.Unwrap(), failed)
+	}
+	if aggregate, ok := errors.AsType[utilerrors.Aggregate](err); ok {
+		return slices.ContainsFunc(aggregate.Errors(), failed)
 	}
 	if errors.Is(err, context.Canceled) {
 		return !asked

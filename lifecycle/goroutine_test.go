@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	utilerrors "k8s.io/apimachinery/pkg/util/errors"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 
 	"github.com/stepdown/stepdown/lifecycle"
@@ -38,6 +39,7 @@ func TestHowALoopMayEnd(t *testing.T) {
 		"cancelled, asked":    {onStop(fmt.Errorf("get: %w", context.Canceled)), "", late},
 		"cancelled twice":     {onStop(errors.Join(context.Canceled, context.Canceled)), "", late},
 		"cancelled and error": {onStop(errors.Join(context.Canceled, errBoom)), "x: context canceled\nboom", late},
+		"aggregate":           {onStop(utilerrors.NewAggregate([]error{context.Canceled, errBoom})), "x: [context canceled, boom]", late},
 		"deadline, asked":     {onStop(context.DeadlineExceeded), "x: context deadline exceeded", late},
 		"task and error": {
 			func(ctx context.Context) error { return errors.Join(lifecycle.Task(returns(nil))(ctx), errBoom) },
