@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -31,12 +30,6 @@ var errNoAnswer = errors.New("no answer yet")
 
 // trouble is why requests for the lock have not got anywhere.
 func (l *lock) trouble() error { return cmp.Or(l.lastErr, errNoAnswer) }
-
-// A link is the connection in use. It is made on first use, outside the turn.
-type link struct {
-	connection func() (*connection, error)
-	close      context.CancelFunc
-}
 
 // update is the way to the Elector's state. It first ends a term whose
 // time has run out, so that change sees the truth even if the timer is late,
@@ -203,19 +196,6 @@ func (e *Elector) awaitUnwound(ctx context.Context) (err error) {
 	return err
 }
 
-// reconnect moves later requests, and the watches, to a new connection. The old
-// one is closed once its requests have had their time.
-func (e *Elector) reconnect() {
-	if e.link != nil {
-		time.AfterFunc(e.timings.attemptTimeout(), e.link.close)
-	}
-	life, closeLink := context.WithCancel(e.life)
-	e.link = &link{sync.OnceValues(func() (*connection, error) { return e.connect(life) }), closeLink}
-	for _, l := range e.locks {
-		l.restartWatch()
-	}
-}
-
 func (e *Elector) addLock(name string, deletionReleases bool) {
 	ended := func(identity string) bool { return slices.Contains(e.ended, identity) }
 	l := &lock{machine: newMachine(e.timings, deletionReleases, e.jitter, ended), name: name, index: len(e.locks), restartWatch: func() {}}
@@ -227,10 +207,13 @@ func (e *Elector) send(l *lock, req *request) {
 	if req.reconnect {
 		e.reconnect()
 	}
-	link := e.link
+	link, timeout := e.link, e.timings.attemptTimeout()
+	if req.verb == verbRead && l.index > 0 {
+		timeout *= 2 // a legacy lock's owner Pod is read too
+	}
 	e.inFlight[req] = struct{}{}
 	e.goroutines.Go(func() {
-		ctx, cancel := context.WithTimeout(e.life, e.timings.attemptTimeout())
+		ctx, cancel := context.WithTimeout(e.life, timeout)
 		defer cancel()
 		var r record
 		conn, err := link.connection()
@@ -238,8 +221,12 @@ func (e *Elector) send(l *lock, req *request) {
 			r, err = conn.stores[l.index].do(ctx, req)
 		}
 		e.update(func(now time.Time) {
-			if conn == nil && e.link == link && !e.closed {
+			switch {
+			case e.closed:
+			case conn == nil && e.link == link:
 				e.reconnect() // a certificate file may be readable next time
+			case err == nil || req.conflicted(err):
+				e.answeredOn(link)
 			}
 			e.answered(now, l, req, r, err)
 		})
@@ -251,8 +238,9 @@ func (e *Elector) answered(now time.Time, l *lock, req *request, r record, err e
 	if e.closed {
 		return
 	}
+	outrun := l.pending != req && req.conflicted(err) // by another attempt of ours
 	l.answered(now, req, r, err)
-	if req.verb == verbRenew {
+	if req.verb == verbRenew && !outrun {
 		e.metrics.observeRenewal(now.Sub(req.sent), err)
 	}
 

@@ -263,17 +263,14 @@ func (e *Elector) Close(ctx context.Context) error {
 	}
 	e.update(func(time.Time) { e.closed = true })
 	if e.life != nil {
-		wait(ctx, &e.events)
+		wait(ctx, &e.events, eventFlush)
 		e.die()
-		// A credential plugin, for one, can ignore its context.
-		ctx, cancel := context.WithTimeout(ctx, time.Second)
-		defer cancel()
-		wait(ctx, &e.goroutines)
+		wait(ctx, &e.goroutines, time.Second) // a credential plugin, for one, can ignore its context
 	}
 	return err
 }
 
-func wait(ctx context.Context, group *sync.WaitGroup) {
+func wait(ctx context.Context, group *sync.WaitGroup, limit time.Duration) {
 	done := make(chan struct{})
 	go func() {
 		group.Wait()
@@ -281,6 +278,7 @@ func wait(ctx context.Context, group *sync.WaitGroup) {
 	}()
 	select {
 	case <-done:
+	case <-time.After(limit):
 	case <-ctx.Done():
 	}
 }

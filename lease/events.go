@@ -14,8 +14,9 @@ import (
 
 const (
 	// eventDelay keeps an Event out of the way of the handover that it reports.
-	eventDelay   = 100 * time.Millisecond
-	eventTimeout = 2 * time.Second
+	eventDelay = 100 * time.Millisecond
+	// eventFlush is the most that Events add to an exit.
+	eventFlush = 2 * time.Second
 )
 
 // recordEvent posts the Event that client-go's elector would. It is a courtesy,
@@ -36,7 +37,7 @@ func (e *Elector) recordEvent(identity, what string) {
 		FirstTimestamp: now, LastTimestamp: now, Count: 1,
 	}
 	e.events.Go(func() {
-		ctx, cancel := context.WithTimeout(e.life, eventTimeout)
+		ctx, cancel := context.WithTimeout(e.life, max(eventFlush, e.timings.attemptTimeout()))
 		defer cancel()
 		sleep.For(ctx, eventDelay)
 		conn, err := link.connection()

@@ -65,6 +65,8 @@ type machine struct {
 	failures                 int
 	backoffUntil, retryAfter time.Time
 	timedOut                 bool
+	// latency is how long the last request that succeeded took.
+	latency time.Duration
 }
 
 func newMachine(t timings, deletionReleases bool, jitter func() float64, ended func(string) bool) *machine {
@@ -143,7 +145,10 @@ func (m *machine) answered(now time.Time, req *request, r record, err error) {
 
 	switch {
 	case err == nil:
-		m.failures, m.backoffUntil = 0, time.Time{}
+		m.failures, m.backoffUntil, m.latency = 0, time.Time{}, now.Sub(req.sent)
+		if twin := m.pending; twin != nil && twin.verb == req.verb && twin.epoch == req.epoch {
+			m.pending = nil // it was sent beside req, and has nothing to add
+		}
 		m.succeeded(now, req, r)
 	case req.conflicted(err):
 		m.outdated = m.outdated || onView
@@ -219,7 +224,7 @@ func (m *machine) next(now time.Time) (_ *request, wake time.Time) {
 
 	due = latest(due, m.backoffUntil, m.retryAfter)
 	if m.pending != nil {
-		due = latest(due, m.pending.sent.Add(m.timings.patience()))
+		due = latest(due, m.pending.sent.Add(max(m.timings.patience(), 2*m.latency)))
 	}
 	reconnect := m.pending != nil || m.timedOut
 

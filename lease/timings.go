@@ -97,8 +97,8 @@ func (t timings) tolerated() time.Duration { return max(0, t.slack()-500*time.Mi
 // lastChance is how long before the deadline the final attempt goes out.
 func (t timings) lastChance() time.Duration { return min(400*time.Millisecond, t.slack()/2) }
 
-// patience is how long a request may go unanswered before another is sent
-// beside it. The first is left to run, since the server may only be slow.
+// patience is how long a request to a prompt server may go unanswered before
+// another is sent beside it. The first is left to run, since it may only be slow.
 func (t timings) patience() time.Duration {
 	return min(max(t.retry/2, min(time.Second, t.slack()/3)), 5*time.Second)
 }
