@@ -28,7 +28,7 @@ func TestEveryFlagSetsItsOption(t *testing.T) {
 	want := Options{
 		Name: "web", Kubeconfig: "k", Namespace: "n", LogFormat: "json", Verbosity: 2, LeaderElect: new(false), RestartOnChange: []string{"a", "b"},
 		Lifecycle: lifecycle.Options{ShutdownTimeout: time.Second, Linger: 2 * time.Second, SignalDebounce: 3 * time.Second, Rejoin: true},
-		Lease: lease.Config{
+		Lease: lease.Options{
 			Namespace: "locks", Profile: lease.OpenShift, StateDir: "d", LegacyConfigMap: "old", LegacyStyle: lease.ForLife,
 			LeaseDuration: 4 * time.Second, RenewDeadline: 5 * time.Second, RetryPeriod: 6 * time.Second, AcquireTimeout: 7 * time.Second,
 		},

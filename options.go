@@ -43,7 +43,7 @@ type Options struct {
 	// Namespace, Version and Elector that is empty filled in. Lease.Name must be
 	// left empty. Secure metrics that have neither a Filter nor a client CA get
 	// token and access review.
-	Lease     lease.Config
+	Lease     lease.Options
 	Lifecycle lifecycle.Options
 	Metrics   metricsserver.Options
 

@@ -34,7 +34,7 @@ func TestManagersOptionsCarryOver(t *testing.T) {
 	}, &got)
 	want := stepdown.Options{
 		Name: "1a2b.example.com", LeaderElect: new(true),
-		Lease:     lease.Config{Namespace: "locks", Profile: lease.Kubernetes, LeaseDuration: 3 * time.Minute, RenewDeadline: 2 * time.Minute, RetryPeriod: time.Minute},
+		Lease:     lease.Options{Namespace: "locks", Profile: lease.Kubernetes, LeaseDuration: 3 * time.Minute, RenewDeadline: 2 * time.Minute, RetryPeriod: time.Minute},
 		Lifecycle: lifecycle.Options{ShutdownTimeout: time.Second},
 		Metrics:   metricsserver.Options{MetricsAddress: ":8443", ProbeAddress: ":8081", Gatherer: metrics.Registry},
 	}
@@ -51,7 +51,7 @@ func TestElectionIsOffOnlyIfNobodyAsksForIt(t *testing.T) {
 		want bool
 	}{
 		"nothing":            {stepdown.Options{}, false},
-		"only other options": {stepdown.Options{Lease: lease.Config{StateDir: "state"}}, false},
+		"only other options": {stepdown.Options{Lease: lease.Options{StateDir: "state"}}, false},
 		"a name":             {stepdown.Options{Name: "web"}, true},
 		"a name, turned off": {stepdown.Options{Name: "web", LeaderElect: new(false)}, false},
 		"the flags":          {flags, true},
@@ -63,7 +63,7 @@ func TestElectionIsOffOnlyIfNobodyAsksForIt(t *testing.T) {
 }
 
 func TestLeaseLabelsAreMerged(t *testing.T) {
-	own := stepdown.Options{Lease: lease.Config{Labels: map[string]string{"team": "shop"}}}
+	own := stepdown.Options{Lease: lease.Options{Labels: map[string]string{"team": "shop"}}}
 	err := translate(manager.Options{LeaderElection: true, LeaderElectionLabels: map[string]string{"app": "web"}}, &own)
 	if want := map[string]string{"team": "shop", "app": "web"}; err != nil || !maps.Equal(own.Lease.Labels, want) {
 		t.Errorf("got %v and %v, want %v", own.Lease.Labels, err, want)

@@ -222,9 +222,9 @@ func (s *apiServer) serveWatch(w http.ResponseWriter, req *http.Request) {
 }
 
 // elector makes one that is closed when the test ends.
-func (s *apiServer) elector(t *testing.T, c Config) (*Elector, context.Context, *journal) {
-	c.Namespace, c.Name = "ns", "operator"
-	e, err := New(s.config(), c)
+func (s *apiServer) elector(t *testing.T, opts Options) (*Elector, context.Context, *journal) {
+	opts.Namespace, opts.Name = "ns", "operator"
+	e, err := New(s.config(), opts)
 	must(t, err)
 	t.Cleanup(func() { _ = e.Close(context.Background()) })
 	var log journal

@@ -35,12 +35,12 @@ type connection struct {
 
 // A cluster makes connections to one API server.
 type cluster struct {
-	rest   *rest.Config
-	config Config
-	self   *metav1.OwnerReference
+	rest *rest.Config
+	opts Options
+	self *metav1.OwnerReference
 }
 
-func newCluster(cfg *rest.Config, c Config) *cluster {
+func newCluster(cfg *rest.Config, opts Options) *cluster {
 	cfg = rest.CopyConfig(cfg)
 	if cfg.UserAgent == "" {
 		cfg.UserAgent = rest.DefaultKubernetesUserAgent()
@@ -48,7 +48,7 @@ func newCluster(cfg *rest.Config, c Config) *cluster {
 	cfg.UserAgent += "/leader-election"
 	cfg.Timeout = 0 // it would cut watches short; each request has a context
 	cfg.RateLimiter = flowcontrol.NewTokenBucketRateLimiter(electionQPS, electionBurst)
-	return &cluster{rest: cfg, config: c}
+	return &cluster{rest: cfg, opts: opts}
 }
 
 // clients dials nothing yet. Whatever they dial is closed when life ends.
@@ -98,7 +98,7 @@ func (c *cluster) connect(life context.Context) (*connection, error) {
 		return nil, err
 	}
 	return &connection{
-		stores: []store{newLeaseStore(coordination.RESTClient(), c.config), newLegacyStore(core, c.config, c.self)},
+		stores: []store{newLeaseStore(coordination.RESTClient(), c.opts), newLegacyStore(core, c.opts, c.self)},
 		postEvent: func(ctx context.Context, event *corev1.Event) error {
 			_, err := core.Events(event.Namespace).Create(ctx, event, metav1.CreateOptions{})
 			return err
@@ -114,9 +114,9 @@ func (c *cluster) survey(ctx context.Context) (timings, error) {
 	if err != nil {
 		return timings{}, err
 	}
-	t, err := chooseTimings(ctx, c.config, core.RESTClient())
-	if err == nil && c.config.LegacyStyle == ForLife {
-		c.self, err = findSelf(ctx, core.Pods(c.config.Namespace), t)
+	t, err := chooseTimings(ctx, c.opts, core.RESTClient())
+	if err == nil && c.opts.LegacyStyle == ForLife {
+		c.self, err = findSelf(ctx, core.Pods(c.opts.Namespace), t)
 	}
 	return t, err
 }

@@ -29,7 +29,7 @@ func TestClosedSocketsAreForgotten(t *testing.T) {
 			return countedConn{conn, &closes}, err
 		}
 		life, hangUp := context.WithCancel(t.Context())
-		conn, err := newCluster(cfg, Config{Namespace: "ns", Name: "operator"}).connect(life)
+		conn, err := newCluster(cfg, Options{Namespace: "ns", Name: "operator"}).connect(life)
 		must(t, err)
 		for _, header := range []string{"close", "close", "close", "keep-alive"} {
 			s.locked(func() {

@@ -24,7 +24,7 @@ const reminderInterval = time.Minute
 // Leases. Campaign and Close must not be called concurrently; everything else
 // may be.
 type Elector struct {
-	config  Config
+	opts    Options
 	host    string
 	metrics metrics
 
@@ -68,12 +68,12 @@ type Elector struct {
 
 var _ lifecycle.Elector = (*Elector)(nil)
 
-// New checks c, and makes no request. Mistakes in c wrap [lifecycle.ErrUsage].
+// New checks opts, and makes no request. Mistakes in opts wrap [lifecycle.ErrUsage].
 //
 // cfg must not be a guarded config. The Elector makes its own connection and
 // rate limiter from it.
-func New(cfg *rest.Config, c Config) (*Elector, error) {
-	if err := c.validate(); err != nil {
+func New(cfg *rest.Config, opts Options) (*Elector, error) {
+	if err := opts.validate(); err != nil {
 		return nil, err
 	}
 	if cfg == nil {
@@ -86,20 +86,20 @@ func New(cfg *rest.Config, c Config) (*Elector, error) {
 			return nil, fmt.Errorf("finding the host name for the identity: %w: set %s instead", err, podNameVariable)
 		}
 	}
-	cluster := newCluster(cfg, c)
-	e := newElector(c, host)
+	cluster := newCluster(cfg, opts)
+	e := newElector(opts, host)
 	e.survey, e.connect = cluster.survey, cluster.connect
 	return e, nil
 }
 
-func newElector(c Config, host string) *Elector {
+func newElector(opts Options, host string) *Elector {
 	return &Elector{
-		config: c, host: host, metrics: newMetrics(c.Name), jitter: rand.Float64,
+		opts: opts, host: host, metrics: newMetrics(opts.Name), jitter: rand.Float64,
 		turn: make(chan struct{}, 1), inFlight: map[*request]struct{}{},
 	}
 }
 
-func (e *Elector) leaseName() string { return e.config.Namespace + "/" + e.config.Name }
+func (e *Elector) leaseName() string { return e.opts.Namespace + "/" + e.opts.Name }
 
 // Campaign waits until this process holds the Lease, and the legacy lock if
 // there is one. The term is renewed, whatever becomes of ctx, until it is
@@ -110,7 +110,7 @@ func (e *Elector) leaseName() string { return e.config.Namespace + "/" + e.confi
 // If that term ended with guarded writes in flight, the next begins no sooner
 // than lease duration minus renew deadline after it, as a successor's would.
 func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
-	if limit := e.config.AcquireTimeout; limit > 0 {
+	if limit := e.opts.AcquireTimeout; limit > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeoutCause(ctx, limit, fmt.Errorf("not elected within the acquire timeout of %v", limit))
 		defer cancel()
@@ -175,7 +175,7 @@ func (e *Elector) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	e.stateDir = openStateDir(logger, e.config)
+	e.stateDir = openStateDir(logger, e.opts)
 
 	e.update(func(time.Time) {
 		e.timings, e.logger = t, logger
@@ -183,10 +183,10 @@ func (e *Elector) start(ctx context.Context) error {
 		e.ended = e.stateDir.predecessors()
 		e.reconnect()
 		e.addLock("Lease "+e.leaseName(), false)
-		if name := e.config.LegacyConfigMap; name != "" {
+		if name := e.opts.LegacyConfigMap; name != "" {
 			// It is watched from the start, so that after a crash both locks
 			// expire together.
-			e.addLock("ConfigMap "+e.config.Namespace+"/"+name, e.config.LegacyStyle == ForLife)
+			e.addLock("ConfigMap "+e.opts.Namespace+"/"+name, e.opts.LegacyStyle == ForLife)
 		}
 	})
 	return nil

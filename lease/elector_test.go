@@ -14,13 +14,13 @@ import (
 )
 
 var (
-	plain      = Config{Profile: Kubernetes}
-	withLegacy = Config{Profile: Kubernetes, LegacyConfigMap: "old", LegacyStyle: Annotation}
+	plain      = Options{Profile: Kubernetes}
+	withLegacy = Options{Profile: Kubernetes, LegacyConfigMap: "old", LegacyStyle: Annotation}
 )
 
 func atEachProfile(t *testing.T, test func(*testing.T, *world)) {
 	for _, profile := range []Profile{Kubernetes, OpenShift, SingleNode} {
-		t.Run(string(profile), func(t *testing.T) { inWorld(t, Config{Profile: profile}, test) })
+		t.Run(string(profile), func(t *testing.T) { inWorld(t, Options{Profile: profile}, test) })
 	}
 }
 
@@ -217,7 +217,7 @@ func TestCampaignSaysWhatBlockedIt(t *testing.T) {
 		wantError(t, err, "waiting for the Lease ns/operator: held by \""+term.Identity())
 		want(t, "is the deadline", errors.Is(err, context.DeadlineExceeded), true)
 
-		w.config.AcquireTimeout = time.Minute
+		w.opts.AcquireTimeout = time.Minute
 		w.outage(outages["refused"])
 		w.locked(func() { w.watchFate = func(simStore) watchFate { return watchFate{err: errRefused} } })
 		_, err = w.spawn("c").campaign()
@@ -281,7 +281,7 @@ func TestCloseReleasesWhatAnEarlierCampaignWon(t *testing.T) {
 }
 
 func TestEndlessConflictsAreNamed(t *testing.T) {
-	inWorld(t, Config{Profile: Kubernetes, AcquireTimeout: 30 * time.Second}, func(t *testing.T, w *world) {
+	inWorld(t, Options{Profile: Kubernetes, AcquireTimeout: 30 * time.Second}, func(t *testing.T, w *world) {
 		w.fate = func(_ simStore, req *request) fate {
 			if req.verb == verbRead {
 				return fate{there: hop, back: hop}

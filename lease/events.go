@@ -27,10 +27,10 @@ func (e *Elector) recordEvent(identity, what string) {
 	}
 	now, lease, link := metav1.Now(), e.locks[0].view.record, e.link
 	event := &corev1.Event{
-		ObjectMeta: metav1.ObjectMeta{Namespace: e.config.Namespace, Name: recordutil.GenerateEventName(e.config.Name, now.UnixNano())},
+		ObjectMeta: metav1.ObjectMeta{Namespace: e.opts.Namespace, Name: recordutil.GenerateEventName(e.opts.Name, now.UnixNano())},
 		InvolvedObject: corev1.ObjectReference{
 			APIVersion: coordinationv1.SchemeGroupVersion.String(), Kind: "Lease",
-			Namespace: e.config.Namespace, Name: e.config.Name, UID: lease.uid, ResourceVersion: lease.version,
+			Namespace: e.opts.Namespace, Name: e.opts.Name, UID: lease.uid, ResourceVersion: lease.version,
 		},
 		Type: corev1.EventTypeNormal, Reason: "LeaderElection", Message: identity + " " + what,
 		Source: corev1.EventSource{Component: identity}, ReportingController: identity,

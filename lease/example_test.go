@@ -17,7 +17,7 @@ func Example() {
 	cfg, stop := lease.StartCluster() // in a program, rest.InClusterConfig
 	defer stop()
 
-	elector, err := lease.New(cfg, lease.Config{Namespace: "ns", Name: "my-operator", Profile: lease.Kubernetes})
+	elector, err := lease.New(cfg, lease.Options{Namespace: "ns", Name: "my-operator", Profile: lease.Kubernetes})
 	if err != nil {
 		panic(err)
 	}
@@ -46,7 +46,7 @@ func ExampleElector_Guard() {
 	cfg, stop := lease.StartCluster() // in a program, rest.InClusterConfig
 	defer stop()
 
-	elector, err := lease.New(cfg, lease.Config{Namespace: "ns", Name: "my-operator"})
+	elector, err := lease.New(cfg, lease.Options{Namespace: "ns", Name: "my-operator"})
 	if err != nil {
 		panic(err)
 	}

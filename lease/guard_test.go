@@ -242,7 +242,7 @@ func TestClosingIsAtomicWithAdmitting(t *testing.T) {
 func BenchmarkGuard(b *testing.B) {
 	server := newAPIServer()
 	defer server.close()
-	e, err := New(server.config(), Config{Namespace: "ns", Name: "operator", Profile: Kubernetes})
+	e, err := New(server.config(), Options{Namespace: "ns", Name: "operator", Profile: Kubernetes})
 	must(b, err)
 	defer e.Close(b.Context())
 	term, err := e.Campaign(new(journal).into(b.Context()))

@@ -15,14 +15,14 @@ type leaseStore struct {
 	labels map[string]string
 }
 
-func newLeaseStore(client rest.Interface, c Config) leaseStore {
+func newLeaseStore(client rest.Interface, opts Options) leaseStore {
 	return leaseStore{
 		endpoint: endpoint[*coordinationv1.Lease]{
-			client: client, namespace: c.Namespace, resource: "leases", name: c.Name,
+			client: client, namespace: opts.Namespace, resource: "leases", name: opts.Name,
 			empty:  func() *coordinationv1.Lease { return &coordinationv1.Lease{} },
 			decode: decodeLease,
 		},
-		labels: c.Labels,
+		labels: opts.Labels,
 	}
 }
 

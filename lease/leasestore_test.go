@@ -20,7 +20,7 @@ func TestLeaseOnTheWire(t *testing.T) {
 			ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"theirs": "1"}, Annotations: map[string]string{"note": "2"}},
 			Spec:       coordinationv1.LeaseSpec{LeaseTransitions: new(int32(4))},
 		})
-		e, ctx, log := s.elector(t, Config{Profile: Kubernetes, LeaseDuration: 15100 * time.Millisecond, Labels: map[string]string{"ours": "3"}})
+		e, ctx, log := s.elector(t, Options{Profile: Kubernetes, LeaseDuration: 15100 * time.Millisecond, Labels: map[string]string{"ours": "3"}})
 		began := time.Now()
 		term, err := e.Campaign(ctx)
 		must(t, err)
@@ -43,7 +43,7 @@ func TestLeaseOnTheWire(t *testing.T) {
 
 func TestLeaseWritesCompareAndSwap(t *testing.T) {
 	withAPIServer(t, func(t *testing.T, s *apiServer) {
-		conn, err := newCluster(s.config(), Config{Namespace: "ns", Name: "operator"}).connect(t.Context())
+		conn, err := newCluster(s.config(), Options{Namespace: "ns", Name: "operator"}).connect(t.Context())
 		must(t, err)
 		do := func(v verb, base record) (record, error) {
 			return conn.stores[0].do(t.Context(), &request{verb: v, base: base, by: "me", claim: claim{holder: string(v)}})
@@ -85,7 +85,7 @@ func TestOddLeasesAreNotTakenEarly(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			withAPIServer(t, func(t *testing.T, s *apiServer) {
 				s.put(leasePath, &coordinationv1.Lease{Spec: c.spec})
-				e, ctx, log := s.elector(t, Config{Profile: Kubernetes, AcquireTimeout: 50 * time.Second})
+				e, ctx, log := s.elector(t, Options{Profile: Kubernetes, AcquireTimeout: 50 * time.Second})
 				began := time.Now()
 				_, err := e.Campaign(ctx)
 				want(t, "wait", time.Since(began), c.wait)

@@ -46,10 +46,10 @@ type legacyStore struct {
 	self *metav1.OwnerReference
 }
 
-func newLegacyStore(client corev1client.CoreV1Interface, c Config, self *metav1.OwnerReference) legacyStore {
-	s := legacyStore{pods: client.Pods(c.Namespace), self: self}
+func newLegacyStore(client corev1client.CoreV1Interface, opts Options, self *metav1.OwnerReference) legacyStore {
+	s := legacyStore{pods: client.Pods(opts.Namespace), self: self}
 	s.endpoint = endpoint[*corev1.ConfigMap]{
-		client: client.RESTClient(), namespace: c.Namespace, resource: "configmaps", name: c.LegacyConfigMap,
+		client: client.RESTClient(), namespace: opts.Namespace, resource: "configmaps", name: opts.LegacyConfigMap,
 		empty: func() *corev1.ConfigMap { return &corev1.ConfigMap{} },
 		decode: func(configMap *corev1.ConfigMap) record {
 			r := decodeConfigMap(configMap)

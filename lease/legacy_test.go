@@ -32,13 +32,13 @@ func (s *apiServer) putPod(name string, uid types.UID, phase corev1.PodPhase) {
 	s.put(podsPath+name, &corev1.Pod{ObjectMeta: metav1.ObjectMeta{UID: uid}, Status: corev1.PodStatus{Phase: phase}})
 }
 
-func atEachStyle(t *testing.T, test func(*testing.T, *apiServer, Config)) {
+func atEachStyle(t *testing.T, test func(*testing.T, *apiServer, Options)) {
 	t.Setenv(podNameVariable, "self")
 	for _, style := range []LegacyStyle{Annotation, ForLife} {
 		t.Run(string(style), func(t *testing.T) {
 			withAPIServer(t, func(t *testing.T, s *apiServer) {
 				s.putPod("self", "self", corev1.PodRunning)
-				test(t, s, Config{Profile: Kubernetes, LegacyConfigMap: "old", LegacyStyle: style})
+				test(t, s, Options{Profile: Kubernetes, LegacyConfigMap: "old", LegacyStyle: style})
 			})
 		})
 	}
@@ -63,7 +63,7 @@ func TestLegacyLockIsWaitedFor(t *testing.T) {
 		"owner is not the holder": {oldLock(oldRecord("x", 1), "gone", "running"), 40500 * time.Millisecond, "which has not ended"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			atEachStyle(t, func(t *testing.T, s *apiServer, config Config) {
+			atEachStyle(t, func(t *testing.T, s *apiServer, config Options) {
 				s.put(legacyPath, c.lock.DeepCopy())
 				s.putPod("running", "running", corev1.PodRunning)
 				s.putPod("failed", "failed", corev1.PodFailed)
@@ -82,7 +82,7 @@ func TestLegacyLockIsWaitedFor(t *testing.T) {
 }
 
 func TestLegacyLockAsOlderReleasesSeeIt(t *testing.T) {
-	atEachStyle(t, func(t *testing.T, s *apiServer, c Config) {
+	atEachStyle(t, func(t *testing.T, s *apiServer, c Options) {
 		e, ctx, _ := s.elector(t, c)
 		term, err := e.Campaign(ctx)
 		must(t, err)
@@ -108,7 +108,7 @@ func TestLegacyLockAsOlderReleasesSeeIt(t *testing.T) {
 }
 
 func TestConfigMapWithDataIsNotAdopted(t *testing.T) {
-	atEachStyle(t, func(t *testing.T, s *apiServer, c Config) {
+	atEachStyle(t, func(t *testing.T, s *apiServer, c Options) {
 		s.put(legacyPath, &corev1.ConfigMap{Data: map[string]string{"k": "v"}})
 		e, ctx, _ := s.elector(t, c)
 		_, err := e.Campaign(ctx)
@@ -125,7 +125,7 @@ func TestDataThatAppearsInALockSurvives(t *testing.T) {
 		s.put(legacyPath, lock)
 	}
 	t.Run("in a campaign", func(t *testing.T) {
-		atEachStyle(t, func(t *testing.T, s *apiServer, c Config) {
+		atEachStyle(t, func(t *testing.T, s *apiServer, c Options) {
 			s.put(legacyPath, oldLock(oldRecord("x", 30)))
 			time.AfterFunc(time.Second, func() { addData(s) })
 			e, ctx, _ := s.elector(t, c)
@@ -136,7 +136,7 @@ func TestDataThatAppearsInALockSurvives(t *testing.T) {
 		})
 	})
 	t.Run("in a term", func(t *testing.T) {
-		atEachStyle(t, func(t *testing.T, s *apiServer, c Config) {
+		atEachStyle(t, func(t *testing.T, s *apiServer, c Options) {
 			e, ctx, _ := s.elector(t, c)
 			term, err := e.Campaign(ctx)
 			must(t, err)
@@ -151,7 +151,7 @@ func TestDataThatAppearsInALockSurvives(t *testing.T) {
 
 // A leader that is killed releases nothing, and its Pod's dependants are deleted.
 func TestLeaderDisownsALockThatGainsData(t *testing.T) {
-	atEachStyle(t, func(t *testing.T, s *apiServer, c Config) {
+	atEachStyle(t, func(t *testing.T, s *apiServer, c Options) {
 		e, ctx, _ := s.elector(t, c)
 		term, err := e.Campaign(ctx)
 		must(t, err)
@@ -168,7 +168,7 @@ func TestLegacyLockWithOddTimesCanBeFenced(t *testing.T) {
 	withAPIServer(t, func(t *testing.T, s *apiServer) {
 		const annotation = `{"holderIdentity":"x","renewTime":"9999-12-31T23:59:59-12:00"}`
 		s.put(legacyPath, oldLock(annotation))
-		conn, err := newCluster(s.config(), Config{Namespace: "ns", LegacyConfigMap: "old"}).connect(t.Context())
+		conn, err := newCluster(s.config(), Options{Namespace: "ns", LegacyConfigMap: "old"}).connect(t.Context())
 		must(t, err)
 		base, err := conn.stores[1].do(t.Context(), &request{verb: verbRead})
 		must(t, err)
@@ -182,7 +182,7 @@ func TestLegacyLockWithOddTimesCanBeFenced(t *testing.T) {
 func TestForLifeNeedsItsPod(t *testing.T) {
 	t.Setenv(podNameVariable, "absent")
 	withAPIServer(t, func(t *testing.T, s *apiServer) {
-		e, ctx, _ := s.elector(t, Config{Profile: Kubernetes, LegacyConfigMap: "old", LegacyStyle: ForLife})
+		e, ctx, _ := s.elector(t, Options{Profile: Kubernetes, LegacyConfigMap: "old", LegacyStyle: ForLife})
 		_, err := e.Campaign(ctx)
 		wantError(t, err, `the Pod "absent" is not in the Lease's namespace`)
 	})

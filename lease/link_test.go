@@ -50,7 +50,7 @@ func TestASlowServerCostsNoTermAndFewConnections(t *testing.T) {
 		"slow to apply":   {fate{there: 2400 * ms, back: hop}, 0, 0},
 		"slow to respond": {fate{there: hop, back: 2400 * ms}, 0, 0},
 	} {
-		for locks, config := range map[string]Config{"one lock": plain, "two locks": withLegacy} {
+		for locks, config := range map[string]Options{"one lock": plain, "two locks": withLegacy} {
 			t.Run(name+", "+locks, func(t *testing.T) {
 				inWorld(t, config, func(t *testing.T, w *world) {
 					a := w.spawn("a")

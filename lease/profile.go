@@ -24,10 +24,10 @@ const (
 )
 
 // chooseTimings settles the timings, and logs what they buy.
-func chooseTimings(ctx context.Context, c Config, api rest.Interface) (timings, error) {
-	profile, reason := c.Profile, "configured"
+func chooseTimings(ctx context.Context, opts Options, api rest.Interface) (timings, error) {
+	profile, reason := opts.Profile, "configured"
 	switch {
-	case c.LeaseDuration != 0 && c.RenewDeadline != 0 && c.RetryPeriod != 0:
+	case opts.LeaseDuration != 0 && opts.RenewDeadline != 0 && opts.RetryPeriod != 0:
 		profile, reason = "none", "all three timings are explicit"
 	case profile == "" || profile == Auto:
 		var err error
@@ -40,7 +40,7 @@ func chooseTimings(ctx context.Context, c Config, api rest.Interface) (timings, 
 		}
 	}
 
-	t := c.timings(profile)
+	t := opts.timings(profile)
 	if err := t.validate(); err != nil {
 		return timings{}, fmt.Errorf("%w: with the %s profile (%s), %w", lifecycle.ErrUsage, profile, reason, err)
 	}

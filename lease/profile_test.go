@@ -31,8 +31,8 @@ func (a answers) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 }
 
-func (a answers) survey(ctx context.Context, c Config) (timings, error) {
-	return newCluster(&rest.Config{Host: nowhere, Transport: a}, c).survey(ctx)
+func (a answers) survey(ctx context.Context, opts Options) (timings, error) {
+	return newCluster(&rest.Config{Host: nowhere, Transport: a}, opts).survey(ctx)
 }
 
 func TestAutoProfile(t *testing.T) {
@@ -56,9 +56,9 @@ func TestAutoProfile(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				var log journal
 				began := time.Now()
-				got, err := c.survey(log.into(t.Context()), Config{})
+				got, err := c.survey(log.into(t.Context()), Options{})
 				must(t, err)
-				want(t, "timings", got, Config{}.timings(c.profile))
+				want(t, "timings", got, Options{}.timings(c.profile))
 				want(t, "time", time.Since(began), c.takes)
 				want(t, "warned", len(log.matching("Warning")) > 0, c.guessed)
 				log.wantOnce(t, reason)
@@ -71,18 +71,18 @@ func TestExplicitTimingsWin(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var log journal
 		ctx, began := log.into(t.Context()), time.Now()
-		got, err := answers{"apis": stall}.survey(ctx, Config{LeaseDuration: 5500 * time.Millisecond, RenewDeadline: 4 * time.Second, RetryPeriod: time.Second})
+		got, err := answers{"apis": stall}.survey(ctx, Options{LeaseDuration: 5500 * time.Millisecond, RenewDeadline: 4 * time.Second, RetryPeriod: time.Second})
 		must(t, err)
 		want(t, "timings", got, timings{5500 * time.Millisecond, 4 * time.Second, time.Second})
 		want(t, "time", time.Since(began), 0)
 		log.wantOnce(t, `"clockSkewMargin"="1.5s" "apiDowntimeTolerated"="2.5s" "worstTakeoverAfterCrash"="6s"`)
 
 		kubernetes := answers{"apis": "{}"}
-		got, err = kubernetes.survey(ctx, Config{RetryPeriod: time.Second})
+		got, err = kubernetes.survey(ctx, Options{RetryPeriod: time.Second})
 		must(t, err)
 		want(t, "timings", got, timings{15 * time.Second, 10 * time.Second, time.Second})
 
-		_, err = kubernetes.survey(ctx, Config{RenewDeadline: time.Minute})
+		_, err = kubernetes.survey(ctx, Options{RenewDeadline: time.Minute})
 		wantError(t, err, "with the kubernetes profile")
 		want(t, "is a usage error", errors.Is(err, lifecycle.ErrUsage), true)
 	})
@@ -93,7 +93,7 @@ func TestStopDuringDetectionIsNoGuess(t *testing.T) {
 		var log journal
 		ctx, cancel := context.WithCancel(log.into(t.Context()))
 		time.AfterFunc(time.Second, cancel)
-		_, err := answers{"apis": stall}.survey(ctx, Config{})
+		_, err := answers{"apis": stall}.survey(ctx, Options{})
 		want(t, "is a cancellation", errors.Is(err, context.Canceled), true)
 		want(t, "warnings", len(log.matching("Warning")), 0)
 	})

@@ -114,7 +114,7 @@ func TestRejoinHoldsTheLeaseWhileCancelledWritesHaveTheirMargin(t *testing.T) {
 
 func TestStopInThatMarginDoesNotHandOverEarly(t *testing.T) {
 	// The margin is longer than the time that a release is given.
-	inWorld(t, Config{Profile: Kubernetes, LeaseDuration: time.Minute}, func(t *testing.T, w *world) {
+	inWorld(t, Options{Profile: Kubernetes, LeaseDuration: time.Minute}, func(t *testing.T, w *world) {
 		a, lostAt := cutOff(t, w)
 		time.Sleep(w.retry)
 		won := w.spawn("b").standBy()

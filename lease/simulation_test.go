@@ -46,7 +46,7 @@ func simulate(t *testing.T, seed uint64) (terms uint64) {
 		}
 	}()
 	d := dice{rand.New(rand.NewPCG(seed, 0))}
-	c := Config{Profile: oneOf(d, Kubernetes, OpenShift, SingleNode)}
+	c := Options{Profile: oneOf(d, Kubernetes, OpenShift, SingleNode)}
 	if c.LegacyStyle = oneOf(d, "", "", "", "", Annotation, ForLife); c.LegacyStyle != "" {
 		c.LegacyConfigMap = "old"
 	}
@@ -99,14 +99,14 @@ type pod struct {
 func newSchedule(w *world, seed uint64, d dice) *schedule {
 	s := &schedule{world: w, seed: seed, dice: d, flakiness: oneOf(d, 0, 0.05, 0.2, 0.5), calmAt: time.Now().Add(w.duration/2 + d.upTo(5*w.duration/2))}
 	for _, name := range []string{"a", "b", "c", "d", "e"}[:2+d.IntN(4)] {
-		p := &pod{name: name, rejoins: d.chance(0.5), inPlace: d.chance(0.2), old: w.config.LegacyStyle == Annotation && d.chance(0.2)}
+		p := &pod{name: name, rejoins: d.chance(0.5), inPlace: d.chance(0.2), old: w.opts.LegacyStyle == Annotation && d.chance(0.2)}
 		if p.inPlace && s.stateDir == "" {
 			s.stateDir = w.t.TempDir()
 		}
 		s.pods = append(s.pods, p)
 		w.sayf("pod %s: rejoins %v, restarts in place %v, old release %v", name, p.rejoins, p.inPlace, p.old)
 	}
-	w.sayf("profile %s, legacy style %q, flakiness %v", w.config.Profile, w.config.LegacyStyle, s.flakiness)
+	w.sayf("profile %s, legacy style %q, flakiness %v", w.opts.Profile, w.opts.LegacyStyle, s.flakiness)
 	w.fate, w.watchFate = s.drawFate, s.drawWatchFate
 	return s
 }
@@ -310,10 +310,10 @@ func (s *schedule) keepRunning(pod *pod) {
 		p := s.spawn(fmt.Sprintf("%s.%d", pod.name, life))
 		p.jitter = func() float64 { return s.diceFor(p.name).Float64() }
 		if pod.inPlace {
-			p.config.StateDir = filepath.Join(s.stateDir, pod.name)
+			p.opts.StateDir = filepath.Join(s.stateDir, pod.name)
 		}
 		if pod.old {
-			p.config.LegacyConfigMap, p.locks = "", p.locks[1:]
+			p.opts.LegacyConfigMap, p.locks = "", p.locks[1:]
 		}
 		s.locked(func() {
 			if pod.running = p; s.finished {

@@ -25,7 +25,7 @@ const hop = time.Millisecond
 type world struct {
 	t *testing.T
 	timings
-	config        Config
+	opts          Options
 	began         time.Time
 	goroutines    sync.WaitGroup
 	lease, legacy *simLock
@@ -58,13 +58,13 @@ type process struct {
 }
 
 // inWorld runs test on a fake clock, and prints the transcript if it fails.
-func inWorld(t *testing.T, c Config, test func(*testing.T, *world)) {
+func inWorld(t *testing.T, opts Options, test func(*testing.T, *world)) {
 	synctest.Test(t, func(t *testing.T) {
-		c.Namespace, c.Name = "ns", "operator"
+		opts.Namespace, opts.Name = "ns", "operator"
 		w := &world{
-			t: t, timings: c.timings(c.Profile), config: c, began: time.Now(),
+			t: t, timings: opts.timings(opts.Profile), opts: opts, began: time.Now(),
 			lease:    &simLock{name: "Lease", changed: make(chan struct{})},
-			legacy:   &simLock{name: "ConfigMap", changed: make(chan struct{}), forLife: c.LegacyStyle == ForLife},
+			legacy:   &simLock{name: "ConfigMap", changed: make(chan struct{}), forLife: opts.LegacyStyle == ForLife},
 			requests: map[string]int{}, processes: map[string]*process{}, lost: map[string]bool{},
 		}
 		w.heal()
@@ -123,7 +123,7 @@ func (w *world) violated(format string, args ...any) {
 
 // spawn makes a process, which does nothing yet. Its pod is its name up to a dot.
 func (w *world) spawn(name string) *process {
-	p := &process{Elector: newElector(w.config, name), world: w, name: name, locks: []*simLock{w.lease, w.legacy}}
+	p := &process{Elector: newElector(w.opts, name), world: w, name: name, locks: []*simLock{w.lease, w.legacy}}
 	p.pod, _, _ = strings.Cut(name, ".")
 	p.ctx, p.stop = context.WithCancel(klog.NewContext(context.Background(), logr.Discard()))
 	p.survey = func(context.Context) (timings, error) { return w.timings, nil }
@@ -230,7 +230,7 @@ func (w *world) checkClaim(s simStore, req *request) {
 	if last := len(w.terms) - 1; last >= 0 && w.terms[last].Identity() == holder {
 		w.checkEnded(last, fmt.Sprintf("%s came to %s the %s", req.by, req.verb, l.name))
 	}
-	proven := owner == s.process || owner.pod == s.pod && s.config.StateDir != ""
+	proven := owner == s.process || owner.pod == s.pod && s.opts.StateDir != ""
 	if early := time.Until(l.claimedAt.Add(l.claimed.duration)); early > 0 && !proven {
 		w.violated("%s came to %s the %s of %s %v early", req.by, req.verb, l.name, holder, early)
 	}
@@ -260,7 +260,7 @@ func (p *process) exit(released error) {
 	w.locked(func() {
 		p.exitedCleanly = err == nil && !p.dead
 		// A successor in the same place does not wait for a dead process's writes.
-		p.dead = p.dead || p.config.StateDir != ""
+		p.dead = p.dead || p.opts.StateDir != ""
 		for _, l := range p.locks {
 			if p.exitedCleanly && w.owner(l.holder) == p && !w.lost[l.holder] {
 				w.violated("%s exited cleanly and left the %s held", l.holder, l.name)

@@ -46,15 +46,15 @@ type stateFile struct {
 	Identities []string `json:"identities"`
 }
 
-func openStateDir(logger klog.Logger, c Config) *stateDir {
-	if c.StateDir == "" {
+func openStateDir(logger klog.Logger, opts Options) *stateDir {
+	if opts.StateDir == "" {
 		return nil
 	}
-	name := c.Namespace + "_" + c.Name
+	name := opts.Namespace + "_" + opts.Name
 	if len(name) > maxStateName {
 		name = fmt.Sprintf("%s_%.8x", name[:maxStateName], sha256.Sum256([]byte(name)))
 	}
-	base := filepath.Join(c.StateDir, name)
+	base := filepath.Join(opts.StateDir, name)
 	s := &stateDir{lock: flock.New(base + ".lock"), path: base + ".json"}
 
 	switch locked, err := s.takeLock(); {

@@ -25,7 +25,7 @@ func (p *place) file(extension string) string { return filepath.Join(p.dir, "ns_
 // start is a process that records identity, and returns whom it knows to be dead.
 func (p *place) start(lease, identity string) (_ *stateDir, dead string) {
 	logger := klog.FromContext(p.into(p.t.Context()))
-	s := openStateDir(logger, Config{Namespace: "ns", Name: lease, StateDir: p.dir})
+	s := openStateDir(logger, Options{Namespace: "ns", Name: lease, StateDir: p.dir})
 	if s != nil {
 		p.t.Cleanup(s.die)
 	}

@@ -53,7 +53,7 @@ func (s stuckStore) watch(context.Context, func(record)) error    { <-s; return 
 func TestMetrics(t *testing.T) {
 	inWorld(t, plain, func(t *testing.T, w *world) {
 		a, registry := w.spawn("a"), prometheus.NewPedanticRegistry()
-		registry.MustRegister(a, newElector(Config{Name: "another"}, "a"))
+		registry.MustRegister(a, newElector(Options{Name: "another"}, "a"))
 		wantMetrics := func(values map[string]float64) {
 			t.Helper()
 			families, err := registry.Gather()

@@ -51,12 +51,12 @@ func (p Profile) timings() (t timings, known bool) {
 }
 
 // timings lays the explicit values over those of p.
-func (c Config) timings(p Profile) timings {
+func (o Options) timings(p Profile) timings {
 	base, _ := p.timings()
 	return timings{
-		duration:      cmp.Or(c.LeaseDuration, base.duration),
-		renewDeadline: cmp.Or(c.RenewDeadline, base.renewDeadline),
-		retry:         cmp.Or(c.RetryPeriod, base.retry),
+		duration:      cmp.Or(o.LeaseDuration, base.duration),
+		renewDeadline: cmp.Or(o.RenewDeadline, base.renewDeadline),
+		retry:         cmp.Or(o.RetryPeriod, base.retry),
 	}
 }
 

@@ -32,7 +32,7 @@ func (b *bench) guardOverhead(ctx context.Context) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, d.Close()) }()
-	elector, err := lease.New(d.Account, lease.Config{Namespace: d.Namespace, Name: deployment.LeaseName, Profile: lease.Kubernetes})
+	elector, err := lease.New(d.Account, lease.Options{Namespace: d.Namespace, Name: deployment.LeaseName, Profile: lease.Kubernetes})
 	if err != nil {
 		return err
 	}

@@ -59,7 +59,7 @@ func embed(t *testing.T) *embedded {
 	t.Cleanup(func() { s.Must(p.Close()) })
 	return &embedded{s, t, p, stepdown.Options{
 		Name: "mirror", Namespace: s.Namespace, Config: p.Config(),
-		Lease:   lease.Config{Profile: lease.SingleNode, RetryPeriod: 250 * time.Millisecond},
+		Lease:   lease.Options{Profile: lease.SingleNode, RetryPeriod: 250 * time.Millisecond},
 		Metrics: metricsserver.Options{MetricsAddress: "0", ProbeAddress: "0"},
 	}, p.Inject(proxy.Stall(), proxy.Claim)}
 }

@@ -17,9 +17,9 @@ import (
 // podNameVariable is set from the downward API, as operator-lib also expects.
 const podNameVariable = "POD_NAME"
 
-// Config names a Lease and says how to hold it. Only Namespace and Name are
+// Options name a Lease and say how to hold it. Only Namespace and Name are
 // required.
-type Config struct {
+type Options struct {
 	Namespace, Name string
 
 	// Labels are added to the Lease. Those of others are kept.
@@ -57,7 +57,7 @@ type Config struct {
 }
 
 // validate makes no request, and reports every mistake at once.
-func (c Config) validate() error {
+func (o Options) validate() error {
 	var problems []error
 	add := func(format string, args ...any) {
 		problems = append(problems, fmt.Errorf("%w: %s", lifecycle.ErrUsage, fmt.Sprintf(format, args...)))
@@ -68,43 +68,43 @@ func (c Config) validate() error {
 		}
 	}
 
-	checkName("Lease namespace", c.Namespace, validation.IsDNS1123Label(c.Namespace))
-	checkName("Lease name", c.Name, validation.IsDNS1123Subdomain(c.Name))
-	if errs := metav1validation.ValidateLabels(c.Labels, field.NewPath("labels")); len(errs) > 0 {
+	checkName("Lease namespace", o.Namespace, validation.IsDNS1123Label(o.Namespace))
+	checkName("Lease name", o.Name, validation.IsDNS1123Subdomain(o.Name))
+	if errs := metav1validation.ValidateLabels(o.Labels, field.NewPath("labels")); len(errs) > 0 {
 		add("the Lease's labels are invalid: %v", errs.ToAggregate())
 	}
-	if c.AcquireTimeout < 0 {
-		add("the acquire timeout is %v: make it positive, or zero to wait for ever", c.AcquireTimeout)
+	if o.AcquireTimeout < 0 {
+		add("the acquire timeout is %v: make it positive, or zero to wait for ever", o.AcquireTimeout)
 	}
-	if err := c.validateTimings(); err != nil {
+	if err := o.validateTimings(); err != nil {
 		add("%v", err)
 	}
 
 	switch {
-	case c.LegacyConfigMap == "" && c.LegacyStyle == "":
-	case c.LegacyConfigMap == "":
+	case o.LegacyConfigMap == "" && o.LegacyStyle == "":
+	case o.LegacyConfigMap == "":
 		add("a legacy style is set without a legacy ConfigMap: name the older release's lock")
-	case c.LegacyStyle != Annotation && c.LegacyStyle != ForLife:
-		add("the legacy style is %q: use %q or %q, as the older release did", c.LegacyStyle, Annotation, ForLife)
-	case c.LegacyStyle == ForLife && os.Getenv(podNameVariable) == "":
+	case o.LegacyStyle != Annotation && o.LegacyStyle != ForLife:
+		add("the legacy style is %q: use %q or %q, as the older release did", o.LegacyStyle, Annotation, ForLife)
+	case o.LegacyStyle == ForLife && os.Getenv(podNameVariable) == "":
 		add("the %s lock is owned by a Pod, but %s is not set: set it from the downward API field metadata.name", ForLife, podNameVariable)
 	default:
-		checkName("legacy ConfigMap name", c.LegacyConfigMap, validation.IsDNS1123Subdomain(c.LegacyConfigMap))
+		checkName("legacy ConfigMap name", o.LegacyConfigMap, validation.IsDNS1123Subdomain(o.LegacyConfigMap))
 	}
 	return errors.Join(problems...)
 }
 
 // validateTimings refuses what no cluster could make right. Whether explicit
 // values suit the profile that Auto picks is known only after asking.
-func (c Config) validateTimings() error {
-	if c.Profile != "" && c.Profile != Auto {
-		if _, known := c.Profile.timings(); !known {
-			return fmt.Errorf("the profile is %q: use %s, %s, %s or %s", c.Profile, Auto, Kubernetes, OpenShift, SingleNode)
+func (o Options) validateTimings() error {
+	if o.Profile != "" && o.Profile != Auto {
+		if _, known := o.Profile.timings(); !known {
+			return fmt.Errorf("the profile is %q: use %s, %s, %s or %s", o.Profile, Auto, Kubernetes, OpenShift, SingleNode)
 		}
-		return c.timings(c.Profile).validate()
+		return o.timings(o.Profile).validate()
 	}
-	if c.timings(OpenShift).validate() == nil || c.timings(SingleNode).validate() == nil {
+	if o.timings(OpenShift).validate() == nil || o.timings(SingleNode).validate() == nil {
 		return nil
 	}
-	return c.timings(Kubernetes).validate()
+	return o.timings(Kubernetes).validate()
 }
