@@ -45,6 +45,7 @@ func newStatusLoop(client kubernetes.Interface, namespace, name string, tracker 
 		o.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()
 	})
 	_, err := s.informer.AddTypedEventHandler(corev1informers.ConfigMapHandlerFuncs{
+		AddFunc:    func(*corev1.ConfigMap) { s.noteEdit() },
 		UpdateFunc: func(_, _ *corev1.ConfigMap) { s.noteEdit() },
 		DeleteFunc: func(corev1informers.DeletedConfigMap) { s.noteEdit() },
 	})
