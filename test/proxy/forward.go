@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"sync"
 	"time"
 )
 
@@ -32,7 +33,14 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request) bool {
 	r.Fault = fault.name
 	advance := p.recorder.add(r)
 	if Faulted(r) {
-		defer context.AfterFunc(req.Context(), func() { advance(func(r *Request) { r.Abandoned = time.Now() }) })()
+		abandoned := func() { advance(func(r *Request) { r.Abandoned = time.Now() }) }
+		stop := context.AfterFunc(req.Context(), abandoned)
+		defer func() {
+			// A context is done a moment before its AfterFunc starts.
+			if stop() && req.Context().Err() != nil {
+				abandoned()
+			}
+		}()
 	}
 
 	// A write that is on the wire lands whether or not its sender waits for it.
@@ -58,9 +66,13 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request) bool {
 		return false
 	}
 	out.Header = req.Header.Clone()
+	recorded := func() {}
 	if Write(r) {
 		// The answer is to be decoded.
 		out.Header.Del("Accept-Encoding")
+		p.writing.RLock()
+		recorded = sync.OnceFunc(p.writing.RUnlock)
+		defer recorded()
 	}
 	advance(func(r *Request) { r.Reached = time.Now() })
 	resp, err := p.transport.RoundTrip(out)
@@ -81,6 +93,7 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request) bool {
 		stored = decode(r.Resource, answer)
 	}
 	advance(func(r *Request) { r.Answered, r.Status, r.Stored = answered, resp.StatusCode, stored })
+	recorded()
 	if !fault.hold(answered, fault.holdAnswer, req.Context().Done()) || fault.resetAnswer {
 		return false
 	}
@@ -92,6 +105,13 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request) bool {
 	}
 	_, err = w.Write(answer)
 	return err == nil
+}
+
+// Flush returns once each write that has reached the server has its outcome in the
+// record. A replica can learn of that from a watch, and exit, before the proxy does.
+func (p *Proxy) Flush() {
+	p.writing.Lock()
+	defer p.writing.Unlock()
 }
 
 // stream copies a watch's events to the client. It reads ahead, so that a lag

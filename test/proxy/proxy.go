@@ -35,6 +35,8 @@ type Proxy struct {
 	life    context.Context
 	end     context.CancelFunc
 	running sync.WaitGroup
+	// writing is read-locked by each write that is with the server.
+	writing sync.RWMutex
 
 	mu       sync.Mutex
 	listener net.Listener

@@ -69,6 +69,7 @@ func (r *Replica) Exits(want int) {
 	r.s.t.Helper()
 	code, err := r.Wait(r.s.Context())
 	r.s.Must(err)
+	r.Proxy.Flush()
 	if code != want {
 		r.s.t.Fatalf("%s exited with code %d, want %d", r.Name, code, want)
 	}
