@@ -13,19 +13,26 @@ import (
 
 func expectOnlyJSON(t *testing.T, r *scenario.Replica) {
 	t.Helper()
-	lines := r.Lines()
-	for _, line := range lines {
+	for _, line := range r.Lines() {
 		if _, named := line.Fields["logger"]; !named || line.Time.IsZero() || line.Level == "" || line.Msg == "" {
 			t.Errorf("not a JSON object with a time, a level, a logger and a message: %.300s", line.Raw)
 		}
 	}
+}
+
+// expectVersionAtBothEnds needs a run that collected its goroutines. Those that
+// are left behind at a timeout can log until the very end.
+func expectVersionAtBothEnds(t *testing.T, r *scenario.Replica) {
+	t.Helper()
+	lines := r.Lines()
 	if first, last := lines[0], lines[len(lines)-1]; first.Msg != "Starting" || last.Msg != "Exiting" || last.Fields["version"] != first.Fields["version"] {
 		t.Errorf("the version is not in both of:\n%s\n%s", first.Raw, last.Raw)
 	}
 }
 
 func TestEveryLogLineIsJSON(t *testing.T) {
-	s := parallel(t, append(slices.Clone(lasting), "-v=9", "--metrics-secure", "--drain-delay=1h", "--shutdown-timeout=2s")...)
+	// At level 9, client-go's tracing of connections has a data race of its own.
+	s := parallel(t, append(slices.Clone(lasting), "-v=8", "--metrics-secure", "--drain-delay=1h", "--shutdown-timeout=2s")...)
 	grant(t, s.Namespace, mayReview...)
 	a := s.Add("a")
 	a.Proxy.Inject(proxy.Throttle().Once(), s.Copy)
@@ -54,6 +61,7 @@ func TestAFailedStartIsJSON(t *testing.T) {
 	a.Exits(1)
 	contains(t, a.Logs("Exiting").Fields["err"], "tls.crt")
 	expectOnlyJSON(t, a)
+	expectVersionAtBothEnds(t, a)
 }
 
 func TestTextIsKlogsOwnFormat(t *testing.T) {

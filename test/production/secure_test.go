@@ -174,8 +174,15 @@ func TestAStalledClientHoldsNeitherTheHandoverNorTheExit(t *testing.T) {
 
 	a.Send(syscall.SIGTERM)
 	b.Works()
-	a.Exits(0)
-	if released, cut := a.Logs("Lease released"), a.Says("cutting off requests"); released.Index > cut.Index {
+	code, err := a.Wait(s.Context())
+	must(t, err)
+	gaveUp := []string{"cutting off requests"}
+	if code == 1 { // that is half a second before the timeout, which a stall can swallow
+		gaveUp = []string{"Goroutine is stuck", `"name":"metrics"`}
+	} else {
+		a.Exits(0)
+	}
+	if a.Logs("Lease released").Index > a.Says(gaveUp...).Index {
 		t.Error("the release waited for the client")
 	}
 	s.Settle()
