@@ -2,6 +2,7 @@ package lease
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 )
@@ -35,10 +36,11 @@ func (e *Elector) use(next *link) {
 }
 
 // answeredOn goes back to a link that answers before its replacement does. It was
-// only slow, and a new one, with its handshakes, is slower still.
+// only slow, and a new one, with its handshakes, is slower still. A last chance
+// has no time for a slow one, though.
 func (e *Elector) answeredOn(l *link) {
 	l.proven = true
-	if !e.link.proven && l.retirement.Stop() {
+	if !e.link.proven && !slices.ContainsFunc(e.locks, (*lock).onLastChance) && l.retirement.Stop() {
 		e.use(l)
 	}
 }

@@ -11,35 +11,57 @@ import (
 	"github.com/stepdown/stepdown/internal/sleep"
 )
 
-// A coldStore sends nothing until its connection's handshakes are done.
-type coldStore struct {
+const ms = time.Millisecond
+
+// A route says what a connection that was made at dialled does with a request.
+type route func(ctx context.Context, dialled time.Time, send func() (record, error)) (record, error)
+
+type routedStore struct {
 	store
-	ready time.Time
+	route   route
+	dialled time.Time
 }
 
-func (s coldStore) do(ctx context.Context, req *request) (record, error) {
-	if !sleep.For(ctx, time.Until(s.ready)) {
-		return record{}, ctx.Err()
-	}
-	return s.store.do(ctx, req)
+func (s routedStore) do(ctx context.Context, req *request) (record, error) {
+	return s.route(ctx, s.dialled, func() (record, error) { return s.store.do(ctx, req) })
 }
 
-// countConnections also makes each new one take as long as handshakes says.
-func (p *process) countConnections(handshakes time.Duration) *atomic.Int32 {
+// routeBy returns the count of the process's connections.
+func (p *process) routeBy(r route) *atomic.Int32 {
 	var made atomic.Int32
 	p.Elector.connect = func(life context.Context) (*connection, error) {
 		made.Add(1)
 		conn, err := p.connect(life)
 		for i, s := range conn.stores {
-			conn.stores[i] = coldStore{s, time.Now().Add(handshakes)}
+			conn.stores[i] = routedStore{s, r, time.Now()}
 		}
 		return conn, err
 	}
 	return &made
 }
 
+func afterHandshakes(d time.Duration) route {
+	return func(ctx context.Context, dialled time.Time, send func() (record, error)) (record, error) {
+		if !sleep.For(ctx, time.Until(dialled.Add(d))) {
+			return record{}, ctx.Err()
+		}
+		return send()
+	}
+}
+
+// dropNext loses one request, and gives the rest the usual fate.
+func (w *world) dropNext(v verb, usual fate) {
+	dropped := false
+	w.setFate(func(_ simStore, req *request) fate {
+		if dropped || req.verb != v {
+			return usual
+		}
+		dropped = true
+		return fate{dropped: true}
+	})
+}
+
 func TestASlowServerCostsNoTermAndFewConnections(t *testing.T) {
-	const ms = time.Millisecond
 	for name, c := range map[string]struct {
 		fate       fate
 		handshakes time.Duration
@@ -54,7 +76,7 @@ func TestASlowServerCostsNoTermAndFewConnections(t *testing.T) {
 			t.Run(name+", "+locks, func(t *testing.T) {
 				inWorld(t, config, func(t *testing.T, w *world) {
 					a := w.spawn("a")
-					connections, term := a.countConnections(c.handshakes), a.mustWin()
+					connections, term := a.routeBy(afterHandshakes(c.handshakes)), a.mustWin()
 					w.outage(fate{there: 1500 * ms, back: hop}) // one hiccup starts it
 					time.Sleep(w.retry)
 					w.outage(c.fate)
@@ -71,4 +93,77 @@ func TestASlowServerCostsNoTermAndFewConnections(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestOneLostRenewalOnASlowServerCostsNoTerm(t *testing.T) {
+	inWorld(t, plain, func(t *testing.T, w *world) {
+		term, slow := w.spawn("a").mustWin(), fate{there: 3 * time.Second, back: hop}
+		w.outage(slow)
+		time.Sleep(time.Minute)
+		w.dropNext(verbRenew, slow)
+		time.Sleep(time.Minute)
+		must(t, term.Err())
+	})
+}
+
+func TestOneSlowAnswerIsForgotten(t *testing.T) {
+	atEachProfile(t, func(t *testing.T, w *world) {
+		term, slow := w.spawn("a").mustWin(), w.attemptTimeout()/2
+		w.outage(fate{there: slow, back: hop})
+		won := w.spawn("b").standBy()
+		time.Sleep(slow)
+		w.heal()
+		time.Sleep(time.Hour + w.retry/3)
+
+		w.dropNext(verbAcquire, fate{there: hop, back: hop})
+		began := time.Now()
+		must(t, term.Release(t.Context()))
+		wantBetween(t, "a handover with one request lost", (<-won).Sub(began), w.patience(), w.patience()+5*hop)
+	})
+}
+
+func TestTheLastChanceKeepsItsConnection(t *testing.T) {
+	inWorld(t, plain, func(t *testing.T, w *world) {
+		w.watchFate = func(simStore) watchFate { return watchFate{err: errRefused} }
+		a, at := w.spawn("a"), func(d time.Duration) time.Time { return w.began.Add(d) }
+		// The outage lasts from 2 s to 9.4 s, and the last chance goes out at 9.6 s.
+		a.routeBy(func(ctx context.Context, dialled time.Time, send func() (record, error)) (record, error) {
+			switch now := time.Now(); {
+			case now.Before(at(2 * time.Second)):
+			case dialled.After(at(9400 * ms)):
+				return afterHandshakes(50*ms)(ctx, dialled, send)
+			case now.Before(at(9400 * ms)):
+				r, err := send()
+				if !sleep.For(ctx, time.Until(at(9620*ms))) { // an old answer comes during the handshakes
+					return record{}, ctx.Err()
+				}
+				return r, err
+			default:
+				sleep.For(ctx, 500*ms) // and old connections stay slow
+			}
+			return send()
+		})
+		term := a.mustWin()
+		time.Sleep(time.Minute)
+		must(t, term.Err())
+	})
+}
+
+func TestAStandbyLeavesABrokenServer(t *testing.T) {
+	inWorld(t, plain, func(t *testing.T, w *world) {
+		a, b := w.spawn("a"), w.spawn("b")
+		a.mustWin()
+		breaks := time.Now().Add(time.Minute)
+		b.routeBy(func(_ context.Context, dialled time.Time, send func() (record, error)) (record, error) {
+			if dialled.Before(breaks) && time.Now().After(breaks) {
+				return record{}, errUnavailable
+			}
+			return send()
+		})
+		won := b.standBy()
+		time.Sleep(time.Until(breaks))
+		a.kill()
+		time.Sleep(w.duration + 5*hop)
+		want(t, "takeovers", len(won), 1)
+	})
 }

@@ -10,6 +10,9 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 )
 
+// failuresPerConnection is how many prompt failures in a row a connection is allowed.
+const failuresPerConnection = 5
+
 type state int
 
 const (
@@ -64,9 +67,12 @@ type machine struct {
 	pending                  *request
 	failures                 int
 	backoffUntil, retryAfter time.Time
-	timedOut                 bool
-	// latency is how long the last request that succeeded took.
-	latency time.Duration
+	// distrusted is set when a failure casts doubt on the connection.
+	distrusted bool
+
+	// The last request that succeeded took latency, and ended at succeededAt.
+	latency     time.Duration
+	succeededAt time.Time
 }
 
 func newMachine(t timings, deletionReleases bool, jitter func() float64, ended func(string) bool) *machine {
@@ -138,14 +144,15 @@ func (m *machine) answered(now time.Time, req *request, r record, err error) {
 	if req.verb != verbRead && onView && definite(err) && !req.conflicted(err) {
 		m.doubted--
 	}
-	overruled := superseded && m.state == holding && m.lastChanceUsed
+	overruled := superseded && m.onLastChance()
 	if seconds, ok := apierrors.SuggestsClientDelay(err); ok && !overruled {
 		m.retryAfter = now.Add(min(time.Duration(seconds)*time.Second, m.timings.duration))
 	}
 
 	switch {
 	case err == nil:
-		m.failures, m.backoffUntil, m.latency = 0, time.Time{}, now.Sub(req.sent)
+		m.failures, m.backoffUntil = 0, time.Time{}
+		m.latency, m.succeededAt = now.Sub(req.sent), now
 		if twin := m.pending; twin != nil && twin.verb == req.verb && twin.epoch == req.epoch {
 			m.pending = nil // it was sent beside req, and has nothing to add
 		}
@@ -163,7 +170,8 @@ func (m *machine) answered(now time.Time, req *request, r record, err error) {
 	default:
 		m.backoffUntil = now.Add(m.timings.backoff(m.failures, m.jitter()))
 		m.failures++
-		m.timedOut = errors.Is(err, context.DeadlineExceeded)
+		// A balancer keeps a connection on one server, even if that one is broken.
+		m.distrusted = errors.Is(err, context.DeadlineExceeded) || m.failures%failuresPerConnection == 0 && !definite(err)
 	}
 }
 
@@ -224,9 +232,9 @@ func (m *machine) next(now time.Time) (_ *request, wake time.Time) {
 
 	due = latest(due, m.backoffUntil, m.retryAfter)
 	if m.pending != nil {
-		due = latest(due, m.pending.sent.Add(max(m.timings.patience(), 2*m.latency)))
+		due = latest(due, m.pending.sent.Add(m.patience()))
 	}
-	reconnect := m.pending != nil || m.timedOut
+	reconnect := m.pending != nil || m.distrusted
 
 	if m.state == holding {
 		if lastChance := m.deadline().Add(-m.timings.lastChance()); !m.lastChanceUsed {
@@ -244,6 +252,23 @@ func (m *machine) next(now time.Time) (_ *request, wake time.Time) {
 	}
 	return m.send(now, verb, reconnect), now
 }
+
+// patience is how long the pending request gets before another is sent beside it.
+// A server that was slow a moment ago gets longer, if that leaves the other
+// request time to save the term.
+func (m *machine) patience() time.Duration {
+	sent, usual := m.pending.sent, m.timings.patience()
+	switch {
+	case sent.Sub(m.succeededAt) > m.timings.silence():
+		return usual
+	case m.state == holding:
+		return max(usual, min(2*m.latency, m.deadline().Sub(sent)-m.latency-m.timings.lastChance()))
+	}
+	return max(usual, 2*m.latency)
+}
+
+// onLastChance reports whether the term hangs on the attempt that is under way.
+func (m *machine) onLastChance() bool { return m.state == holding && m.lastChanceUsed }
 
 // plan is what the state calls for, and when, if the view is current.
 func (m *machine) plan(now time.Time) (verb, time.Time) {
@@ -315,7 +340,7 @@ func (m *machine) watchStalled() bool { return !m.polling && m.unwatched >= 3 }
 
 func (m *machine) send(now time.Time, verb verb, reconnect bool) *request {
 	req := &request{verb: verb, base: m.view.record, by: m.identity, reconnect: reconnect, sent: now, epoch: m.view.epoch, writes: m.writes}
-	m.pending, m.timedOut = req, false
+	m.pending, m.distrusted = req, false
 	if verb == verbRead {
 		return req
 	}
