@@ -26,11 +26,12 @@ const (
 // there is always one attempt. To go on retrying through a step-down, as a final
 // status write should, pass the finishing context as stop.
 func Retry(stop context.Context, work func(context.Context) error) error {
-	return retry(stop, work, func(int, verdict) {})
+	return retry(stop, work, func(attempt int, _ verdict) bool { return attempt < maxAttempts })
 }
 
-// retry tells observe of each attempt that says something about the work.
-func retry(stop context.Context, work func(context.Context) error, observe func(attempt int, v verdict)) error {
+// retry tells persist of each attempt that says something about the work, and
+// makes another only if that agrees.
+func retry(stop context.Context, work func(context.Context) error, persist func(attempt int, v verdict) bool) error {
 	ctx := lifecycle.Finishing(stop)
 	pause := firstPause
 	for attempt := 1; ; attempt++ {
@@ -38,9 +39,7 @@ func retry(stop context.Context, work func(context.Context) error, observe func(
 		if err != nil && ctx.Err() != nil {
 			return err // whatever it says, the end of the context may be its cause
 		}
-		v := judge(err)
-		observe(attempt, v)
-		if len(v.transient) == 0 || v.interrupted || attempt == maxAttempts || stop.Err() != nil {
+		if v := judge(err); !persist(attempt, v) || len(v.transient) == 0 || v.interrupted || stop.Err() != nil {
 			return err
 		}
 

@@ -3,6 +3,7 @@ package conditions
 import (
 	"context"
 	"sync"
+	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -33,26 +34,36 @@ const (
 	reasonFailed     = "WorkFailed"
 )
 
-// quietAttempts may fail without showing. A conflict with a cache that is a
-// moment behind is routine, and not worth two status writes.
-const quietAttempts = 4
+const (
+	// A blip is so many failures within so long, and does not show. A conflict with
+	// a cache that is a moment behind is routine, and not worth two status writes.
+	blipAttempts = 4
+	blipTime     = time.Second
+
+	// degradeAfter is enough for etcd to elect a leader.
+	degradeAfter = 10 * time.Second
+)
 
 // A Tracker remembers how the work for each key last went. The zero value is
 // ready for use by many goroutines, as long as no two work on one key at once,
 // which a work queue ensures.
 type Tracker struct {
 	mu       sync.Mutex
-	unseen   sets.Set[string]  // what is left of the first pass
-	retrying sets.Set[string]  // never also in failed
-	failed   map[string]string // key to cause
+	unseen   sets.Set[string]     // what is left of the first pass
+	troubled map[string]time.Time // key to when its transient errors began
+	failed   map[string]string    // key to cause
 	changed  chan struct{}
+
+	// degraded is set once this term has reported it, which makes a stored Degraded
+	// its own.
+	degraded bool
 }
 
 // lock makes the zero value usable.
 func (t *Tracker) lock() {
 	t.mu.Lock()
 	if t.changed == nil {
-		t.retrying, t.failed, t.changed = sets.New[string](), map[string]string{}, make(chan struct{}, 1)
+		t.troubled, t.failed, t.changed = map[string]time.Time{}, map[string]string{}, make(chan struct{}, 1)
 	}
 }
 
@@ -63,48 +74,59 @@ func (t *Tracker) lock() {
 func (t *Tracker) Begin(keys ...string) {
 	t.lock()
 	defer t.mu.Unlock()
-	t.unseen = sets.New(keys...)
-	clear(t.retrying)
+	t.unseen, t.degraded = sets.New(keys...), false
+	clear(t.troubled)
 	clear(t.failed)
 	t.signal()
 }
 
-// Do is [Retry], with the outcome recorded under key. As there, stop is the
+// Do calls work, and records the outcome under key. As for [Retry], stop is the
 // write loop's own context, and work is given the finishing one.
 //
-// Work that failed should be done again later, as a work queue does. Its success
-// clears the key, also when all it finds is that the object has gone.
+// Do retries only a blip, so that trouble with one key does not tie up a worker.
+// If it returns an error, call it again later, as a work queue does: a transient
+// error degrades once it has lasted for ten seconds. Success clears the key, also
+// when all that work finds is that the object has gone.
 func (t *Tracker) Do(stop context.Context, key string, work func(context.Context) error) error {
-	return retry(stop, work, func(attempt int, v verdict) { t.record(key, attempt, v) })
+	began := time.Now()
+	return retry(stop, work, func(attempt int, v verdict) bool {
+		return t.record(key, v, attempt <= blipAttempts && time.Since(began) < blipTime)
+	})
 }
 
-func (t *Tracker) record(key string, attempt int, v verdict) {
+// record reports whether v is a blip. It is not if there is trouble already.
+func (t *Tracker) record(key string, v verdict, early bool) (blip bool) {
 	t.lock()
 	defer t.mu.Unlock()
 	before := t.stateOf(key)
 
 	// Beside a permanent cause, transient ones would come and go with every pass.
 	causes := v.permanent
-	if len(causes) == 0 && attempt == maxAttempts {
+	since, troubled := t.troubled[key]
+	if len(causes) == 0 && troubled && time.Since(since) >= degradeAfter {
 		causes = v.transient
 	}
 	switch {
 	case len(causes) > 0:
 		t.failed[key] = describeCauses(causes)
-		t.retrying.Delete(key)
+		delete(t.troubled, key)
 		t.unseen.Delete(key)
 	case v.interrupted:
 	case len(v.transient) == 0:
 		delete(t.failed, key)
-		t.retrying.Delete(key)
+		delete(t.troubled, key)
 		t.unseen.Delete(key)
-	case attempt > quietAttempts && !before.failed:
-		t.retrying.Insert(key)
+	case troubled:
+	case early && !before.failed && len(t.troubled) == 0:
+		return true
+	default:
+		t.troubled[key] = time.Now()
 	}
 
 	if t.stateOf(key) != before {
 		t.signal()
 	}
+	return false
 }
 
 // keyState is all that one key contributes to the conditions.
@@ -115,7 +137,8 @@ type keyState struct {
 
 func (t *Tracker) stateOf(key string) keyState {
 	cause, failed := t.failed[key]
-	return keyState{len(t.unseen) > 0, t.retrying.Has(key), failed, cause}
+	_, troubled := t.troubled[key]
+	return keyState{len(t.unseen) > 0, troubled && !failed, failed, cause}
 }
 
 func (t *Tracker) signal() {
@@ -145,7 +168,8 @@ func (t *Tracker) Apply(stored *[]metav1.Condition, generation int64) (changed b
 			Type: conditionType, Status: status, Reason: reason, Message: message, ObservedGeneration: generation,
 		}) || changed
 	}
-	firstPass := len(t.unseen) > 0
+	firstPass, failed := len(t.unseen) > 0, sets.KeySet(t.failed)
+	retrying := sets.KeySet(t.troubled).Difference(failed)
 
 	if available := meta.FindStatusCondition(*stored, Available); available == nil || available.Reason == reasonRunning {
 		set(Available, metav1.ConditionTrue, reasonRunning, "")
@@ -155,16 +179,17 @@ func (t *Tracker) Apply(stored *[]metav1.Condition, generation int64) (changed b
 	case firstPass && meta.IsStatusConditionTrue(*stored, Progressing):
 	case firstPass && meta.FindStatusCondition(*stored, Progressing) == nil:
 		set(Progressing, metav1.ConditionTrue, reasonFirstPass, "")
-	case len(t.retrying) > 0:
-		set(Progressing, metav1.ConditionTrue, reasonRetrying, describeKeys(t.retrying, func(string) string { return "retrying" }))
+	case len(retrying) > 0:
+		set(Progressing, metav1.ConditionTrue, reasonRetrying, describeKeys(retrying, func(string) string { return "retrying" }))
 	default:
 		set(Progressing, metav1.ConditionFalse, reasonAsExpected, "")
 	}
 
 	switch {
-	case firstPass && meta.IsStatusConditionTrue(*stored, Degraded):
+	case firstPass && !t.degraded && meta.IsStatusConditionTrue(*stored, Degraded):
 	case len(t.failed) > 0:
-		set(Degraded, metav1.ConditionTrue, reasonFailed, describeKeys(sets.KeySet(t.failed), func(key string) string { return t.failed[key] }))
+		t.degraded = true
+		set(Degraded, metav1.ConditionTrue, reasonFailed, describeKeys(failed, func(key string) string { return t.failed[key] }))
 	default:
 		set(Degraded, metav1.ConditionFalse, reasonAsExpected, "")
 	}

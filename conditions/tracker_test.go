@@ -67,9 +67,19 @@ func (l *leader) write() {
 	l.writes = append(l.writes, strings.Join(summary, " "))
 }
 
+// requeues, a second apart, outlast degradeAfter.
+const requeues = 12
+
+// do tries again after a transient error, as a work queue would.
 func (l *leader) do(key string, results ...error) {
-	_ = l.Do(l.t.Context(), key, script(new(int), results...))
-	synctest.Wait()
+	work := script(new(int), results...)
+	for range requeues {
+		err := l.Do(l.t.Context(), key, work)
+		if synctest.Wait(); len(judge(err).transient) == 0 {
+			return
+		}
+		time.Sleep(time.Second)
+	}
 }
 
 // wrote checks the conditions that were True in each write since the last call.
@@ -85,22 +95,23 @@ func (l *leader) wrote(want ...string) {
 }
 
 func TestWhatIsWritten(t *testing.T) {
-	blip, outage := slices.Repeat([]error{errBusy}, quietAttempts), slices.Repeat([]error{errBusy}, maxAttempts-1)
+	blip, outage := slices.Repeat([]error{errBusy}, blipAttempts), slices.Repeat([]error{errBusy}, blipAttempts+10)
 	const retrying, degraded = "Available Progressing(a: retrying)", "Available Degraded(a: broken)"
 	for name, tc := range map[string]struct {
 		passes [][]error
 		want   []string
 	}{
-		"success":                  {[][]error{{nil}, {nil}}, nil},
-		"a blip":                   {[][]error{append(blip, nil)}, nil},
-		"a short outage":           {[][]error{append(outage, nil)}, []string{retrying, "Available"}},
-		"a long outage":            {[][]error{{errBusy}, {errBusy}, {nil}}, []string{retrying, "Available Degraded(a: busy)", "Available"}},
-		"a failure, twice":         {[][]error{{errBroken}, {errBroken}, {nil}}, []string{degraded, "Available"}},
-		"a failure beside a blip":  {[][]error{{errors.Join(errBroken, errBusy), errBroken}}, []string{degraded}},
-		"a failure beside outages": {[][]error{{errors.Join(errBroken, errBusy)}, {errors.Join(errBroken, errBusy)}}, []string{degraded}},
-		"interruptions":            {[][]error{{errRefused}, {context.Canceled}}, nil},
-		"a refusal clears nothing": {[][]error{{errBroken}, {errRefused}}, []string{degraded}},
-		"unprintable text":         {[][]error{{errors.New("x\n\xffy")}}, []string{"Available Degraded(a: x \ufffdy)"}},
+		"success":                   {[][]error{{nil}, {nil}}, nil},
+		"a blip":                    {[][]error{append(blip, nil)}, nil},
+		"a short outage":            {[][]error{append(outage, nil)}, []string{retrying, "Available"}},
+		"a long outage":             {[][]error{{errBusy}, {errBusy}, {nil}}, []string{retrying, "Available Degraded(a: busy)", "Available"}},
+		"a failure, twice":          {[][]error{{errBroken}, {errBroken}, {nil}}, []string{degraded, "Available"}},
+		"a failure, then an outage": {[][]error{{errBroken}, {errBusy}}, []string{degraded, "Available Degraded(a: busy)"}},
+		"a failure beside a blip":   {[][]error{{errors.Join(errBroken, errBusy), errBroken}}, []string{degraded}},
+		"a failure beside outages":  {[][]error{{errors.Join(errBroken, errBusy)}, {errors.Join(errBroken, errBusy)}}, []string{degraded}},
+		"interruptions":             {[][]error{{errRefused}, {context.Canceled}}, nil},
+		"a refusal clears nothing":  {[][]error{{errBroken}, {errRefused}}, []string{degraded}},
+		"unprintable text":          {[][]error{{errors.New("x\n\xffy")}}, []string{"Available Degraded(a: x \ufffdy)"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -113,6 +124,42 @@ func TestWhatIsWritten(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestTroubleDoesNotTieUpAWorker(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var tracker Tracker
+		began := time.Now()
+		for i := range 1000 {
+			_ = tracker.Do(t.Context(), fmt.Sprint(i%100), script(new(int), errBusy))
+		}
+		if slept := time.Since(began); slept > 200*time.Millisecond {
+			t.Errorf("a hundred failing keys held the worker for %v, want one blip's time", slept)
+		}
+	})
+}
+
+func TestASlowFailureIsNoBlip(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		attempts := 0
+		_ = new(Tracker).Do(t.Context(), "a", func(context.Context) error {
+			attempts++
+			time.Sleep(blipTime)
+			return errBusy
+		})
+		if attempts != 1 {
+			t.Errorf("it made %d attempts, want 1", attempts)
+		}
+	})
+}
+
+func TestItsOwnDegradedKeepsUpDuringTheFirstPass(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := lead(t, nil, "a", "b", "c")
+		l.do("a", errBroken)
+		l.do("b", errBroken)
+		l.wrote("Available Progressing", "Available Progressing Degraded(a: broken)", "Available Progressing Degraded(a: broken\nb: broken)")
+	})
 }
 
 func TestAnEndedContextIsNotDegraded(t *testing.T) {
