@@ -32,15 +32,16 @@ func main() {
 		return
 	}
 
+	statusName := opts.Name + "-status"
 	op, err := stepdown.New(opts)
-	check(err, checkUsage(*drainDelay))
+	check(err, checkUsage(*drainDelay, statusName))
 	client, err := kubernetes.NewForConfig(op.Config)
 	check(err)
 
 	var tracker conditions.Tracker
 	mirror, err := newMirrorLoop(client, op.Namespace, &tracker, *drainDelay)
 	check(err)
-	status, err := newStatusLoop(client, op.Namespace, opts.Name+"-status", &tracker)
+	status, err := newStatusLoop(client, op.Namespace, statusName, &tracker)
 	check(err)
 
 	op.Cache("configmaps", informers.Required(mirror.sources.Informer(), mirror.copies.Informer()))

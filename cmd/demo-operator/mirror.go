@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -26,6 +27,8 @@ const (
 	mirrorWorkers = 4
 	// What fails for good may still be mended unseen, as when a namespace appears.
 	longestBackoff = 10 * time.Second
+	// Thousands of failing copies must leave the workers time for the healthy ones.
+	retriesPerSecond = 50
 )
 
 type queue struct {
@@ -73,8 +76,10 @@ func (m *mirrorLoop) enqueue(changed *corev1.ConfigMap) {
 
 // begin is leader init. It makes the term's queue, with every copy in it.
 func (m *mirrorLoop) begin(context.Context) error {
-	q := &queue{workqueue.NewTypedRateLimitingQueue(
-		workqueue.NewTypedItemExponentialFailureRateLimiter[types.NamespacedName](100*time.Millisecond, longestBackoff))}
+	q := &queue{workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedMaxOfRateLimiter(
+		workqueue.NewTypedItemExponentialFailureRateLimiter[types.NamespacedName](100*time.Millisecond, longestBackoff),
+		&workqueue.TypedBucketRateLimiter[types.NamespacedName]{Limiter: rate.NewLimiter(retriesPerSecond, 2*retriesPerSecond)},
+	))}
 	if last := m.queue.Swap(q); last != nil {
 		last.ShutDown() // in case its term ended before run was called
 	}

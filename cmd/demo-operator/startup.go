@@ -7,6 +7,8 @@ import (
 	"runtime/debug"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/validation"
+
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -20,12 +22,14 @@ func buildVersion() string {
 	return version
 }
 
-func checkUsage(drainDelay time.Duration) error {
-	switch {
+func checkUsage(drainDelay time.Duration, statusName string) error {
+	switch complaints := validation.IsDNS1123Subdomain(statusName); {
 	case flag.NArg() > 0:
 		return fmt.Errorf("%w: %q is not a flag: write --name=value, also for true and false", lifecycle.ErrUsage, flag.Arg(0))
 	case drainDelay < 0:
 		return fmt.Errorf("%w: the drain delay is %v: make it positive, or zero for none", lifecycle.ErrUsage, drainDelay)
+	case len(complaints) > 0:
+		return fmt.Errorf("%w: %q cannot name the status ConfigMap: %s: change --leader-elect-resource-name", lifecycle.ErrUsage, statusName, complaints[0])
 	}
 	return nil
 }

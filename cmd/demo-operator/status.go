@@ -7,6 +7,7 @@ import (
 	"os"
 	"time"
 
+	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -68,6 +69,8 @@ func (s *statusLoop) run(stop context.Context) error {
 		return conditions.Retry(stop, func(ctx context.Context) error { return s.write(ctx, leader) })
 	}
 
+	// Each of thousands of failing copies changes the conditions.
+	pace := rate.NewLimiter(rate.Every(time.Second), 10)
 	for s.stored = nil; stop.Err() == nil; {
 		var retry <-chan time.Time
 		if err := write(stop, leader); err != nil && stop.Err() == nil {
@@ -81,6 +84,7 @@ func (s *statusLoop) run(stop context.Context) error {
 		case <-retry:
 		case <-stop.Done():
 		}
+		_ = pace.Wait(stop) // it fails only at the stop
 	}
 
 	finishing := lifecycle.Finishing(stop)

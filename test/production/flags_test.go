@@ -109,3 +109,11 @@ func TestZeroTurnsAnAddressOff(t *testing.T) {
 		}
 	}
 }
+
+func TestALeaseNameThatLeavesNoRoomForTheStatusIsBadUsage(t *testing.T) {
+	s := parallel(t)
+	a := s.Start("a", "--leader-elect-resource-name="+strings.Repeat("a", 250))
+	a.Exits(2)
+	a.Says("cannot name the status ConfigMap", "change --leader-elect-resource-name")
+	s.Never("it made a request", a.Sent)
+}
