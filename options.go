@@ -80,9 +80,8 @@ func (o *Options) Complete() error {
 	o.Config = rest.CopyConfig(o.Config)
 	o.Config.QPS = cmp.Or(o.Config.QPS, -1)
 
-	if o.Namespace == "" {
-		o.Namespace = cmp.Or(pod.Namespace(), contextNamespace)
-	} else if complaints := validation.IsDNS1123Label(o.Namespace); len(complaints) > 0 {
+	o.Namespace = cmp.Or(o.Namespace, pod.Namespace(), contextNamespace)
+	if complaints := validation.IsDNS1123Label(o.Namespace); o.Namespace != "" && len(complaints) > 0 {
 		return fmt.Errorf("%w: the namespace %q is invalid: %s", lifecycle.ErrUsage, o.Namespace, strings.Join(complaints, "; "))
 	}
 	return nil

@@ -3,6 +3,7 @@ package workers
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"k8s.io/client-go/util/workqueue"
@@ -23,8 +24,11 @@ import (
 // run two pools in one loop, give each its own name with [lifecycle.Go].
 func Run[T comparable](ctx context.Context, queue workqueue.TypedRateLimitingInterface[T], n int, handle func(context.Context, T) error) error {
 	defer queue.ShutDown()
-	if n < 1 {
+	switch {
+	case n < 1:
 		return fmt.Errorf("cannot run %d workers: ask for at least one", n)
+	case queue.ShuttingDown() && ctx.Err() == nil:
+		return errors.New("the queue has been shut down: make a new one for each term")
 	}
 
 	collected := make([]<-chan struct{}, n)

@@ -132,3 +132,11 @@ func TestRun(t *testing.T) {
 		})
 	}
 }
+
+func TestALastTermsQueueIsRefused(t *testing.T) {
+	q := workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[string]())
+	q.ShutDown()
+	if err := workers.Run(t.Context(), q, 1, nil); err == nil || !strings.Contains(err.Error(), "make a new one for each term") {
+		t.Errorf("got %v", err)
+	}
+}

@@ -29,16 +29,7 @@ func Setup(format string, verbosity int, own logr.Logger) error {
 	if format != "" && format != "text" && format != "json" {
 		return fmt.Errorf("%w: the logging format %q is unknown: use text or json", lifecycle.ErrUsage, format)
 	}
-	if verbosity < 0 {
-		return fmt.Errorf("%w: the log verbosity is %d: use 0 or more", lifecycle.ErrUsage, verbosity)
-	}
-	if verbosity > 0 {
-		// klog.V checks this level before it asks any logger. Set changes the
-		// global one, whatever its receiver.
-		if err := new(klog.Level).Set(strconv.Itoa(verbosity)); err != nil {
-			return fmt.Errorf("%w: the log verbosity %d is too large: 10 already logs everything", lifecycle.ErrUsage, verbosity)
-		}
-	}
+	err := setVerbosity(verbosity) // which is to be logged in the format that was asked for
 
 	switch {
 	case own.GetSink() != nil && !isKlog(own):
@@ -48,6 +39,18 @@ func Setup(format string, verbosity int, own logr.Logger) error {
 		logger := logr.New(newJSONSink(os.Stderr, klogVerbosity()))
 		klog.SetLoggerWithOptions(logger, klog.ContextualLogger(true))
 		slog.SetDefault(slog.New(logr.ToSlogHandler(logger)))
+	}
+	return err
+}
+
+// setVerbosity sets the level that klog.V checks before it asks any logger.
+func setVerbosity(verbosity int) error {
+	if verbosity < 0 {
+		return fmt.Errorf("%w: the log verbosity is %d: use 0 or more", lifecycle.ErrUsage, verbosity)
+	}
+	// Set changes the global level, whatever its receiver.
+	if verbosity > 0 && new(klog.Level).Set(strconv.Itoa(verbosity)) != nil {
+		return fmt.Errorf("%w: the log verbosity %d is too large: 10 already logs everything", lifecycle.ErrUsage, verbosity)
 	}
 	return nil
 }

@@ -40,6 +40,7 @@ func TestBadUsage(t *testing.T) {
 		{scenario.Timings(15*s, 10*s, -2*s), []string{"negative", "make it positive"}},
 		{scenario.Timings(10*s+s/2, 10*s, 2*s), []string{"margin", "lower the renew deadline"}},
 		{[]string{"--leader-elect-resource-name=Not_A_Name"}, []string{"Not_A_Name", "lower case"}},
+		{[]string{"--logging-format=json", "-v=-1"}, []string{`"msg":"Exiting"`, "use 0 or more"}},
 		{[]string{"--leader-elect-profile=fast"}, []string{"fast", "single-node"}},
 		{[]string{"--shutdown-timeout=-1s"}, []string{"shutdown timeout", "make it positive"}},
 		{[]string{"--logging-format=xml"}, []string{"xml", "json"}},
