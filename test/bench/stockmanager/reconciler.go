@@ -15,7 +15,7 @@ import (
 	"github.com/stepdown/stepdown/internal/mirror"
 )
 
-// A reconciler is asked about one copy at a time.
+// A reconciler is asked about one copy at a time. It knows nothing of stepdown.
 type reconciler struct {
 	client.Client
 	live client.Reader
