@@ -11,6 +11,7 @@ import (
 
 	"github.com/stepdown/stepdown/informers"
 	"github.com/stepdown/stepdown/internal/filewatch"
+	"github.com/stepdown/stepdown/internal/names"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
 	"github.com/stepdown/stepdown/metricsserver"
@@ -99,7 +100,7 @@ func (op *Operator) serveMetrics(opts Options) (err error) {
 	if op.Metrics, err = metricsserver.New(op.Runner, m); err != nil {
 		return err
 	}
-	op.Serve("metrics", op.Metrics.Run)
+	op.Serve(names.Metrics, op.Metrics.Run)
 	return nil
 }
 
@@ -113,7 +114,7 @@ func (op *Operator) restartOnChange(paths []string) error {
 	if err != nil {
 		return err
 	}
-	op.Serve("restart-on-change", func(ctx context.Context, report func(error)) error {
+	op.Serve(names.RestartOnChange, func(ctx context.Context, report func(error)) error {
 		report(nil)
 		if path, err := files.Wait(ctx); err == nil {
 			op.Stop("the file " + path + " has changed")

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+
+	"github.com/stepdown/stepdown/internal/names"
 )
 
 type goroutineKey struct{}
@@ -30,8 +32,8 @@ func Go(ctx context.Context, name string, run func(context.Context) error) (done
 		panic(fmt.Sprintf("lifecycle.Go: cannot start %q: %v", name, err))
 	}
 	child.name = parent.name + "/" + name
-	if child.role == roleInit {
-		child.role = roleWrite
+	if child.role == names.RoleInit {
+		child.role = names.RoleWrite
 	}
 	parent.isParent.Store(true)
 	return parent.stage.launch(ctx, child).done

@@ -6,14 +6,13 @@ import (
 	"fmt"
 	"runtime/pprof"
 	"time"
+
+	"github.com/stepdown/stepdown/internal/names"
 )
 
 // cachePatience is how long caches get to stop. A reflector that is backing off
 // ignores its context for up to a minute, and holds nothing worth waiting for.
 const cachePatience = 3 * time.Second
-
-// electorName is the name of the campaign, and the label of what it starts.
-const electorName = "elector"
 
 // Run starts everything, waits for a reason to stop, and unwinds. Shutdown
 // begins when ctx ends, on [Runner.Stop], on any goroutine's failure, or when
@@ -34,7 +33,7 @@ func (r *Runner) Run(ctx context.Context) error {
 		return errors.New("the runner has already started: make a new one for each Run")
 	}
 
-	r.logPhase(phaseStarting)
+	r.logPhase(names.PhaseStarting)
 	if err := r.opts.Validate(); err != nil {
 		r.fail(err)
 	}
@@ -43,7 +42,7 @@ func (r *Runner) Run(ctx context.Context) error {
 	r.order()
 
 	r.deadline.expire()
-	r.setPhase(phaseStopped)
+	r.setPhase(names.PhaseStopped)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return errors.Join(r.errs...)
@@ -54,19 +53,19 @@ func (r *Runner) Run(ctx context.Context) error {
 func (r *Runner) order() {
 	servers := r.newStage(r.deadline.servers, "servers")
 	defer servers.stop()
-	if !servers.start(roleServer) {
+	if !servers.start(names.RoleServer) {
 		return
 	}
 
 	caches := r.newStage(r.deadline.background, "caches")
 	defer caches.stopOrLeave(cachePatience)
-	if !caches.start(roleCache) {
+	if !caches.start(names.RoleCache) {
 		return
 	}
 
 	background := r.newStage(r.deadline.background, "background")
 	defer background.stop()
-	if !background.start(roleBackground) {
+	if !background.start(names.RoleBackground) {
 		return
 	}
 
@@ -89,19 +88,19 @@ func (r *Runner) lead(term Term) {
 	writers.term = term
 	defer r.watchTerm(term, writers)()
 
-	r.setPhase(phaseCatchingUp)
-	if writers.start(roleCatchUp) {
+	r.setPhase(names.PhaseCatchingUp)
+	if writers.start(names.RoleCatchUp) {
 		term.Open()
 		writers.open.Store(true)
-		r.setPhase(phaseLeading)
-		if writers.start(roleInit) {
-			writers.start(roleWrite)
+		r.setPhase(names.PhaseLeading)
+		if writers.start(names.RoleInit) {
+			writers.start(names.RoleWrite)
 		}
 	}
 	select {
 	case <-r.stopping.Done():
 	case <-writers.ctx.Done():
-		r.setPhase(phaseStandby)
+		r.setPhase(names.PhaseStandby)
 	}
 
 	// A loop that is still running may still write, so its lease is never
@@ -119,12 +118,12 @@ func (r *Runner) lead(term Term) {
 // campaign returns a term, or nil once shutdown has begun. It does not wait past
 // the timeout for an Elector that is held up, say by a credential plugin.
 func (r *Runner) campaign() (_ Term, returned bool) {
-	r.setPhase(phaseStandby)
+	r.setPhase(names.PhaseStandby)
 	ctx, cancel := context.WithCancel(context.WithoutCancel(r.caller))
 	defer cancel()
 
 	result := make(chan Term)
-	go pprof.Do(ctx, pprof.Labels(nameLabel, electorName), func(ctx context.Context) {
+	go pprof.Do(ctx, pprof.Labels(nameLabel, names.Elector), func(ctx context.Context) {
 		term, err := r.opts.Elector.Campaign(ctx)
 		if err != nil {
 			term = nil
@@ -152,7 +151,7 @@ func (r *Runner) campaign() (_ Term, returned bool) {
 	case term := <-result:
 		return term, true
 	case <-r.deadline.final.Done():
-		r.failStuck([]string{electorName})
+		r.failStuck([]string{names.Elector})
 		return nil, false
 	}
 }

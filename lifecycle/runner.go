@@ -8,17 +8,8 @@ import (
 	"time"
 
 	"k8s.io/klog/v2"
-)
 
-type role string
-
-const (
-	roleServer     role = "server"
-	roleCache      role = "cache"
-	roleBackground role = "background"
-	roleCatchUp    role = "catch-up"
-	roleInit       role = "leader-init"
-	roleWrite      role = "write-loop"
+	"github.com/stepdown/stepdown/internal/names"
 )
 
 // A body is what a goroutine runs. It calls report with nil once it is ready.
@@ -26,7 +17,7 @@ type body func(ctx context.Context, report func(error)) error
 
 type spec struct {
 	name string
-	role role
+	role names.Role
 	body body
 }
 
@@ -60,10 +51,10 @@ type Runner struct {
 	// mu is never held while logging, since a log can block.
 	mu        sync.Mutex
 	caller    context.Context // Run's context; nil until Run
-	specs     map[role][]spec
+	specs     map[names.Role][]spec
 	names     map[string]bool
 	running   map[string]*goroutine
-	phase     phase
+	phase     names.Phase
 	unreadyAt time.Time // when shutdown made a ready process unready
 	steps     map[string]time.Duration
 	errs      []error
@@ -74,10 +65,10 @@ func New(opts Options) *Runner {
 	r := &Runner{
 		opts:     opts.withDefaults(),
 		deadline: newDeadline(),
-		specs:    map[role][]spec{},
+		specs:    map[names.Role][]spec{},
 		names:    map[string]bool{},
 		running:  map[string]*goroutine{},
-		phase:    phaseStarting,
+		phase:    names.PhaseStarting,
 		steps:    map[string]time.Duration{},
 	}
 	r.stopping, r.beginStop = context.WithCancelCause(context.Background())
@@ -88,17 +79,17 @@ func New(opts Options) *Runner {
 // report with nil once it accepts connections. When its context ends it may
 // finish the requests in progress under [Finishing].
 func (r *Runner) Serve(name string, run func(ctx context.Context, report func(error)) error) {
-	r.register(spec{name, roleServer, run})
+	r.register(spec{name, names.RoleServer, run})
 }
 
 // Cache registers a cache. It syncs before the election, on every replica, and
 // catches up after each win before anything is written.
 func (r *Runner) Cache(name string, cache Cache) {
 	if cache == nil {
-		r.register(spec{name: name, role: roleCache})
+		r.register(spec{name: name, role: names.RoleCache})
 		return
 	}
-	r.register(spec{name, roleCache, cache.Run}, spec{name + "/catch-up", roleCatchUp, awaited(func(ctx context.Context) error {
+	r.register(spec{name, names.RoleCache, cache.Run}, spec{name + "/catch-up", names.RoleCatchUp, awaited(func(ctx context.Context) error {
 		late := fmt.Errorf("not caught up within %v", r.opts.CatchUpTimeout)
 		ctx, cancel := context.WithTimeoutCause(ctx, r.opts.CatchUpTimeout, late)
 		defer cancel()
@@ -113,21 +104,21 @@ func (r *Runner) Cache(name string, cache Cache) {
 // Background registers a loop that runs on every replica, from when the caches
 // have synced until after the release. It must not write.
 func (r *Runner) Background(name string, run func(context.Context) error) {
-	r.register(spec{name, roleBackground, readyAtOnce(run)})
+	r.register(spec{name, names.RoleBackground, readyAtOnce(run)})
 }
 
 // Init registers leader init, which runs to its end at the start of each term,
 // before the write loops. It may write, and may start more write loops with
 // [Go]; those begin at once.
 func (r *Runner) Init(name string, run func(context.Context) error) {
-	r.register(spec{name, roleInit, awaited(run)})
+	r.register(spec{name, names.RoleInit, awaited(run)})
 }
 
 // Lead registers a write loop, which runs only while this process leads. Its
 // context ends when it should stop taking work. It can then finish the current
 // item under [Finishing]: the lease is held until it returns.
 func (r *Runner) Lead(name string, run func(context.Context) error) {
-	r.register(spec{name, roleWrite, readyAtOnce(run)})
+	r.register(spec{name, names.RoleWrite, readyAtOnce(run)})
 }
 
 // Stop begins a clean shutdown, and logs cause as the reason. It does not wait.
@@ -138,10 +129,10 @@ func (r *Runner) Stop(cause string) {
 	if r.stopping.Err() != nil {
 		return
 	}
-	if r.phase != phaseStarting {
+	if r.phase != names.PhaseStarting {
 		r.unreadyAt = time.Now()
 	}
-	r.phase = phaseStopping
+	r.phase = names.PhaseStopping
 	r.deadline.tighten(r.opts.ShutdownTimeout)
 	r.beginStop(errors.New(cause))
 }

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sync/atomic"
 	"time"
+
+	"github.com/stepdown/stepdown/internal/names"
 )
 
 // progressInterval is how often a slow stage says what it is waiting for.
@@ -42,7 +44,7 @@ func (r *Runner) newStage(finishing context.Context, name string) *stage {
 
 // start launches the goroutines of a role and waits until they are ready. It
 // reports whether the next step may begin.
-func (s *stage) start(role role) bool {
+func (s *stage) start(role names.Role) bool {
 	var started []*goroutine
 	for _, spec := range s.runner.specs[role] {
 		if s.mayStop() {

@@ -8,17 +8,8 @@ import (
 	"maps"
 	"slices"
 	"time"
-)
 
-type phase string
-
-const (
-	phaseStarting   phase = "starting"
-	phaseStandby    phase = "standby"
-	phaseCatchingUp phase = "catching-up"
-	phaseLeading    phase = "leading"
-	phaseStopping   phase = "stopping"
-	phaseStopped    phase = "stopped"
+	"github.com/stepdown/stepdown/internal/names"
 )
 
 // wedgedAfter is how far past its timeout a shutdown may run and be healthy.
@@ -72,15 +63,15 @@ func (r *Runner) Status() Status {
 	slices.SortFunc(status.Goroutines, func(a, b Goroutine) int { return cmp.Compare(a.Name, b.Name) })
 
 	switch phase {
-	case phaseStarting:
+	case names.PhaseStarting:
 		var errs []error
 		for _, name := range slices.Sorted(maps.Keys(problems)) {
 			errs = append(errs, fmt.Errorf("%s: %w", name, problems[name]))
 		}
 		status.Unready = cmp.Or(errors.Join(errs...), errors.New("starting"))
-	case phaseStopping, phaseStopped:
+	case names.PhaseStopping, names.PhaseStopped:
 		status.Unready = fmt.Errorf("shutting down: %w", context.Cause(r.stopping))
-	case phaseStandby, phaseCatchingUp, phaseLeading:
+	case names.PhaseStandby, names.PhaseCatchingUp, names.PhaseLeading:
 	}
 	if overdue := r.deadline.overdue(); overdue > wedgedAfter {
 		status.Wedged = fmt.Errorf("the shutdown is %v past its timeout", overdue.Round(time.Second))
@@ -92,15 +83,15 @@ func (g *goroutine) state() string {
 	switch {
 	case g.stage.ctx.Err() != nil:
 		return "stopping"
-	case g.isReady || g.role == roleCatchUp || g.role == roleInit:
+	case g.isReady || g.role == names.RoleCatchUp || g.role == names.RoleInit:
 		return "running"
 	}
 	return "starting"
 }
 
-func (r *Runner) setPhase(next phase) {
+func (r *Runner) setPhase(next names.Phase) {
 	r.mu.Lock()
-	allowed := r.phase != next && (r.phase != phaseStopping || next == phaseStopped)
+	allowed := r.phase != next && (r.phase != names.PhaseStopping || next == names.PhaseStopped)
 	if allowed {
 		r.phase = next
 	}
@@ -110,7 +101,7 @@ func (r *Runner) setPhase(next phase) {
 	}
 }
 
-func (r *Runner) logPhase(p phase) {
+func (r *Runner) logPhase(p names.Phase) {
 	r.logger().Info("Phase changed", "phase", p)
 }
 
@@ -123,7 +114,7 @@ func (r *Runner) announceStop() {
 	}
 	r.announced = true
 	r.logger().Info("Shutdown begins", "cause", context.Cause(r.stopping).Error(), "timeout", r.opts.ShutdownTimeout)
-	r.logPhase(phaseStopping)
+	r.logPhase(names.PhaseStopping)
 }
 
 // step times one step of the shutdown, until the returned function is called.
@@ -133,7 +124,7 @@ func (r *Runner) step(name string) (end func()) {
 	return func() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		if r.phase == phaseStopping {
+		if r.phase == names.PhaseStopping {
 			r.steps[name] = time.Since(began)
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
+	"github.com/stepdown/stepdown/internal/names"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -65,10 +66,9 @@ func (c runnerCollector) Describe(descs chan<- *prometheus.Desc) {
 func (c runnerCollector) Collect(metrics chan<- prometheus.Metric) {
 	status := c.status()
 
-	// The zeros are there because a series that comes and goes breaks queries.
-	phases := map[string]float64{"starting": 0, "standby": 0, "catching-up": 0, "leading": 0, "stopping": 0, "stopped": 0}
+	phases := zeros(names.Phases())
 	phases[status.Phase] = 1
-	roles := map[string]float64{"server": 0, "cache": 0, "background": 0, "catch-up": 0, "leader-init": 0, "write-loop": 0}
+	roles := zeros(names.Roles())
 	for _, g := range status.Goroutines {
 		roles[g.Role]++
 	}
@@ -82,4 +82,14 @@ func (c runnerCollector) Collect(metrics chan<- prometheus.Metric) {
 			metrics <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, label)
 		}
 	}
+}
+
+// zeros gives every label the value 0. A series that is absent whenever it would
+// be 0 is hard to query and to alert on.
+func zeros[Label ~string](labels []Label) map[string]float64 {
+	values := map[string]float64{}
+	for _, label := range labels {
+		values[string(label)] = 0
+	}
+	return values
 }
