@@ -25,7 +25,7 @@ import (
 )
 
 const (
-	warmthPoll       = 10 * time.Millisecond
+	warmPollInterval = 10 * time.Millisecond
 	reminderInterval = 5 * time.Second
 )
 
@@ -35,28 +35,28 @@ type managerCache struct {
 	inner cache.Cache
 	// These start what runs for as long as the cache does.
 	onStart, onSync func(context.Context)
-	// needsTraffic is set where the cache may need this process's own conversion
+	// servesConversion is set where the cache may need this process's own conversion
 	// webhook, which a Service calls only once the process is ready.
-	needsTraffic bool
+	servesConversion bool
 	// synced is where the stock manager's cache is: it can be read, and has filled
 	// the informers that were asked for before the start, as by an indexer.
 	synced, warm chan struct{}
 
-	mu       sync.Mutex
-	running  []*catchup.Informer
-	warming  sets.Set[string]
-	unmapped map[schema.GroupKind]error
+	mu            sync.Mutex
+	running       []*catchup.Informer
+	warmingUp     sets.Set[string]
+	mappingErrors map[schema.GroupKind]error
 }
 
 func newManagerCache() *managerCache {
 	return &managerCache{
 		synced: make(chan struct{}), warm: make(chan struct{}),
-		warming: sets.New[string](), unmapped: map[schema.GroupKind]error{},
+		warmingUp: sets.New[string](), mappingErrors: map[schema.GroupKind]error{},
 	}
 }
 
-// hook has c follow every informer of the cache that opts will make.
-func (c *managerCache) hook(opts manager.Options) manager.Options {
+// instrument changes opts so that c follows every informer of the manager's cache.
+func (c *managerCache) instrument(opts manager.Options) manager.Options {
 	newCache := opts.NewCache
 	if newCache == nil {
 		newCache = cache.New
@@ -67,7 +67,7 @@ func (c *managerCache) hook(opts manager.Options) manager.Options {
 			newInformer = toolscache.NewSharedIndexInformer
 		}
 		o.NewInformer = func(lw toolscache.ListerWatcher, example runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
-			followed, _ := catchup.Follow(newInformer(consistent(lw), example, resync, indexers)) // it has not been started
+			followed, _ := catchup.Follow(newInformer(withConsistentFirstList(lw), example, resync, indexers)) // it has not been started
 			return &informer{followed, c}
 		}
 		o.Mapper = mapper{o.Mapper, c}
@@ -77,9 +77,9 @@ func (c *managerCache) hook(opts manager.Options) manager.Options {
 	return opts
 }
 
-// consistent rules out a stale first list. A reconciler's first read of a kind
+// withConsistentFirstList rules out a stale first list. A reconciler's first read of a kind
 // starts its informer, which is then too late to be caught up.
-func consistent(lw toolscache.ListerWatcher) toolscache.ListerWatcher {
+func withConsistentFirstList(lw toolscache.ListerWatcher) toolscache.ListerWatcher {
 	inner := toolscache.ToListerWatcherWithContext(lw)
 	return &toolscache.ListWatch{
 		WatchFuncWithContext: inner.WatchWithContext,
@@ -104,12 +104,12 @@ func (c *managerCache) informers() (running []*catchup.Informer) {
 }
 
 func (c *managerCache) expectWarmup(controller string) (done func()) {
-	c.locked(func() { c.warming.Insert(controller) })
-	return func() { c.locked(func() { c.warming.Delete(controller) }) }
+	c.locked(func() { c.warmingUp.Insert(controller) })
+	return func() { c.locked(func() { c.warmingUp.Delete(controller) }) }
 }
 
 func (c *managerCache) Run(ctx context.Context, report func(error)) error {
-	lifecycle.Go(ctx, "informers", c.inner.Start)
+	lifecycle.Go(ctx, nameInformers, c.inner.Start)
 	c.onStart(ctx)
 	var syncing sync.WaitGroup
 	defer syncing.Wait()
@@ -119,13 +119,13 @@ func (c *managerCache) Run(ctx context.Context, report func(error)) error {
 			c.onSync(ctx)
 		}
 	})
-	if c.needsTraffic {
+	if c.servesConversion {
 		report(nil)
 	}
 
 	remindAt := time.Now().Add(reminderInterval)
-	err := wait.PollUntilContextCancel(ctx, warmthPoll, false, func(context.Context) (bool, error) {
-		reason := c.cold()
+	err := wait.PollUntilContextCancel(ctx, warmPollInterval, false, func(context.Context) (bool, error) {
+		reason := c.whyNotWarm()
 		if reason == nil {
 			return true, nil
 		}
@@ -144,7 +144,8 @@ func (c *managerCache) Run(ctx context.Context, report func(error)) error {
 	return nil
 }
 
-// afterSync holds run back, since with needsTraffic the runner does not.
+// afterSync delays run until the cache has synced. The runner does not wait for
+// that in a process that serves a conversion webhook.
 func (c *managerCache) afterSync(run func(context.Context) error) func(context.Context) error {
 	return func(ctx context.Context) error {
 		select {
@@ -156,15 +157,15 @@ func (c *managerCache) afterSync(run func(context.Context) error) func(context.C
 	}
 }
 
-// cold says why the cache is not warm, or is nil.
-func (c *managerCache) cold() error {
+// whyNotWarm says why the cache is not warm, or is nil.
+func (c *managerCache) whyNotWarm() error {
 	reasons := []error{catchup.Unsynced(c.informers())}
 	c.locked(func() {
-		if len(c.warming) == 0 {
+		if len(c.warmingUp) == 0 {
 			return
 		}
-		reasons = append(reasons, fmt.Errorf("controllers are waiting for their sources: %v", sets.List(c.warming)))
-		for kind, err := range c.unmapped {
+		reasons = append(reasons, fmt.Errorf("controllers are waiting for their sources: %v", sets.List(c.warmingUp)))
+		for kind, err := range c.mappingErrors {
 			reasons = append(reasons, fmt.Errorf("cannot sync %s: %w", kind, err))
 		}
 	})
@@ -175,7 +176,7 @@ func (c *managerCache) CatchUp(ctx context.Context) error {
 	select {
 	case <-c.warm:
 	case <-ctx.Done():
-		return catchup.Interrupted(ctx, c.cold())
+		return catchup.Interrupted(ctx, c.whyNotWarm())
 	}
 
 	// A stray read of a forbidden kind leaves an informer that never syncs, and
@@ -184,7 +185,7 @@ func (c *managerCache) CatchUp(ctx context.Context) error {
 	for _, i := range c.informers() {
 		settled := func(context.Context) (bool, error) { return i.HasSynced() || i.Barren() || i.IsStopped(), nil }
 		if wait.PollUntilContextCancel(ctx, time.Millisecond, true, settled) != nil {
-			return catchup.Interrupted(ctx, c.cold())
+			return catchup.Interrupted(ctx, c.whyNotWarm())
 		}
 		if i.HasSynced() {
 			synced = append(synced, i)
@@ -208,7 +209,8 @@ func (i *informer) RunWithContext(ctx context.Context) {
 	i.Informer.RunWithContext(ctx)
 }
 
-// A mapper notes the kinds that get no informer, as when their CRD is missing.
+// A mapper records the kinds that cannot be mapped to a resource, for example
+// because their CRD is missing. The cache makes no informer for such a kind.
 type mapper struct {
 	meta.RESTMapper
 	cache *managerCache
@@ -217,8 +219,8 @@ type mapper struct {
 func (m mapper) RESTMapping(kind schema.GroupKind, versions ...string) (*meta.RESTMapping, error) {
 	mapping, err := m.RESTMapper.RESTMapping(kind, versions...)
 	m.cache.locked(func() {
-		if delete(m.cache.unmapped, kind); err != nil {
-			m.cache.unmapped[kind] = err
+		if delete(m.cache.mappingErrors, kind); err != nil {
+			m.cache.mappingErrors[kind] = err
 		}
 	})
 	return mapping, err

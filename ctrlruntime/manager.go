@@ -63,7 +63,8 @@ type adapter struct {
 	runnables *runnables
 	base      manager.BaseContextFunc
 
-	// events is unguarded: recorders write late, and on standbys too.
+	// events makes the event recorders. It is not guarded, because they write in the
+	// background, also on standbys and after the release.
 	events cluster.Cluster
 
 	webhooks      webhook.Server
@@ -94,7 +95,7 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	}
 
 	m := &adapter{op: op, cache: newManagerCache(), base: opts.BaseContext, webhooks: opts.WebhookServer}
-	if m.Manager, err = manager.New(op.Config, m.cache.hook(inert(opts))); err != nil {
+	if m.Manager, err = manager.New(op.Config, m.cache.instrument(withoutElectionOrServers(opts))); err != nil {
 		return nil, fmt.Errorf("making the manager: %w", err)
 	}
 	m.events, err = cluster.New(own.Config, func(o *cluster.Options) {
@@ -106,8 +107,8 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	}
 
 	m.runnables = newRunnables(op, m.cache)
-	m.cache.onStart = func(ctx context.Context) { lifecycle.Go(ctx, "events", m.events.Start) }
-	m.cache.onSync = m.runnables.besideCache.open
+	m.cache.onStart = func(ctx context.Context) { lifecycle.Go(ctx, nameEvents, m.events.Start) }
+	m.cache.onSync = m.runnables.withCache.open
 	if m.webhooks == nil {
 		m.webhooks = webhook.NewServer(webhook.Options{})
 	}
@@ -134,7 +135,7 @@ func (m *adapter) Main(ctx context.Context) {
 // prepare gives ctx the manager's logger, and the values and the end of its
 // base context.
 func (m *adapter) prepare(ctx context.Context) (_ context.Context, done func() bool) {
-	m.runnables.seal()
+	m.runnables.markStarted()
 	base := context.Background()
 	if m.base != nil {
 		base = m.base()

@@ -20,8 +20,8 @@ import (
 
 const addressOff = "0"
 
-// A translation carries a manager's options over to stepdown's, and collects what
-// cannot be.
+// A translation copies a manager's options into stepdown's, and collects an error
+// for each one that it cannot honour.
 type translation struct {
 	from     manager.Options
 	to       *stepdown.Options
@@ -44,7 +44,7 @@ func (t *translation) refuse(conflict bool, why string) {
 	}
 }
 
-// carry sets to, unless it has a different value already.
+// carry copies one option. It is an error if stepdown already has a different value.
 func carry[T comparable](t *translation, option string, from T, to *T) {
 	var unset T
 	t.refuse(from != unset && *to != unset && from != *to,
@@ -111,8 +111,9 @@ func (t *translation) shutdown() {
 	}
 }
 
-// inert leaves the stock manager nothing to elect and nothing to bind.
-func inert(opts manager.Options) manager.Options {
+// withoutElectionOrServers turns off the parts of the stock manager that stepdown
+// replaces.
+func withoutElectionOrServers(opts manager.Options) manager.Options {
 	opts.LeaderElection, opts.LeaderElectionConfig = false, nil
 	opts.Metrics = ctrlmetrics.Options{BindAddress: addressOff}
 	opts.HealthProbeBindAddress, opts.PprofBindAddress = addressOff, addressOff

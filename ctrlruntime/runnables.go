@@ -16,14 +16,17 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/internal/names"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
 const (
-	nameCache   = "cache"
-	nameElected = "elected"
-	nameLate    = "late"
-	namePprof   = "pprof"
+	nameCache     = "cache"
+	nameElected   = "elected"
+	nameEvents    = "events"
+	nameInformers = "informers"
+	nameLate      = "late"
+	namePprof     = "pprof"
 )
 
 // These are what the stock manager looks for in a runnable.
@@ -39,17 +42,19 @@ type runnables struct {
 	cache   *managerCache
 	elected chan struct{}
 
-	// What is added once the manager has started runs as a child in one of these.
-	besideCache, inBackground, whileLeading nursery
+	// A runnable that is added after the start cannot be registered with the runner
+	// any more, so one of these starts it as a child in the right stage.
+	withCache, inBackground, whileLeading deferredStarter
 
 	mu       sync.Mutex
-	sealed   bool
+	started  bool
 	names    sets.Set[string]
 	webhooks []webhook.Server
 }
 
 func newRunnables(op *stepdown.Operator, cache *managerCache) *runnables {
-	r := &runnables{op: op, cache: cache, elected: make(chan struct{}), names: sets.New(nameCache, nameElected, nameLate, namePprof, "metrics", "restart-on-change", "events", "informers")}
+	r := &runnables{op: op, cache: cache, elected: make(chan struct{}), names: sets.New(names.Reserved()...)}
+	r.names.Insert(nameCache, nameElected, nameLate, namePprof, nameEvents, nameInformers)
 	op.Cache(nameCache, cache)
 	op.Background(nameLate, func(ctx context.Context) error {
 		r.inBackground.open(ctx)
@@ -64,35 +69,35 @@ func newRunnables(op *stepdown.Operator, cache *managerCache) *runnables {
 	return r
 }
 
-// seal is called as the manager starts.
-func (r *runnables) seal() {
+// markStarted records that the manager is starting.
+func (r *runnables) markStarted() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !r.sealed {
+	if !r.started {
 		for _, server := range r.webhooks {
-			r.cache.needsTraffic = r.cache.needsTraffic || converts(server)
+			r.cache.servesConversion = r.cache.servesConversion || hasConversionWebhook(server)
 		}
 	}
-	r.sealed = true
+	r.started = true
 }
 
-// add reports false if it is too late.
+// add registers or starts runnable. It reports false if the manager is stopping.
 func (r *runnables) add(runnable manager.Runnable) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	name, leads := r.claimName(runnable), needsLease(runnable)
-	// The stock manager lets any runnable finish.
+	name, leads := r.uniqueName(runnable), needsLease(runnable)
+	// The stock manager does not count it as a failure when a runnable returns nil.
 	run := lifecycle.Task(runnable.Start)
 	if warm, ok := runnable.(hasWarmup); ok {
 		run = lifecycle.Task(r.warmUp(name, warm, runnable.Start))
 	}
 
 	switch {
-	case r.sealed && leads:
+	case r.started && leads:
 		return r.whileLeading.start(name, run)
-	case r.sealed && precedesCache(runnable):
-		return r.besideCache.start(name, run)
-	case r.sealed:
+	case r.started && startsWithCache(runnable):
+		return r.withCache.start(name, run)
+	case r.started:
 		return r.inBackground.start(name, r.cache.afterSync(run))
 	case leads:
 		r.op.Lead(name, run)
@@ -123,8 +128,8 @@ func needsLease(runnable manager.Runnable) bool {
 	return true
 }
 
-// precedesCache reports whether the cache may need runnable in order to get warm.
-func precedesCache(runnable manager.Runnable) bool {
+// startsWithCache reports whether the cache may need runnable in order to get warm.
+func startsWithCache(runnable manager.Runnable) bool {
 	switch runnable.(type) {
 	case *manager.Server, hasCache, webhook.Server:
 		return true
@@ -140,11 +145,11 @@ func (r *runnables) warmUp(name string, runnable hasWarmup, start func(context.C
 	// Only a controller's Warmup is known to return.
 	_, isController := runnable.(interface{ GetLogger() logr.Logger })
 	warmed := func() {}
-	if isController && !r.sealed {
+	if isController && !r.started {
 		warmed = r.cache.expectWarmup(name)
 	}
 
-	r.besideCache.start(name+"/warm-up", lifecycle.Task(func(ctx context.Context) error {
+	r.withCache.start(name+"/warm-up", lifecycle.Task(func(ctx context.Context) error {
 		ctx, cancel := context.WithCancel(ctx)
 		context.AfterFunc(stopping, cancel)
 		err := runnable.Warmup(ctx)
@@ -162,7 +167,7 @@ func (r *runnables) warmUp(name string, runnable hasWarmup, start func(context.C
 	}
 }
 
-func (r *runnables) claimName(runnable manager.Runnable) string {
+func (r *runnables) uniqueName(runnable manager.Runnable) string {
 	base := nameOf(runnable)
 	name := base
 	for n := 2; r.names.Has(name); n++ {
@@ -172,8 +177,8 @@ func (r *runnables) claimName(runnable manager.Runnable) string {
 	return name
 }
 
-// nameOf needs reflection, since a controller has its name in a field of an
-// internal type. Anything else goes by its function or its type.
+// nameOf names a controller by its Name field, which takes reflection because its
+// type is internal. Any other runnable is named after its function or its type.
 func nameOf(runnable manager.Runnable) string {
 	if _, ok := runnable.(webhook.Server); ok {
 		return "webhooks"

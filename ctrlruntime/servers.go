@@ -131,8 +131,8 @@ func awaitListening(ctx context.Context, server webhook.Server) {
 	}
 }
 
-// converts reports whether server has the conversion webhook.
-func converts(server webhook.Server) bool {
+// hasConversionWebhook reports whether server has the conversion webhook.
+func hasConversionWebhook(server webhook.Server) bool {
 	mux := server.WebhookMux()
 	if mux == nil {
 		return false

@@ -1,0 +1,40 @@
+package ctrlruntime
+
+import (
+	"context"
+	"sync"
+
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+// A deferredStarter starts functions as children of a runner's goroutine. If that
+// goroutine is not running yet, it holds the functions back until it is.
+type deferredStarter struct {
+	mu      sync.Mutex
+	parent  context.Context
+	waiting []func(parent context.Context)
+}
+
+// open starts the functions that are waiting, as children of parent.
+func (d *deferredStarter) open(parent context.Context) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, start := range d.waiting {
+		start(parent)
+	}
+	d.parent, d.waiting = parent, nil
+}
+
+// start runs the function now, or once open has been called. It reports false if
+// the parent's stage is already stopping.
+func (d *deferredStarter) start(name string, run func(context.Context) error) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	start := func(parent context.Context) { lifecycle.Go(parent, name, run) }
+	if d.parent == nil {
+		d.waiting = append(d.waiting, start)
+		return true
+	}
+	start(d.parent)
+	return d.parent.Err() == nil
+}
