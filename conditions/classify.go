@@ -16,48 +16,51 @@ import (
 	"github.com/stepdown/stepdown/lease"
 )
 
-// A verdict holds the texts of an error's parts, by kind.
-type verdict struct {
+// A classification sorts the parts of an error into the three kinds that the
+// package comment describes. It keeps the message of each part.
+type classification struct {
 	permanent, transient []string
 	interrupted          bool
 }
 
-func judge(err error) verdict {
-	var v verdict
-	v.add("", err)
-	return v
+func classify(err error) classification {
+	var c classification
+	c.add("", err)
+	return c
 }
 
-// add files err. prefix is what its wrappers said before it.
-func (v *verdict) add(prefix string, err error) {
+// add classifies err, or each of its parts if it is a joined error. prefix is the
+// text that the errors wrapping err put in front of it.
+func (c *classification) add(prefix string, err error) {
 	if err == nil {
 		return
 	}
 	for inner := err; inner != nil; inner = errors.Unwrap(inner) {
-		if parts := independentParts(inner); len(parts) > 0 {
+		if parts := joinedErrors(inner); len(parts) > 0 {
 			if before, _, found := strings.Cut(err.Error(), inner.Error()); found {
 				prefix += before
 			}
 			for _, part := range parts {
-				v.add(prefix, part)
+				c.add(prefix, part)
 			}
 			return
 		}
 	}
 	switch {
 	case isInterruption(err):
-		v.interrupted = true
+		c.interrupted = true
 	case isTransient(err):
-		v.transient = append(v.transient, prefix+err.Error())
+		c.transient = append(c.transient, prefix+err.Error())
 	default:
-		v.permanent = append(v.permanent, prefix+err.Error())
+		c.permanent = append(c.permanent, prefix+err.Error())
 	}
 }
 
-// independentParts returns the failures that err merely lists. An error made
-// with %w twice unwraps as a join does, but is one failure with two labels, and
-// only its text tells the two apart.
-func independentParts(err error) []error {
+// joinedErrors returns the parts of an errors.Join or an Aggregate, and nil for
+// any other error. An error made with two %w verbs also unwraps to a list, but it
+// describes a single failure. The only way to tell it from a join is to compare
+// the messages.
+func joinedErrors(err error) []error {
 	switch list := err.(type) { //nolint:errorlint // the caller walks the chain
 	case utilerrors.Aggregate:
 		return list.Errors()
@@ -74,11 +77,12 @@ func isInterruption(err error) bool {
 	return refused || errors.Is(err, context.Canceled)
 }
 
-// The API server passes these on from etcd and from webhooks as a plain 500.
-var transientCauses = []string{"rpc error", "etcdserver:", "connection refused", "connection reset", "context deadline exceeded"}
+// The API server reports these failures of etcd and of webhooks as a plain 500,
+// so only the message identifies them.
+var transientMessages = []string{"rpc error", "etcdserver:", "connection refused", "connection reset", "context deadline exceeded"}
 
-// etcd will never accept the request that it answers with one of these.
-var tooLarge = []string{"request is too large", "larger than max"}
+// These also come from etcd, but a retry of the same request can never succeed.
+var tooLargeMessages = []string{"request is too large", "larger than max"}
 
 func isTransient(err error) bool {
 	if status, ok := errors.AsType[*apierrors.StatusError](err); ok {
@@ -87,30 +91,32 @@ func isTransient(err error) bool {
 			http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
 			return true
 		case http.StatusInternalServerError:
-			return apierrors.IsServerTimeout(err) || mentions(status, transientCauses) && !mentions(status, tooLarge)
+			return apierrors.IsServerTimeout(err) || containsAny(status, transientMessages) && !containsAny(status, tooLargeMessages)
 		}
 		return false
 	}
 	if _, ok := errors.AsType[*net.OpError](err); ok {
 		return true
 	}
-	// A bare EOF is as likely to come from a parser as from a connection.
+	// Count an EOF only if it comes from a request. Any other EOF could be a parse
+	// error.
 	if request, ok := errors.AsType[*url.Error](err); ok && utilnet.IsProbableEOF(request) {
 		return true
 	}
 	return errors.Is(err, context.DeadlineExceeded) || utilnet.IsTimeout(err) ||
-		utilnet.IsConnectionReset(err) || utilnet.IsConnectionRefused(err) || mentions(err, brokenStreams)
+		utilnet.IsConnectionReset(err) || utilnet.IsConnectionRefused(err) || containsAny(err, brokenStreamMessages)
 }
 
-// net/http and client-go give these no type.
-var brokenStreams = []string{
+// net/http and client-go have no exported error types for these broken
+// connections.
+var brokenStreamMessages = []string{
 	"http2: client connection lost",
 	"http2: server sent GOAWAY",
 	"stream error: stream ID",
 	"error when reading response body",
 }
 
-func mentions(err error, phrases []string) bool {
+func containsAny(err error, phrases []string) bool {
 	text := err.Error()
 	return slices.ContainsFunc(phrases, func(phrase string) bool { return strings.Contains(text, phrase) })
 }

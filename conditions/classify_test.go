@@ -64,12 +64,12 @@ func TestKindsOfError(t *testing.T) {
 	} {
 		for _, err := range errs {
 			err = fmt.Errorf("copying: %w", err)
-			want := map[string]verdict{
+			want := map[string]classification{
 				"transient":    {transient: []string{err.Error()}},
 				"permanent":    {permanent: []string{err.Error()}},
 				"interruption": {interrupted: true},
 			}[kind]
-			if got := judge(err); !reflect.DeepEqual(got, want) {
+			if got := classify(err); !reflect.DeepEqual(got, want) {
 				t.Errorf("%q is judged %+v, want %s", err, got, kind)
 			}
 		}
@@ -77,13 +77,13 @@ func TestKindsOfError(t *testing.T) {
 }
 
 func TestPartsAreJudgedOneByOne(t *testing.T) {
-	want := verdict{permanent: []string{"sync: broken"}, transient: []string{"sync: busy"}, interrupted: true}
+	want := classification{permanent: []string{"sync: broken"}, transient: []string{"sync: busy"}, interrupted: true}
 	for name, list := range map[string]error{
 		"join":      errors.Join(errBusy, errBroken, errRefused),
 		"nested":    errors.Join(errors.Join(errBusy, errRefused), errBroken),
 		"aggregate": utilerrors.NewAggregate([]error{errBusy, errBroken, errRefused}),
 	} {
-		if got := judge(fmt.Errorf("sync: %w", list)); !reflect.DeepEqual(got, want) {
+		if got := classify(fmt.Errorf("sync: %w", list)); !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %+v, want %+v", name, got, want)
 		}
 	}

@@ -9,15 +9,16 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 )
 
-// Together these keep a message far below the API's limit of 32 KiB.
+// These limits keep a condition's message far below the API's limit of 32 KiB.
 const (
 	maxKeys       = 10
-	maxKeyBytes   = 320 // a namespace and a name
+	maxKeyBytes   = 320 // enough for a namespace and a name
 	maxCauseBytes = 1024
 )
 
-// describeKeys gives each key a line. Like describeCauses it sorts, since the
-// same failures must give the same message or every pass would be a write.
+// describeKeys returns one line per key. It sorts the keys, as describeCauses
+// sorts the causes, so that the same failures always give the same message.
+// Otherwise every pass would cause a status update.
 func describeKeys(keys sets.Set[string], cause func(key string) string) string {
 	var lines []string
 	for _, key := range sets.List(keys)[:min(len(keys), maxKeys)] {
@@ -33,8 +34,9 @@ func describeCauses(causes []string) string {
 	return oneLine(strings.Join(slices.Compact(slices.Sorted(slices.Values(causes))), "; "), maxCauseBytes)
 }
 
-// oneLine returns valid UTF-8. Anything else would not come back from the API
-// server as it was sent, and so would always look changed.
+// oneLine replaces unprintable characters and truncates text. The result is valid
+// UTF-8, because the API server would alter invalid bytes, and the stored message
+// would then never equal ours.
 func oneLine(text string, maxBytes int) string {
 	text = strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {

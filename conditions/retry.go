@@ -7,48 +7,50 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
-// The pause doubles, so the ten between these attempts come to about ten
-// seconds: enough for etcd to elect a leader.
-const (
-	maxAttempts = 11
-	firstPause  = 10 * time.Millisecond
-	jitter      = 0.1
-)
+// With the backoff below, the ten pauses between these attempts add up to about
+// ten seconds, which is long enough for etcd to elect a new leader.
+const maxAttempts = 11
 
-// Retry calls work until it returns no transient error, for about ten seconds at
-// most, and returns its last error.
-//
-// stop is the write loop's own context, and ends the retrying at once. work is
-// given [lifecycle.Finishing](stop), so an attempt in progress is finished, and
-// there is always one attempt. To go on retrying through a step-down, as a final
-// status write should, pass the finishing context as stop.
-func Retry(stop context.Context, work func(context.Context) error) error {
-	return retry(stop, work, func(attempt int, _ verdict) bool { return attempt < maxAttempts })
+func newBackoff() wait.Backoff {
+	return wait.Backoff{Duration: 10 * time.Millisecond, Factor: 2, Jitter: 0.1, Steps: maxAttempts}
 }
 
-// retry tells persist of each attempt that says something about the work, and
-// makes another only if that agrees.
-func retry(stop context.Context, work func(context.Context) error, persist func(attempt int, v verdict) bool) error {
+// Retry calls work until it succeeds or fails with an error that is not
+// transient. It gives up after about ten seconds, and returns the last error.
+//
+// stop is the write loop's own context. When it ends, Retry makes no further
+// attempt. work receives [lifecycle.Finishing](stop), so an attempt in progress
+// can complete, and there is always at least one attempt. To keep retrying during
+// a shutdown, as a final status update should, pass the finishing context as
+// stop.
+func Retry(stop context.Context, work func(context.Context) error) error {
+	return retry(stop, work, func(attempt int, _ classification) bool { return attempt < maxAttempts })
+}
+
+// retry calls work with backoff. It passes the outcome of each attempt to
+// shouldRetry, and tries again only if that returns true and the error is
+// transient.
+func retry(stop context.Context, work func(context.Context) error, shouldRetry func(attempt int, c classification) bool) error {
 	ctx := lifecycle.Finishing(stop)
-	pause := firstPause
+	backoff := newBackoff()
 	for attempt := 1; ; attempt++ {
 		err := work(ctx)
 		if err != nil && ctx.Err() != nil {
-			return err // whatever it says, the end of the context may be its cause
+			// The end of the context may have caused the error, so do not classify it.
+			return err
 		}
-		if v := judge(err); !persist(attempt, v) || len(v.transient) == 0 || v.interrupted || stop.Err() != nil {
+		if c := classify(err); !shouldRetry(attempt, c) || len(c.transient) == 0 || c.interrupted || stop.Err() != nil {
 			return err
 		}
 
+		pause := backoff.Step()
 		klog.FromContext(stop).V(2).Info("Retrying", "attempt", attempt, "in", pause, "err", err)
-		select {
-		case <-time.After(wait.Jitter(pause, jitter)):
-		case <-stop.Done():
+		if !sleep.For(stop, pause) {
 			return err
 		}
-		pause *= 2
 	}
 }

@@ -75,7 +75,7 @@ func (l *leader) do(key string, results ...error) {
 	work := script(new(int), results...)
 	for range requeues {
 		err := l.Do(l.t.Context(), key, work)
-		if synctest.Wait(); len(judge(err).transient) == 0 {
+		if synctest.Wait(); len(classify(err).transient) == 0 {
 			return
 		}
 		time.Sleep(time.Second)
@@ -95,7 +95,7 @@ func (l *leader) wrote(want ...string) {
 }
 
 func TestWhatIsWritten(t *testing.T) {
-	blip, outage := slices.Repeat([]error{errBusy}, blipAttempts), slices.Repeat([]error{errBusy}, blipAttempts+10)
+	blip, outage := slices.Repeat([]error{errBusy}, maxQuickRetries), slices.Repeat([]error{errBusy}, maxQuickRetries+10)
 	const retrying, degraded = "Available Progressing(a: retrying)", "Available Degraded(a: broken)"
 	for name, tc := range map[string]struct {
 		passes [][]error
@@ -144,7 +144,7 @@ func TestASlowFailureIsNoBlip(t *testing.T) {
 		attempts := 0
 		_ = new(Tracker).Do(t.Context(), "a", func(context.Context) error {
 			attempts++
-			time.Sleep(blipTime)
+			time.Sleep(quickRetryWindow)
 			return errBusy
 		})
 		if attempts != 1 {
