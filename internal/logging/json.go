@@ -1,103 +1,46 @@
 package logging
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"io"
 	"log/slog"
 	"slices"
-	"time"
 
 	"github.com/go-logr/logr"
 )
 
 const (
 	loggerKey    = "logger"
-	errorKey     = "err"
 	verbosityKey = "v"
 )
 
-// jsonSink stands in for logr.FromSlogHandler, which repeats keys, lets a value
-// pose as the level or the message, and writes durations as nanoseconds.
-type jsonSink struct {
-	handler   slog.Handler
-	verbosity int
-	name      string
-	attrs     []slog.Attr
+// newJSONLogger returns a logger that writes one JSON object per line. Every line
+// has the fields time, level, msg and logger. An error adds err, and a verbose
+// line adds v.
+func newJSONLogger(w io.Writer, verbosity int) logr.Logger {
+	handler := slog.NewJSONHandler(w, &slog.HandlerOptions{Level: slog.Level(-verbosity), ReplaceAttr: formatAttr})
+	return logr.New(namedSink{LogSink: logr.FromSlogHandler(handler).GetSink()})
 }
 
-func newJSONSink(w io.Writer, verbosity int) jsonSink {
-	return jsonSink{handler: slog.NewJSONHandler(w, nil), verbosity: verbosity}
-}
-
-func (jsonSink) Init(logr.RuntimeInfo) {}
-
-func (s jsonSink) Enabled(level int) bool { return level <= s.verbosity }
-
-func (s jsonSink) Info(level int, msg string, keysAndValues ...any) {
-	attrs := merge(s.attrs, keysAndValues)
-	if level == 0 {
-		s.write(slog.LevelInfo, msg, attrs)
-		return
+// formatAttr writes values in the form that klog's text output uses, so that a
+// duration, for example, is "1.5s" and not a count of nanoseconds.
+func formatAttr(_ []string, attr slog.Attr) slog.Attr {
+	if level, ok := attr.Value.Any().(slog.Level); ok && level < slog.LevelInfo {
+		return slog.String(attr.Key, slog.LevelDebug.String()) // slog would write DEBUG+2 for V(2)
 	}
-	s.write(slog.LevelDebug, msg, append(attrs, slog.Int(verbosityKey, level)))
-}
-
-func (s jsonSink) Error(err error, msg string, keysAndValues ...any) {
-	attrs := merge(s.attrs, keysAndValues)
-	if err != nil {
-		attrs = merge(attrs, []any{errorKey, err})
+	if kind := attr.Value.Kind(); kind == slog.KindAny || kind == slog.KindDuration {
+		return slog.Any(attr.Key, readable{attr.Value.Any()})
 	}
-	s.write(slog.LevelError, msg, attrs)
+	return attr
 }
 
-func (s jsonSink) WithValues(keysAndValues ...any) logr.LogSink {
-	s.attrs = merge(s.attrs, keysAndValues)
-	return s
-}
-
-func (s jsonSink) WithName(name string) logr.LogSink {
-	if s.name != "" {
-		s.name += "."
-	}
-	s.name += name
-	return s
-}
-
-func (s jsonSink) write(level slog.Level, msg string, attrs []slog.Attr) {
-	record := slog.NewRecord(time.Now(), level, msg, 0)
-	record.AddAttrs(slog.String(loggerKey, s.name))
-	record.AddAttrs(attrs...)
-	_ = s.handler.Handle(context.Background(), record) // there is nowhere left to report it
-}
-
-// merge returns a copy of attrs with the pairs added. The last value for a key
-// wins, as it does in klog's text.
-func merge(attrs []slog.Attr, keysAndValues []any) []slog.Attr {
-	attrs = slices.Clone(attrs)
-	for pair := range slices.Chunk(keysAndValues, 2) {
-		attr := slog.String(fmt.Sprint(pair[0]), "(MISSING)")
-		if len(pair) == 2 {
-			attr.Value = slog.AnyValue(readable{pair[1]})
-		}
-		switch attr.Key {
-		case slog.TimeKey, slog.LevelKey, slog.MessageKey, loggerKey, verbosityKey:
-			attr.Key += "_"
-		}
-		attrs = append(slices.DeleteFunc(attrs, func(old slog.Attr) bool { return old.Key == attr.Key }), attr)
-	}
-	return attrs
-}
-
-// readable renders a value as klog's text would. As a LogValuer it runs under
-// slog's recover, so a method that panics on a nil pointer costs one value.
+// readable formats a value through its own methods. It is a LogValuer so that
+// slog recovers if one of them panics.
 type readable struct{ value any }
 
 func (r readable) LogValue() slog.Value {
 	switch value := r.value.(type) {
-	case slog.LogValuer:
-		return slog.AnyValue(value)
 	case logr.Marshaler:
 		return slog.AnyValue(value.MarshalLog())
 	case error:
@@ -108,4 +51,49 @@ func (r readable) LogValue() slog.Value {
 		return slog.StringValue(fmt.Sprint(value))
 	}
 	return slog.AnyValue(r.value)
+}
+
+// namedSink adds the fields logger and v. logr's slog sink has no v, and joins
+// names with a slash, which could not be told from the slash in the name of a
+// child goroutine.
+type namedSink struct {
+	logr.LogSink
+	name string
+}
+
+func (s namedSink) WithName(name string) logr.LogSink {
+	if s.name != "" {
+		name = s.name + "." + name
+	}
+	return namedSink{s.LogSink, name}
+}
+
+func (s namedSink) WithValues(pairs ...any) logr.LogSink {
+	return namedSink{s.LogSink.WithValues(renameReserved(pairs)...), s.name}
+}
+
+func (s namedSink) Info(level int, msg string, pairs ...any) {
+	fields := []any{loggerKey, s.name}
+	if level > 0 {
+		fields = append(fields, verbosityKey, level)
+	}
+	s.LogSink.Info(level, msg, append(fields, renameReserved(pairs)...)...)
+}
+
+func (s namedSink) Error(err error, msg string, pairs ...any) {
+	s.LogSink.Error(err, msg, append([]any{loggerKey, s.name}, renameReserved(pairs)...)...)
+}
+
+// renameReserved appends an underscore to any key that would hide one of the
+// line's own fields. ReplaceAttr cannot do this, because it cannot tell a
+// caller's "msg" from the real one.
+func renameReserved(pairs []any) []any {
+	pairs = slices.Clone(pairs)
+	for i := 0; i < len(pairs); i += 2 {
+		switch key, _ := pairs[i].(string); key {
+		case slog.TimeKey, slog.LevelKey, slog.MessageKey, loggerKey, verbosityKey:
+			pairs[i] = key + "_"
+		}
+	}
+	return pairs
 }

@@ -1,4 +1,5 @@
-// Package logging chooses where the process-wide klog sends its lines.
+// Package logging configures where klog, and so the whole process, sends its
+// logs.
 package logging
 
 import (
@@ -19,24 +20,26 @@ import (
 // Setup configures klog. Like klog's own setters, it must be called before any
 // other goroutine logs.
 //
-// format is "text" (or empty) for klog's own, or "json" for one object a line on
-// standard error, which then takes in the packages log and log/slog too. Unless
-// own is the zero Logger or klog's, it gets the lines instead, whatever the format.
+// format is "text" (or empty) for klog's usual output, or "json" for one JSON
+// object per line on standard error. JSON also applies to the packages log and
+// log/slog. If custom is set, it receives the logs instead and format is ignored,
+// unless custom itself writes to klog.
 //
-// A verbosity of zero leaves klog's alone, since the program may have flags of
-// its own for that.
-func Setup(format string, verbosity int, own logr.Logger) error {
+// A verbosity of zero leaves klog's verbosity unchanged, because the program may
+// set it through flags of its own.
+func Setup(format string, verbosity int, custom logr.Logger) error {
 	if format != "" && format != "text" && format != "json" {
 		return fmt.Errorf("%w: the logging format %q is unknown: use text or json", lifecycle.ErrUsage, format)
 	}
-	err := setVerbosity(verbosity) // which is to be logged in the format that was asked for
+	// Carry on after an error, so that the caller logs it in the requested format.
+	err := setVerbosity(verbosity)
 
 	switch {
-	case own.GetSink() != nil && !isKlog(own):
-		// Package log is not redirected: own may well write through it.
-		klog.SetLoggerWithOptions(own, klog.ContextualLogger(true))
+	case custom.GetSink() != nil && !isKlog(custom):
+		// Do not redirect package log here, because custom may write through it.
+		klog.SetLoggerWithOptions(custom, klog.ContextualLogger(true))
 	case format == "json":
-		logger := logr.New(newJSONSink(os.Stderr, klogVerbosity()))
+		logger := newJSONLogger(os.Stderr, klogVerbosity())
 		klog.SetLoggerWithOptions(logger, klog.ContextualLogger(true))
 		slog.SetDefault(slog.New(logr.ToSlogHandler(logger)))
 	}
@@ -48,19 +51,21 @@ func setVerbosity(verbosity int) error {
 	if verbosity < 0 {
 		return fmt.Errorf("%w: the log verbosity is %d: use 0 or more", lifecycle.ErrUsage, verbosity)
 	}
-	// Set changes the global level, whatever its receiver.
+	// Level.Set changes klog's global level, regardless of its receiver.
 	if verbosity > 0 && new(klog.Level).Set(strconv.Itoa(verbosity)) != nil {
 		return fmt.Errorf("%w: the log verbosity %d is too large: 10 already logs everything", lifecycle.ErrUsage, verbosity)
 	}
 	return nil
 }
 
-// isKlog reports whether logger writes to klog, which must not write back to it.
+// isKlog reports whether logger writes to klog. Sending klog's output to such a
+// logger would loop.
 func isKlog(logger logr.Logger) bool {
 	return reflect.TypeOf(logger.GetSink()) == reflect.TypeOf(klog.NewKlogr().GetSink())
 }
 
-// klogVerbosity searches for the level, since klog has no way to ask for it.
+// klogVerbosity finds klog's verbosity by binary search, because klog has no
+// getter for it.
 func klogVerbosity() int {
 	return sort.Search(math.MaxInt32, func(level int) bool { return !klog.V(klog.Level(level + 1)).Enabled() })
 }
