@@ -13,8 +13,9 @@ import (
 
 type check = func(*http.Request) error
 
-// checks answer a probe in the form that the API server and controller-runtime
-// use, except that the reason for a failure is not withheld.
+// checks is a set of named health checks. It answers a probe in the same format
+// as the API server and controller-runtime, except that it also shows why a check
+// failed.
 type checks struct {
 	mu     sync.Mutex
 	byName map[string]check
@@ -39,7 +40,8 @@ func (c *checks) add(name string, run check) error {
 	return nil
 }
 
-// snapshot lets the checks run without the lock, since one may be slow.
+// snapshot copies the checks, so that a slow check does not run with the lock
+// held.
 func (c *checks) snapshot() map[string]check {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -42,7 +42,8 @@ func newBuildInfo(version string) prometheus.Collector {
 	}, func() float64 { return 1 })
 }
 
-// runnerCollector reads the runner at each scrape, so it is never out of date.
+// runnerCollector exports the Runner's status. It reads the status during each
+// scrape, so the values are never stale.
 type runnerCollector struct {
 	status                   func() lifecycle.Status
 	phase, goroutines, steps *prometheus.Desc

@@ -42,7 +42,8 @@ type goroutineView struct {
 	Age   seconds `json:"ageSeconds"`
 }
 
-// seconds is a number in JSON, and a duration in text.
+// seconds is a duration that appears as a number in JSON, and in Go's duration
+// format in text.
 type seconds float64
 
 func (s seconds) String() string {

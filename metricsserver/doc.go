@@ -1,18 +1,19 @@
-// Package metricsserver serves an operator's metrics, probes and debug pages, on
-// every replica and until everything else has stopped.
+// Package metricsserver serves an operator's metrics, probes and debug pages. It
+// runs on every replica, and keeps running until everything else has stopped.
 //
-// On the metrics address, behind whatever guards it:
+// The metrics address serves these routes, behind authentication if it is
+// configured:
 //
 //	/metrics          Prometheus metrics
-//	/debug/lifecycle  the phase, the lease and every goroutine; ?format=json
-//	/debug/pprof/     profiles, if asked for
+//	/debug/lifecycle  the phase, the lease and every goroutine; takes ?format=json
+//	/debug/pprof/     profiles, if Options.Pprof is set
 //
-// On the probe address, open to the kubelet:
+// The probe address serves these to the kubelet, without authentication:
 //
-//	/readyz           fails while starting and once shutdown has begun
-//	/livez, /healthz  fail if the runner or the elector has wedged
+//	/readyz           fails during start-up and shutdown
+//	/livez, /healthz  fail if the runner or the elector is deadlocked
 //
-// A probe takes ?verbose and ?exclude=name, and /readyz/name runs one check.
+// A probe takes ?verbose and ?exclude=name, and /readyz/name runs a single check.
 //
-// [HTTP] runs any other [net/http.Server] in the same role.
+// [HTTP] runs any other [net/http.Server] with the same start and stop order.
 package metricsserver

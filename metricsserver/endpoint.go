@@ -16,20 +16,22 @@ import (
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
-// There is no write timeout, because a profile takes as long as it is asked to.
+// There is no write timeout, because a client chooses how long a profile takes.
 const (
 	readHeaderTimeout = 10 * time.Second
 	readTimeout       = 30 * time.Second
 	idleTimeout       = 90 * time.Second
 )
 
-// HTTP adapts any server, such as a webhook's, to [lifecycle.Runner.Serve]. It
-// listens on server.Addr, with TLS if server.TLSConfig is set, and stops as
-// [Server.Run] does. Hijacked connections are not waited for.
+// HTTP adapts an HTTP server, such as a webhook server, to
+// [lifecycle.Runner.Serve]. It listens on server.Addr, uses TLS if
+// server.TLSConfig is set, and stops in the same way as [Server.Run]. It does not
+// wait for hijacked connections.
 //
-// Where server has no ErrorLog or BaseContext, they are set to the contextual
-// logger and the finishing context. Where nothing limits them, headers get ten
-// seconds and idle connections ninety.
+// HTTP fills in some fields of server if they are not set. ErrorLog writes to the
+// context's logger, and BaseContext returns the finishing context. Unless
+// ReadTimeout is set, ReadHeaderTimeout defaults to 10 seconds and IdleTimeout to
+// 90.
 func HTTP(server *http.Server) func(ctx context.Context, report func(error)) error {
 	return func(ctx context.Context, report func(error)) error {
 		if server == nil || server.Addr == "" {
@@ -51,17 +53,18 @@ func newHTTPServer(address string, handler http.Handler) *http.Server {
 	return &http.Server{Addr: address, Handler: handler, ReadHeaderTimeout: readHeaderTimeout, ReadTimeout: readTimeout, IdleTimeout: idleTimeout}
 }
 
-// An endpoint is a server with its port bound.
+// An endpoint is an HTTP server together with its open listener.
 type endpoint struct {
 	server    *http.Server
 	listener  net.Listener
 	finishing context.Context
 }
 
-type binder func(network, address string) (net.Listener, error)
+type listenFunc func(network, address string) (net.Listener, error)
 
-func listen(ctx context.Context, server *http.Server, bind binder) (*endpoint, error) {
-	// Not under ctx, since a stop during start-up would then be a failure.
+func listen(ctx context.Context, server *http.Server, bind listenFunc) (*endpoint, error) {
+	// Listen without ctx. Otherwise a stop during start-up would cancel the call
+	// and be reported as a failure.
 	listener, err := bind("tcp", server.Addr)
 	if err != nil {
 		return nil, fmt.Errorf("%w: free it, or choose another address", err)
@@ -81,7 +84,8 @@ func listen(ctx context.Context, server *http.Server, bind binder) (*endpoint, e
 	return &endpoint{server, listener, finishing}, nil
 }
 
-// serve returns once stop has ended and the requests are finished or cut off.
+// serve accepts requests until stop ends. It then waits for the requests in
+// progress, and closes their connections if the finishing context ends first.
 func (e *endpoint) serve(stop context.Context) error {
 	defer e.listener.Close() // ServeTLS leaves it open if it rejects the settings
 	accepting := make(chan error, 1)
@@ -109,14 +113,16 @@ func (e *endpoint) serve(stop context.Context) error {
 	return fmt.Errorf("serving on %v: %w", e.listener.Addr(), err)
 }
 
-// errorLog takes net/http's lines. They quote clients, so each is a value and
-// never the message.
+// errorLog forwards net/http's log lines to a structured logger. The lines can
+// contain text sent by a client, so they are logged as values and never as the
+// message.
 type errorLog struct{ logger klog.Logger }
 
 func (l errorLog) Write(line []byte) (int, error) {
 	text := strings.TrimSpace(string(line))
 	if strings.HasPrefix(text, "http: TLS handshake error") {
-		// Any port check causes one, and so does a client that a shutdown cuts off.
+		// This is routine: a TCP port check causes it, and so does a client that is
+		// disconnected by a shutdown.
 		l.logger.Info("TLS handshake failed", "err", text)
 	} else {
 		l.logger.Error(errors.New(text), "HTTP server error")

@@ -11,14 +11,15 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 )
 
-// merged gathers from two sources that overlap. prometheus.Gatherers would fail
-// on every series that both have, and on every help text that differs.
-type merged struct {
+// mergedGatherer combines two gatherers that may have the same series, and
+// prefers own. prometheus.Gatherers cannot be used for this, because it reports
+// an error for every duplicate series and for every help text that differs.
+type mergedGatherer struct {
 	own   prometheus.Gatherer
 	extra prometheus.Gatherer // may be nil
 }
 
-func (m merged) Gather() ([]*dto.MetricFamily, error) {
+func (m mergedGatherer) Gather() ([]*dto.MetricFamily, error) {
 	families, err := m.own.Gather()
 	if m.extra == nil {
 		return families, err
@@ -52,7 +53,8 @@ func addMissingSeries(to, from *dto.MetricFamily) {
 	}
 }
 
-// labelsOf relies on a Gatherer's promise that labels are sorted.
+// labelsOf returns a key that identifies a series within its family. A Gatherer
+// returns labels sorted, so equal label sets give equal keys.
 func labelsOf(series *dto.Metric) string {
 	var text []byte
 	for _, label := range series.GetLabel() {

@@ -25,46 +25,51 @@ const (
 // Options configure a [Server]. The zero value serves plain HTTP on the ports
 // 8080 and 8081.
 type Options struct {
-	// MetricsAddress and ProbeAddress are each host:port, or "0" for off. Empty
-	// means ":8080" and ":8081". If they are equal, and the port is not 0, one
-	// listener serves both: the probes then share its TLS, but not its guards.
+	// MetricsAddress and ProbeAddress are each host:port, or "0" to turn that
+	// server off. The defaults are ":8080" and ":8081". If they are equal and the
+	// port is not 0, one listener serves both. The probes then use its TLS
+	// settings, but still need no authentication.
 	MetricsAddress, ProbeAddress string
 
-	// Elector, if not nil, adds its metrics, its health and its view of the Lease.
+	// Elector, if set, adds the election's metrics, a liveness check, and the state
+	// of the Lease on /debug/lifecycle.
 	Elector *lease.Elector
 
 	// Version is a label of stepdown_build_info.
 	Version string
 
-	// Gatherer is served too. Where it has a series that the Server has, as
-	// controller-runtime's registry does, the Server's is kept.
+	// Gatherer adds more metrics, such as controller-runtime's registry. If it has
+	// a series that the Server also has, the Server's is served.
 	Gatherer prometheus.Gatherer
 
 	// Secure serves the metrics address over TLS.
 	Secure bool
 
-	// CertFile and KeyFile hold a PEM pair, which is reloaded when it changes.
-	// Without them, Secure makes a self-signed certificate in memory.
+	// CertFile and KeyFile name a PEM certificate and key, which are reloaded when
+	// they change. If they are empty and Secure is set, the Server generates a
+	// self-signed certificate in memory.
 	CertFile, KeyFile string
 
-	// ClientCAFile holds PEM certificates, and is reloaded too. If it is set, a
-	// request without a client certificate from one of them is answered 401.
+	// ClientCAFile names a file of PEM CA certificates, which is reloaded when it
+	// changes. If it is set, a request gets a 401 unless it has a client
+	// certificate signed by one of them.
 	ClientCAFile string
 
-	// TLS may change the settings, which start as TLS 1.2 or later and HTTP/1.1.
-	// A certificate that it supplies is used instead of the Server's.
+	// TLS, if set, can change the TLS settings. The defaults are TLS 1.2 or later
+	// and HTTP/1.1. If it supplies a certificate, the Server uses that one.
 	TLS func(*tls.Config)
 
-	// Filter wraps everything on the metrics address: see [NewReviewFilter].
-	// With ClientCAFile as well, a request has to satisfy both.
+	// Filter wraps every handler on the metrics address, usually for
+	// authentication: see [NewReviewFilter]. If ClientCAFile is also set, a request
+	// must pass both checks.
 	Filter func(http.Handler) http.Handler
 
 	// Pprof serves profiles under /debug/pprof/.
 	Pprof bool
 
-	// FinalScrape is how long to wait for one more scrape once all else has
-	// stopped, so that the last values are collected. It delays the exit, within
-	// the shutdown timeout, but never the release.
+	// FinalScrape is how long to wait for one more scrape after everything else has
+	// stopped, so that Prometheus gets the final values. It delays the exit, up to
+	// the shutdown timeout, but never delays the release of the Lease.
 	FinalScrape time.Duration
 }
 

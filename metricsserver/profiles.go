@@ -12,8 +12,9 @@ import (
 	"time"
 )
 
-// routeProfiles does without net/http/pprof, whose mere import would put
-// profiles on the http.DefaultServeMux of every program that uses this package.
+// routeProfiles adds the profiling routes. It avoids net/http/pprof, because
+// importing that package would add the routes to http.DefaultServeMux in every
+// program that uses this one.
 func routeProfiles(mux *http.ServeMux) {
 	mux.HandleFunc("/debug/pprof/{$}", serveProfileIndex)
 	mux.HandleFunc("/debug/pprof/{name}", serveSnapshot)
@@ -51,7 +52,7 @@ func serveSnapshot(w http.ResponseWriter, r *http.Request) {
 	_ = profile.WriteTo(w, int(debug)) // it fails only if the client has gone
 }
 
-// A recording is a profile that is taken over some seconds.
+// A recording serves a profile that is collected over a period of time.
 type recording struct {
 	start          func(io.Writer) error
 	stop           func()
@@ -66,7 +67,7 @@ func (p recording) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	setContentType(w, "application/octet-stream")
 	if err := p.start(w); err != nil {
-		writeText(w, http.StatusConflict, err.Error()+": wait for that one to end\n")
+		writeText(w, http.StatusConflict, err.Error()+": wait for the running profile to end\n")
 		return
 	}
 	defer p.stop()

@@ -23,24 +23,24 @@ import (
 
 const (
 	reviewTimeout = 10 * time.Second
-	allowedFor    = time.Minute
-	deniedFor     = 10 * time.Second
+	allowedTTL    = time.Minute
+	deniedTTL     = 10 * time.Second
 	maxDecisions  = 1024
 
-	// Anyone who can reach the port can cause a review, so reviews have a limit
-	// of their own, whatever the operator's is.
+	// Anyone who can reach the port can trigger a review, so reviews have their own
+	// rate limit, independent of the operator's.
 	reviewQPS   = 20
 	reviewBurst = 50
 )
 
-// NewReviewFilter returns an [Options.Filter] that asks the API server who a
-// bearer token belongs to, and whether they may use the method on the path as a
-// non-resource URL. It answers 401 to a missing or bad token, 403 to a user who
-// may not, and 503 if it cannot find out. A yes is remembered for a minute, and
-// a no for ten seconds.
+// NewReviewFilter returns an [Options.Filter] that authenticates a request's
+// bearer token with a TokenReview, and authorizes its method and path as a
+// non-resource URL with a SubjectAccessReview. It answers 401 if the token is
+// missing or invalid, 403 if the user is not allowed, and 503 if a review fails.
+// It caches an approval for a minute, and a denial for ten seconds.
 //
-// config needs the right to create tokenreviews and subjectaccessreviews. It may
-// be a guarded one: reviews pass on a standby too.
+// config needs permission to create tokenreviews and subjectaccessreviews. It may
+// be a guarded config, because the guard lets reviews through on a standby.
 func NewReviewFilter(config *rest.Config) (func(http.Handler) http.Handler, error) {
 	if config == nil {
 		return nil, fmt.Errorf("%w: token review needs an API server: pass a client configuration", lifecycle.ErrUsage)
@@ -68,15 +68,17 @@ type reviewer struct {
 	tokens authenticationclient.TokenReviewInterface
 	access authorizationclient.SubjectAccessReviewInterface
 
-	// Apart, so that a stream of bad tokens cannot push out the good ones.
+	// The caches are separate so that a flood of bad tokens cannot evict the good
+	// ones.
 	allowed, denied *cache.LRUExpireCache
 }
 
-type question struct{ token, verb, path string }
+type accessRequest struct{ token, verb, path string }
 
-// key is of a fixed size, and keeps no token in memory.
-func (q question) key() [sha256.Size]byte {
-	return sha256.Sum256(fmt.Appendf(nil, "%q %q %q", q.token, q.verb, q.path))
+// key returns the request's cache key. It is a hash, so that its size is fixed
+// and the cache holds no tokens.
+func (a accessRequest) key() [sha256.Size]byte {
+	return sha256.Sum256(fmt.Appendf(nil, "%q %q %q", a.token, a.verb, a.path))
 }
 
 type decision struct {
@@ -103,37 +105,38 @@ func (r *reviewer) decide(req *http.Request) decision {
 	if len(fields) != 2 || !strings.EqualFold(fields[0], "Bearer") {
 		return decision{http.StatusUnauthorized, "send a bearer token"}
 	}
-	q := question{fields[1], strings.ToLower(req.Method), req.URL.Path}
-	key := q.key()
+	a := accessRequest{fields[1], strings.ToLower(req.Method), req.URL.Path}
+	key := a.key()
 	for _, decisions := range []*cache.LRUExpireCache{r.allowed, r.denied} {
 		if d, ok := decisions.Get(key); ok {
 			return d.(decision)
 		}
 	}
 
-	d, err := r.review(req.Context(), q)
+	d, err := r.review(req.Context(), a)
 	switch {
 	case err != nil:
 		if req.Context().Err() == nil {
-			klog.FromContext(req.Context()).Error(err, "Cannot review a request", "path", q.path)
+			klog.FromContext(req.Context()).Error(err, "Cannot review a request", "path", a.path)
 		}
 		return decision{http.StatusServiceUnavailable, "the request could not be reviewed: see the operator's log"}
 	case d.code == http.StatusOK:
-		r.allowed.Add(key, d, allowedFor)
+		r.allowed.Add(key, d, allowedTTL)
 	default:
-		r.denied.Add(key, d, deniedFor)
+		r.denied.Add(key, d, deniedTTL)
 	}
 	return d
 }
 
-func (r *reviewer) review(ctx context.Context, q question) (decision, error) {
+func (r *reviewer) review(ctx context.Context, a accessRequest) (decision, error) {
 	ctx, cancel := context.WithTimeout(ctx, reviewTimeout)
 	defer cancel()
-	// From verbosity 8 client-go logs request bodies, and this one is the token.
+	// Discard client-go's logs. At verbosity 8 and above it logs request bodies,
+	// and this body contains the token.
 	ctx = klog.NewContext(ctx, klog.Logger{})
 
 	token, err := r.tokens.Create(ctx, &authenticationv1.TokenReview{
-		Spec: authenticationv1.TokenReviewSpec{Token: q.token},
+		Spec: authenticationv1.TokenReviewSpec{Token: a.token},
 	}, metav1.CreateOptions{})
 	if err != nil {
 		return decision{}, fmt.Errorf("token review: %w", err)
@@ -150,14 +153,14 @@ func (r *reviewer) review(ctx context.Context, q question) (decision, error) {
 	access, err := r.access.Create(ctx, &authorizationv1.SubjectAccessReview{
 		Spec: authorizationv1.SubjectAccessReviewSpec{
 			User: user.Username, UID: user.UID, Groups: user.Groups, Extra: extra,
-			NonResourceAttributes: &authorizationv1.NonResourceAttributes{Verb: q.verb, Path: q.path},
+			NonResourceAttributes: &authorizationv1.NonResourceAttributes{Verb: a.verb, Path: a.path},
 		},
 	}, metav1.CreateOptions{})
 	if err != nil {
 		return decision{}, fmt.Errorf("access review: %w", err)
 	}
 	if !access.Status.Allowed {
-		return decision{http.StatusForbidden, fmt.Sprintf("%q may not %s this path: grant it under nonResourceURLs in a ClusterRole", user.Username, q.verb)}, nil
+		return decision{http.StatusForbidden, fmt.Sprintf("%q may not %s this path: grant it under nonResourceURLs in a ClusterRole", user.Username, a.verb)}, nil
 	}
 	return decision{code: http.StatusOK}, nil
 }

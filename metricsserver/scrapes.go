@@ -12,23 +12,25 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// scrapes serves /metrics, and can tell when it has.
-type scrapes struct {
+// metricsHandler serves /metrics, and lets a shutdown wait for one last scrape.
+type metricsHandler struct {
 	gatherer prometheus.Gatherer
-	awaited  atomic.Bool
+	waiting  atomic.Bool // true once waitForScrape has been called
 	served   chan struct{}
 }
 
-func newScrapes(gatherer prometheus.Gatherer) *scrapes {
-	return &scrapes{gatherer: gatherer, served: make(chan struct{}, 1)}
+func newMetricsHandler(gatherer prometheus.Gatherer) *metricsHandler {
+	return &metricsHandler{gatherer: gatherer, served: make(chan struct{}, 1)}
 }
 
-func (s *scrapes) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	// A scrape that began before the wait did may hold values that are not final.
-	final := s.awaited.Load() && r.Method == http.MethodGet
+func (s *metricsHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	// Only a scrape that starts after the wait has begun is sure to see the final
+	// values.
+	final := s.waiting.Load() && r.Method == http.MethodGet
 
 	promhttp.HandlerFor(s.gatherer, promhttp.HandlerOpts{
-		// One broken collector must not hide who leads.
+		// Serve the other metrics if one collector fails, so that it is still visible
+		// which replica leads.
 		ErrorHandling: promhttp.ContinueOnError,
 		ErrorLog:      log.New(scrapeLog{r.Context()}, "", 0),
 	}).ServeHTTP(w, r)
@@ -41,13 +43,13 @@ func (s *scrapes) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (s *scrapes) awaitNext(ctx context.Context, patience time.Duration) {
+func (s *metricsHandler) waitForScrape(ctx context.Context, timeout time.Duration) {
 	logger := klog.FromContext(ctx)
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 
-	s.awaited.Store(true)
-	logger.Info("Waiting for a final scrape", "for", patience)
+	s.waiting.Store(true)
+	logger.Info("Waiting for a final scrape", "for", timeout)
 	select {
 	case <-s.served:
 		logger.Info("Final scrape served")
@@ -56,7 +58,8 @@ func (s *scrapes) awaitNext(ctx context.Context, patience time.Duration) {
 	}
 }
 
-// scrapeLog takes promhttp's lines, except those that only say a client has gone.
+// scrapeLog forwards promhttp's errors to the log, unless the client has
+// disconnected, which would be their cause.
 type scrapeLog struct{ request context.Context }
 
 func (l scrapeLog) Write(line []byte) (int, error) {

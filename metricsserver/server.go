@@ -23,12 +23,12 @@ type Server struct {
 	registry    *prometheus.Registry
 	pages       *http.ServeMux
 	ready, live *checks
-	scrapes     *scrapes
-	bind        binder
+	metrics     *metricsHandler
+	bind        listenFunc
 }
 
-// New checks opts, and binds nothing. Pass [Server.Run] to
-// [lifecycle.Runner.Serve].
+// New validates opts and returns a Server that does not listen yet. Pass
+// [Server.Run] to [lifecycle.Runner.Serve].
 func New(runner *lifecycle.Runner, opts Options) (*Server, error) {
 	if runner == nil {
 		return nil, fmt.Errorf("%w: the metrics server has no runner to report on: pass one from lifecycle.New", lifecycle.ErrUsage)
@@ -57,14 +57,14 @@ func newServer(status func() lifecycle.Status, elector elector, opts Options) (*
 		ready:    newChecks("lifecycle", func(*http.Request) error { return status().Unready }),
 		live:     newChecks("lifecycle", func(*http.Request) error { return status().Wedged }),
 	}
-	s.scrapes = newScrapes(merged{s.registry, opts.Gatherer})
-	s.pages.Handle("/metrics", s.scrapes)
+	s.metrics = newMetricsHandler(mergedGatherer{s.registry, opts.Gatherer})
+	s.pages.Handle("/metrics", s.metrics)
 	s.pages.Handle("/debug/lifecycle", lifecyclePage{status, elector})
 	if opts.Pprof {
 		routeProfiles(s.pages)
 	}
 	if opts.sharesListener() {
-		s.routeProbes(s.pages) // so that Handle refuses what the probes would hide
+		s.routeProbes(s.pages) // makes Handle reject a pattern that the probes would shadow
 	}
 	if elector != nil {
 		wedged := func(*http.Request) error { return elector.Status().Wedged }
@@ -75,24 +75,26 @@ func newServer(status func() lifecycle.Status, elector elector, opts Options) (*
 	return s, nil
 }
 
-// AddReadyCheck adds a check to /readyz. It must not depend on leadership, or a
-// rolling update deadlocks. Its error is shown to whoever asks.
+// AddReadyCheck adds a check to /readyz. The check must not depend on leadership,
+// because that would deadlock a rolling update. Anyone who can reach the probe
+// address can read its error.
 func (s *Server) AddReadyCheck(name string, check func(*http.Request) error) error {
 	return s.ready.add(name, check)
 }
 
-// AddLiveCheck adds a check to /livez and /healthz. Its error is shown to whoever
-// asks.
+// AddLiveCheck adds a check to /livez and /healthz. Anyone who can reach the
+// probe address can read its error.
 func (s *Server) AddLiveCheck(name string, check func(*http.Request) error) error {
 	return s.live.add(name, check)
 }
 
-// Handle adds a handler to the metrics address, behind its guards. pattern is as
-// for [http.ServeMux], but one that is taken or malformed is an error.
+// Handle adds a handler to the metrics address, behind the same authentication as
+// /metrics. pattern has the syntax of [http.ServeMux]. Handle returns an error,
+// instead of panicking, if the pattern is malformed or already in use.
 func (s *Server) Handle(pattern string, handler http.Handler) (err error) {
 	defer func() {
 		if problem := recover(); problem != nil {
-			err = fmt.Errorf("cannot handle %q: %v: give a handler and a path of its own", pattern, problem)
+			err = fmt.Errorf("cannot handle %q: %v: pass a handler and a valid pattern that is not in use", pattern, problem)
 		}
 	}()
 	s.pages.Handle(pattern, handler)
@@ -110,12 +112,14 @@ func (s *Server) Register(collector prometheus.Collector) error {
 	return nil
 }
 
-// Run binds both addresses, calls report with nil, and serves until ctx ends. It
-// then waits for the final scrape, if asked to, and for the requests in progress.
-// Those that outlast [lifecycle.Finishing] are cut off, which is not an error.
+// Run listens on both addresses, calls report with nil, and serves until ctx
+// ends. It then waits for the final scrape, if one is configured, and for the
+// requests in progress. Requests that are still running when
+// [lifecycle.Finishing] ends are disconnected, and Run does not treat that as an
+// error.
 func (s *Server) Run(ctx context.Context, report func(error)) error {
-	// A group keeps only the first error, and the first actor to return in a
-	// shutdown has none.
+	// run.Group returns only the first actor's result, which is nil in a shutdown.
+	// Keep each endpoint's error in errs instead.
 	var (
 		group run.Group
 		errs  [2]error
@@ -136,12 +140,12 @@ func (s *Server) Run(ctx context.Context, report func(error)) error {
 		add(func() { credentials.reloadUntilDone(serving) })
 	}
 
-	for i, site := range s.sites(tlsConfig) {
-		endpoint, err := listen(klog.NewContext(ctx, klog.FromContext(ctx).WithValues("server", site.name)), site.server, s.bind)
+	for i, named := range s.httpServers(tlsConfig) {
+		endpoint, err := listen(klog.NewContext(ctx, klog.FromContext(ctx).WithValues("server", named.name)), named.server, s.bind)
 		if err != nil {
-			return fmt.Errorf("%s address: %w", site.name, err)
+			return fmt.Errorf("%s address: %w", named.name, err)
 		}
-		defer endpoint.listener.Close() // in case the next cannot be bound
+		defer endpoint.listener.Close() // in case the next address cannot be bound
 		add(func() { errs[i] = endpoint.serve(serving) })
 	}
 
@@ -150,7 +154,7 @@ func (s *Server) Run(ctx context.Context, report func(error)) error {
 		case <-serving.Done():
 		case <-ctx.Done():
 			if s.opts.FinalScrape > 0 && s.opts.MetricsAddress != addressOff {
-				s.scrapes.awaitNext(lifecycle.Finishing(ctx), s.opts.FinalScrape)
+				s.metrics.waitForScrape(lifecycle.Finishing(ctx), s.opts.FinalScrape)
 			}
 		}
 	})
@@ -160,33 +164,35 @@ func (s *Server) Run(ctx context.Context, report func(error)) error {
 	return errors.Join(errs[:]...)
 }
 
-type site struct {
+type namedServer struct {
 	name   string
 	server *http.Server
 }
 
-func (s *Server) sites(tlsConfig *tls.Config) []site {
+func (s *Server) httpServers(tlsConfig *tls.Config) []namedServer {
 	probes := http.NewServeMux()
 	s.routeProbes(probes)
 
-	var sites []site
+	var servers []namedServer
 	if s.opts.MetricsAddress != addressOff {
-		metrics := newHTTPServer(s.opts.MetricsAddress, s.guardedPages())
+		metrics := newHTTPServer(s.opts.MetricsAddress, s.protectedPages())
 		metrics.TLSConfig = tlsConfig
-		sites = append(sites, site{"metrics", metrics})
+		servers = append(servers, namedServer{"metrics", metrics})
 		if s.opts.sharesListener() {
 			probes.Handle("/", metrics.Handler)
 			metrics.Handler = probes
-			return sites
+			return servers
 		}
 	}
 	if s.opts.ProbeAddress != addressOff {
-		sites = append(sites, site{"probes", newHTTPServer(s.opts.ProbeAddress, probes)})
+		servers = append(servers, namedServer{"probes", newHTTPServer(s.opts.ProbeAddress, probes)})
 	}
-	return sites
+	return servers
 }
 
-func (s *Server) guardedPages() http.Handler {
+// protectedPages wraps the metrics address's handlers in the configured
+// authentication.
+func (s *Server) protectedPages() http.Handler {
 	var handler http.Handler = s.pages
 	if s.opts.Filter != nil {
 		handler = s.opts.Filter(handler)

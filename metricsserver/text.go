@@ -7,11 +7,12 @@ import (
 	"strings"
 )
 
-// writeText keeps a browser from taking text from the cluster for markup.
+// writeText sends a plain-text response, with headers that stop a browser from
+// interpreting text from the cluster as HTML.
 func writeText(w http.ResponseWriter, code int, text string) {
 	setContentType(w, "text/plain; charset=utf-8")
 	w.WriteHeader(code)
-	_, _ = io.WriteString(w, text) // a client that has gone needs no answer
+	_, _ = io.WriteString(w, text) // it fails only if the client has disconnected
 }
 
 func setContentType(w http.ResponseWriter, contentType string) {
@@ -19,7 +20,8 @@ func setContentType(w http.ResponseWriter, contentType string) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 }
 
-// oneLine escapes whatever could start a line of its own, or drive a terminal.
+// oneLine escapes line breaks, terminal control codes and other unprintable
+// characters.
 func oneLine(text string) string {
 	var line strings.Builder
 	for _, r := range text {
@@ -32,7 +34,8 @@ func oneLine(text string) string {
 	return line.String()
 }
 
-// reason puts the parts of a joined error side by side.
+// reason formats err on one line, with the parts of a joined error separated by
+// semicolons.
 func reason(err error) string {
 	return oneLine(strings.ReplaceAll(err.Error(), "\n", "; "))
 }

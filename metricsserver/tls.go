@@ -12,17 +12,15 @@ import (
 	"os"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	certutil "k8s.io/client-go/util/cert"
 	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/filewatch"
 )
 
-// Polling sees a Secret volume swap a link further up the path, which a watch on
-// the file would miss.
-const reloadInterval = time.Second
-
-// credentials are TLS settings that follow their files.
+// credentials are the server's TLS settings, which are reloaded when their files
+// change.
 type credentials struct {
 	config  *tls.Config
 	sources []*source
@@ -35,7 +33,8 @@ func loadCredentials(opts Options) (*credentials, error) {
 	c := &credentials{}
 	base := &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: []string{"http/1.1"}}
 	if opts.ClientCAFile != "" {
-		// Not required in the handshake, so that probes can share the listener.
+		// The handshake must not require a certificate, because the kubelet's probes
+		// may share the listener. requireClientCertificate enforces it instead.
 		base.ClientAuth = tls.VerifyClientCertIfGiven
 		c.sources = append(c.sources, &source{what: "client CA", paths: []string{opts.ClientCAFile}, use: c.useClientCAs})
 	}
@@ -56,8 +55,8 @@ func loadCredentials(opts Options) (*credentials, error) {
 		}
 	}
 
-	// Each handshake gets its settings from here, which lets the CAs change and
-	// keeps net/http from adding HTTP/2 to them.
+	// Choose the settings for each handshake. That lets the client CAs change, and
+	// stops net/http from enabling HTTP/2.
 	c.config = &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 		return c.forClient(base, hello)
 	}}
@@ -78,7 +77,8 @@ func (c *credentials) forClient(config *tls.Config, hello *tls.ClientHelloInfo) 
 		config = config.Clone()
 		config.ClientCAs = pool
 		config.ClientAuth = max(config.ClientAuth, tls.VerifyClientCertIfGiven)
-		// A resumed session would carry on the verdict of the old CAs for days.
+		// A resumed session skips verification, so a client could keep its access for
+		// days after its CA was removed.
 		config.SessionTicketsDisabled = true
 	}
 	return config, nil
@@ -97,7 +97,7 @@ func (c *credentials) selfSign() error {
 }
 
 func (c *credentials) usePair(files [][]byte) error {
-	if err := checkWhole(files[0]); err != nil {
+	if err := checkPEMComplete(files[0]); err != nil {
 		return err
 	}
 	pair, err := tls.X509KeyPair(files[0], files[1])
@@ -108,7 +108,7 @@ func (c *credentials) usePair(files [][]byte) error {
 }
 
 func (c *credentials) useClientCAs(files [][]byte) error {
-	if err := checkWhole(files[0]); err != nil {
+	if err := checkPEMComplete(files[0]); err != nil {
 		return err
 	}
 	pool, err := certutil.NewPoolFromBytes(files[0])
@@ -118,9 +118,9 @@ func (c *credentials) useClientCAs(files [][]byte) error {
 	return err
 }
 
-// checkWhole catches a chain that is cut short after its first certificate,
-// which the parsers would accept.
-func checkWhole(pem []byte) error {
+// checkPEMComplete detects a half-written certificate chain. The parsers would
+// accept one that is cut off after its first certificate.
+func checkPEMComplete(pem []byte) error {
 	if bytes.Count(pem, []byte("-----BEGIN")) != bytes.Count(pem, []byte("-----END")) {
 		return errors.New("the last PEM block is incomplete")
 	}
@@ -128,28 +128,23 @@ func checkWhole(pem []byte) error {
 }
 
 func (c *credentials) reloadUntilDone(ctx context.Context) {
-	poll := time.NewTicker(reloadInterval)
-	defer poll.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-poll.C:
-			for _, s := range c.sources {
-				s.reload(klog.FromContext(ctx))
-			}
+	_ = filewatch.Poll(ctx, func() bool { // it returns only when ctx ends
+		for _, s := range c.sources {
+			s.reload(klog.FromContext(ctx))
 		}
-	}
+		return false
+	})
 }
 
-// A source is a set of files that are only of use together.
+// A source is a set of files that must be loaded together, such as a certificate
+// and its key.
 type source struct {
 	what  string
 	paths []string
 	use   func(files [][]byte) error
 
 	inUse     [][]byte
-	complaint string // the last one logged
+	lastError string // kept so that the same error is logged only once
 }
 
 func (s *source) load() (changed bool, err error) {
@@ -173,12 +168,12 @@ func (s *source) reload(logger klog.Logger) {
 	changed, err := s.load()
 	switch {
 	case err == nil:
-		s.complaint = ""
+		s.lastError = ""
 		if changed {
 			logger.Info("Reloaded TLS files", "what", s.what, "paths", s.paths)
 		}
-	case err.Error() != s.complaint:
-		s.complaint = err.Error()
+	case err.Error() != s.lastError:
+		s.lastError = err.Error()
 		logger.Info("Warning: keeping the old TLS files, since the new ones do not load", "what", s.what, "paths", s.paths, "err", err)
 	}
 }

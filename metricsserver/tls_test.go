@@ -15,6 +15,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/stepdown/stepdown/internal/filewatch"
 )
 
 // An identity is a certificate that is its own authority.
@@ -64,7 +66,7 @@ func (v volume) swap(t *testing.T, cert, key, ca []byte) {
 	}
 	synctest.Wait()
 	must(t, errors.Join(os.Symlink(next, link), os.Rename(link, v.path(""))))
-	time.Sleep(3 * reloadInterval)
+	time.Sleep(3 * filewatch.Interval)
 }
 
 func TestCertificateReload(t *testing.T) {

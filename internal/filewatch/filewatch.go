@@ -1,7 +1,8 @@
 // Package filewatch notices when the content of a file changes.
 //
-// It polls. A mounted Secret or ConfigMap changes by the swap of a symbolic link
-// further up the path, of which a watch on the file hears nothing.
+// It polls instead of using inotify. The kubelet updates a mounted Secret or
+// ConfigMap by replacing a symbolic link higher up the path, and a watch on the
+// file itself gets no event for that.
 package filewatch
 
 import (
@@ -14,12 +15,21 @@ import (
 	"os"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
-const pollInterval = 500 * time.Millisecond
+// Interval is the time between two reads of a file.
+const Interval = 500 * time.Millisecond
 
-// A Watcher holds what some files contained when it was made.
+// Poll calls check immediately and then once per [Interval], until check returns
+// true or ctx ends. In the second case it returns the error of ctx.
+func Poll(ctx context.Context, check func() (done bool)) error {
+	return wait.PollUntilContextCancel(ctx, Interval, true, func(context.Context) (bool, error) { return check(), nil })
+}
+
+// A Watcher compares files with the content that they had when it was created.
 type Watcher struct {
 	files []file
 }
@@ -29,17 +39,18 @@ type file struct {
 	digest digest
 }
 
-// A digest is zero for a file that does not exist.
+// A digest is the hash of a file's content, or zero if the file does not exist.
 type digest [sha256.Size]byte
 
-// New reads the files. One that is missing is watched for its arrival.
+// New records the current content of the files. If a file does not exist, its
+// creation counts as a change.
 func New(paths ...string) (*Watcher, error) {
 	w := &Watcher{}
 	for _, path := range paths {
 		if path == "" {
 			return nil, fmt.Errorf("%w: the name of a file to watch is empty: give its path", lifecycle.ErrUsage)
 		}
-		sum, err := read(path)
+		sum, err := digestOf(path)
 		if err != nil {
 			return nil, fmt.Errorf("%w: cannot watch %q: %w: name a file that this process can read", lifecycle.ErrUsage, path, err)
 		}
@@ -48,33 +59,29 @@ func New(paths ...string) (*Watcher, error) {
 	return w, nil
 }
 
-// Wait returns the path of a file that is no longer as [New] found it, or the
-// error of ctx. A file that cannot be read for the moment has not changed.
+// Wait blocks until a file differs from what [New] recorded, and returns its
+// path. If ctx ends first, it returns the error of ctx. A file that exists but
+// cannot be read counts as unchanged.
 func (w *Watcher) Wait(ctx context.Context) (path string, err error) {
-	poll := time.NewTicker(pollInterval)
-	defer poll.Stop()
-
-	// It takes two polls in a row, since a file that is being rewritten with the
-	// same content is empty or missing for an instant.
-	differed := make([]bool, len(w.files))
-	for {
+	// A file must differ in two consecutive polls, because a file that is being
+	// rewritten with the same content is briefly empty or missing.
+	differedBefore := make([]bool, len(w.files))
+	err = Poll(ctx, func() bool {
 		for i, f := range w.files {
-			sum, err := read(f.path)
+			sum, err := digestOf(f.path)
 			differs := err == nil && sum != f.digest
-			if differs && differed[i] {
-				return f.path, nil
+			if differs && differedBefore[i] {
+				path = f.path
+				return true
 			}
-			differed[i] = differs
+			differedBefore[i] = differs
 		}
-		select {
-		case <-poll.C:
-		case <-ctx.Done():
-			return "", ctx.Err()
-		}
-	}
+		return false
+	})
+	return path, err
 }
 
-func read(path string) (digest, error) {
+func digestOf(path string) (digest, error) {
 	info, err := os.Stat(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):

@@ -34,7 +34,7 @@ func TestWait(t *testing.T) {
 		"unreadable":                {func() error { return errors.Join(os.Remove("config"), os.Mkdir("config", 0o700)) }, ""},
 		"empty at one poll": {func() error {
 			err := write("config", "")
-			time.Sleep(pollInterval)
+			time.Sleep(Interval)
 			return errors.Join(err, write("config", "old"))
 		}, ""},
 	} {
@@ -48,7 +48,7 @@ func TestWait(t *testing.T) {
 				if err != nil {
 					t.Fatal(err)
 				}
-				time.AfterFunc(time.Minute+pollInterval/2, func() {
+				time.AfterFunc(time.Minute+Interval/2, func() {
 					if err := tc.change(); err != nil {
 						t.Error(err)
 					}
