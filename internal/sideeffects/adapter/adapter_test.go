@@ -1,0 +1,30 @@
+// Package adapter_test is separate so that controller-runtime's side effects do
+// not hide those of the other packages.
+package adapter_test
+
+import (
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	_ "github.com/stepdown/stepdown/ctrlruntime"
+	"github.com/stepdown/stepdown/internal/sideeffects"
+)
+
+var afterImport []string
+
+func TestMain(m *testing.M) {
+	afterImport = sideeffects.List()
+	os.Exit(m.Run())
+}
+
+func TestImportingAddsNothingToControllerRuntime(t *testing.T) {
+	// controller-runtime defines --kubeconfig, and imports net/http/pprof.
+	added := slices.DeleteFunc(slices.Clone(afterImport), func(effect string) bool {
+		return effect == "flag kubeconfig" || strings.HasPrefix(effect, "route GET /debug/pprof/")
+	})
+	if len(added) > 0 {
+		t.Errorf("importing the adapter had side effects: %q", added)
+	}
+}
