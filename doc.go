@@ -1,13 +1,18 @@
-// Package stepdown is the main loop of a Kubernetes operator. It hands over in
-// milliseconds, keeps to one writer, and names whatever is stuck.
+// Package stepdown provides leader election and graceful shutdown for Kubernetes
+// operators. A leader that stops hands its Lease to a standby in milliseconds,
+// only the leader can write to the cluster, and a shutdown that hangs names the
+// goroutine responsible.
 //
-// [New] puts the other packages together in the usual way:
+// [New] combines the other packages in the way that most operators need:
 //
-//   - lifecycle runs named goroutines in a safe order, and handles signals;
-//   - lease elects the writer, and refuses the writes of every other replica;
-//   - informers keeps caches warm, and brings them up to date after a win;
-//   - metricsserver serves metrics and probes until the very end.
+//   - lifecycle starts and stops named goroutines in a safe order, and handles
+//     signals;
+//   - lease elects the leader, and refuses the writes of every other replica;
+//   - informers keeps caches in sync on standbys, and brings them up to date
+//     when a replica becomes the leader;
+//   - metricsserver serves metrics and probes until everything else has stopped.
 //
-// Each can also be used alone. Packages workers and conditions help to write a
-// loop, and ctrlruntime puts all this under a controller-runtime manager.
+// Each of them can also be used alone. Packages workers and conditions help you
+// write a reconcile loop, and package ctrlruntime runs a controller-runtime
+// manager on stepdown.
 package stepdown

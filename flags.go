@@ -11,10 +11,11 @@ import (
 	"github.com/stepdown/stepdown/lease"
 )
 
-// AddFlags binds o to flags in fs, with what o holds now as their defaults.
+// AddFlags adds flags to fs that set the fields of o. The current values in o
+// become the flags' defaults.
 //
-// A flag that fs has already, such as controller-runtime's --kubeconfig or klog's
-// -v, keeps its meaning and its default, and sets o as well.
+// If fs already has one of the flags, such as controller-runtime's --kubeconfig
+// or klog's -v, that flag keeps its meaning and its default, and also sets o.
 func (o *Options) AddFlags(fs *flag.FlagSet) {
 	own := flag.NewFlagSet("", flag.ContinueOnError)
 	o.addProcessFlags(own)
@@ -28,7 +29,7 @@ func (o *Options) AddFlags(fs *flag.FlagSet) {
 			return
 		}
 		if value := existing.Value.String(); value != "" {
-			_ = f.Value.Set(value) // a default of another kind is no default of o's
+			_ = f.Value.Set(value) // if it does not parse as our type, o keeps its own default
 		}
 		existing.Value = sharedFlag{existing.Value, f.Value}
 	})
@@ -59,7 +60,7 @@ func (o *Options) addElectionFlags(fs *flag.FlagSet) {
 	fs.DurationVar(&c.LeaseDuration, "leader-elect-lease-duration", c.LeaseDuration, "How long a standby waits after the last renewal that it saw. By default the profile's.")
 	fs.DurationVar(&c.RenewDeadline, "leader-elect-renew-deadline", c.RenewDeadline, "How long a leader may write after its last renewal. By default the profile's.")
 	fs.DurationVar(&c.RetryPeriod, "leader-elect-retry-period", c.RetryPeriod, "The time between renewals. By default the profile's.")
-	fs.DurationVar(&c.AcquireTimeout, "leader-elect-acquire-timeout", c.AcquireTimeout, "Fail if not elected in this time, and name what blocks. By default wait for ever.")
+	fs.DurationVar(&c.AcquireTimeout, "leader-elect-acquire-timeout", c.AcquireTimeout, "Fail if not elected in this time, and report what holds the lock. By default there is no limit.")
 	fs.StringVar(&c.StateDir, "leader-elect-state-dir", c.StateDir, "A `directory` on an emptyDir, with which a restarted container takes over from itself at once.")
 	fs.BoolVar(&o.Lifecycle.Rejoin, "leader-elect-rejoin", o.Lifecycle.Rejoin, "After losing the Lease, campaign again instead of exiting.")
 	fs.StringVar(&c.LegacyConfigMap, "leader-elect-legacy-configmap", c.LegacyConfigMap, "The `name` of an older release's ConfigMap lock, to hold as well.")
@@ -70,7 +71,7 @@ func (o *Options) addServerFlags(fs *flag.FlagSet) {
 	m := &o.Metrics
 	fs.StringVar(&m.MetricsAddress, "metrics-bind-address", cmp.Or(m.MetricsAddress, ":8080"), "The `address` of /metrics and /debug, or 0 for none.")
 	fs.StringVar(&m.ProbeAddress, "health-probe-bind-address", cmp.Or(m.ProbeAddress, ":8081"), "The `address` of /healthz, /livez and /readyz, or 0 for none.")
-	fs.BoolVar(&m.Secure, "metrics-secure", m.Secure, "Serve metrics over HTTPS, to those who pass token and access review.")
+	fs.BoolVar(&m.Secure, "metrics-secure", m.Secure, "Serve metrics over HTTPS, and authorize each request with a TokenReview and a SubjectAccessReview.")
 	fs.Func("metrics-cert-path", "A `directory` with tls.crt and tls.key for secure metrics. By default a self-signed pair is made.", func(dir string) error {
 		if m.CertFile, m.KeyFile = "", ""; dir != "" {
 			m.CertFile, m.KeyFile = filepath.Join(dir, "tls.crt"), filepath.Join(dir, "tls.key")
@@ -82,22 +83,23 @@ func (o *Options) addServerFlags(fs *flag.FlagSet) {
 	fs.DurationVar(&m.FinalScrape, "metrics-final-scrape", m.FinalScrape, "How long to wait for one more scrape before exiting. It does not delay the handover.")
 }
 
-// A sharedFlag sets two values from one flag.
-type sharedFlag struct{ theirs, ours flag.Value }
+// A sharedFlag sets both a value that the FlagSet already had and one of ours.
+type sharedFlag struct{ existing, added flag.Value }
 
 func (f sharedFlag) Set(text string) error {
-	return cmp.Or(f.theirs.Set(text), f.ours.Set(text))
+	return cmp.Or(f.existing.Set(text), f.added.Set(text))
 }
 
 func (f sharedFlag) IsBoolFlag() bool {
-	boolean, ok := f.theirs.(interface{ IsBoolFlag() bool })
+	boolean, ok := f.existing.(interface{ IsBoolFlag() bool })
 	return ok && boolean.IsBoolFlag()
 }
 
-// String must work on the zero value, like that of each flag.Value.
+// String handles the zero value, because package flag calls it on one to print
+// defaults.
 func (f sharedFlag) String() string {
-	if f.theirs == nil {
+	if f.existing == nil {
 		return ""
 	}
-	return f.theirs.String()
+	return f.existing.String()
 }

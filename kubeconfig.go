@@ -10,8 +10,10 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 )
 
-// loadConfig does not use clientcmd's default rules, which prefer the home file
-// to the Pod's service account, and fall back from a $KUBECONFIG that is missing.
+// loadConfig tries path, $KUBECONFIG, the Pod's service account and
+// ~/.kube/config, in that order. It avoids clientcmd's default rules for two
+// reasons: they prefer the home directory's file to the service account, and they
+// silently fall back to another source if $KUBECONFIG names a missing file.
 func loadConfig(path string) (cfg *rest.Config, contextNamespace string, err error) {
 	rules := clientcmd.ClientConfigLoadingRules{ExplicitPath: path}
 	if path == "" {
@@ -45,7 +47,8 @@ func loadKubeconfig(rules *clientcmd.ClientConfigLoadingRules) (*rest.Config, st
 	} else if err != nil {
 		return nil, "", err
 	}
-	// A certificate that does not parse would otherwise surface in each client.
+	// Report a bad certificate here, with the file's name, rather than later from
+	// every client.
 	if _, err := rest.TLSConfigFor(cfg); err != nil {
 		return nil, "", err
 	}

@@ -17,28 +17,31 @@ import (
 	"github.com/stepdown/stepdown/metricsserver"
 )
 
-// An Operator is a [lifecycle.Runner] that has its elector and its metrics
-// server. Register caches and loops on it, and call Main.
+// An Operator is a [lifecycle.Runner] with an elector and a metrics server
+// already set up. Register caches and loops on it, and then call Main.
 type Operator struct {
 	*lifecycle.Runner
 
-	// Config is for all of the operator's clients. They can write only while this
-	// process leads, and informers made from them can catch up.
+	// Config is the configuration to use for all of the operator's clients. Clients
+	// made from it can write only while this process is the leader, and informers
+	// made from them can catch up after an election.
 	Config *rest.Config
 
-	// Namespace is the operator's own.
+	// Namespace is the namespace in which the operator runs.
 	Namespace string
 
-	// Elector is nil without an election. Its Guard, which works either way, is
-	// for other clusters' configs.
+	// Elector is nil if leader election is off. Use its Guard method to guard the
+	// configuration of another cluster. That method also works on a nil Elector.
 	Elector *lease.Elector
 
-	// Metrics takes more checks, handlers and collectors.
+	// Metrics is the metrics server. You can add checks, handlers and collectors to
+	// it.
 	Metrics *metricsserver.Server
 }
 
-// New checks opts. It starts nothing and makes no request. Pass its error to
-// [lifecycle.Exit], which knows the exit code.
+// New validates opts and returns an Operator. It starts no goroutine and sends no
+// request. If it fails, pass the error to [lifecycle.Exit], which chooses the
+// exit code.
 func New(opts Options) (*Operator, error) {
 	if err := opts.Complete(); err != nil {
 		return nil, err
@@ -47,7 +50,7 @@ func New(opts Options) (*Operator, error) {
 		return nil, err
 	}
 	if opts.Lease.Name != "" {
-		return nil, fmt.Errorf("%w: the flag for the Lease's name could not change Options.Lease.Name: set Options.Name instead", lifecycle.ErrUsage)
+		return nil, fmt.Errorf("%w: Options.Lease.Name is set, but --leader-elect-resource-name cannot override it: set Options.Name instead", lifecycle.ErrUsage)
 	}
 	op := &Operator{Config: opts.Config, Namespace: opts.Namespace}
 
@@ -104,8 +107,9 @@ func (op *Operator) serveMetrics(opts Options) (err error) {
 	return nil
 }
 
-// restartOnChange watches from among the servers, since the file that is about to
-// change may be the very reason why a cache cannot sync.
+// restartOnChange stops the operator when one of the files changes. The watcher
+// has the server role so that it runs before the caches have synced: the old
+// content of the file may be the reason why they cannot.
 func (op *Operator) restartOnChange(paths []string) error {
 	if len(paths) == 0 {
 		return nil

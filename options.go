@@ -24,47 +24,52 @@ type Options struct {
 	// Version appears in the first and last log lines, and in stepdown_build_info.
 	Version string
 
-	// Config is the way to the cluster. If it is nil, it is loaded from
-	// Kubeconfig, else $KUBECONFIG, else the Pod's service account, else
-	// ~/.kube/config. A QPS of zero means no limit: client-go's default of 5
-	// would queue the final write of a step-down.
+	// Config says how to reach the API server. If it is nil, it is loaded from the
+	// first of these that is set: Kubeconfig, $KUBECONFIG, the Pod's service
+	// account, and ~/.kube/config.
+	//
+	// A QPS of zero means no rate limit, because client-go's default of 5 would
+	// delay the last writes of a shutdown.
 	Config     *rest.Config
 	Kubeconfig string
 
-	// Namespace is the operator's own. Empty means the Pod's, else that of the
-	// kubeconfig's context.
+	// Namespace is the namespace in which the operator runs. If it is empty, it is
+	// the Pod's namespace, or outside a Pod that of the kubeconfig's context.
 	Namespace string
 
-	// LeaderElect, if false, runs the write loops at once, with no Lease and no
-	// guard. Nil means true.
+	// LeaderElect turns leader election on or off. Nil means on. If it is off, the
+	// write loops run without a Lease, and writes are not guarded.
 	LeaderElect *bool
 
-	// Lease, Lifecycle and Metrics are passed on to their packages, with each
-	// Namespace, Version and Elector that is empty filled in. Lease.Name must be
-	// left empty. Secure metrics that have neither a Filter nor a client CA get
-	// token and access review.
+	// Lease, Lifecycle and Metrics are passed to their packages. New fills in their
+	// Namespace, Version and Elector fields where those are empty. Lease.Name must
+	// be left empty. If metrics are secure and have neither a Filter nor a client
+	// CA, requests are checked by [metricsserver.NewReviewFilter].
 	Lease     lease.Options
 	Lifecycle lifecycle.Options
 	Metrics   metricsserver.Options
 
-	// RestartOnChange names files. When the content of one changes, the operator
-	// steps down and exits with 0, for the kubelet to start it again.
+	// RestartOnChange lists files to watch. When the content of one changes, the
+	// operator shuts down gracefully and exits with code 0, so that the kubelet
+	// restarts it.
 	RestartOnChange []string
 
-	// LogFormat is "text" (or empty) or "json", and Verbosity is klog's. They
-	// apply to the whole process, client-go included.
+	// LogFormat is "text" (the default) or "json", and Verbosity is klog's
+	// verbosity. Both apply to the whole process, including client-go.
 	LogFormat string
 	Verbosity int
 
-	// Logger, if set, gets the whole process's klog lines instead. For a
-	// slog.Handler, use logr.FromSlogHandler.
+	// Logger, if set, receives everything that the process logs through klog, and
+	// LogFormat is ignored. To use a slog.Handler, wrap it with
+	// logr.FromSlogHandler.
 	Logger klog.Logger
 
 	logsSetUp bool
 }
 
-// Complete sets up logging, and fills in Config and Namespace. It makes no
-// request. [New] calls it, so call it yourself only to have those sooner.
+// Complete sets up logging, and fills in Config and Namespace. It sends no
+// request. [New] calls it, so you only need to call it if you want those fields
+// earlier.
 func (o *Options) Complete() error {
 	if err := o.setUpLogs(); err != nil {
 		return err

@@ -15,19 +15,20 @@ func goroutineFrom(ctx context.Context) (*goroutine, bool) {
 	return g, ok
 }
 
-// Go starts run as a child of the goroutine that was given ctx, under the name
-// "parent/name". The child belongs to its parent's stage, may outlive its
-// parent, and is held to the same rules. If the stage is already stopping, run
-// is not called.
+// Go starts run in a new goroutine named "parent/name", where parent is the
+// goroutine that received ctx. The child stops with its parent's stage, and may
+// outlive the parent itself. As for any named goroutine, an error, a panic or an
+// early return begins a shutdown. If the stage is already stopping, Go does not
+// call run.
 //
-// The channel is closed once the child has been collected. Go panics if ctx
-// does not come from a [Runner], if name is empty or if run is nil.
+// The returned channel is closed when the child has been collected. Go panics if
+// ctx does not come from a [Runner], if name is empty, or if run is nil.
 func Go(ctx context.Context, name string, run func(context.Context) error) (done <-chan struct{}) {
 	parent, ok := goroutineFrom(ctx)
 	if !ok {
 		panic("lifecycle.Go: pass a context that a Runner gave to one of its goroutines")
 	}
-	child := spec{name, parent.role, readyAtOnce(run)}
+	child := spec{name, parent.role, readyImmediately(run)}
 	if err := child.validate(); err != nil {
 		panic(fmt.Sprintf("lifecycle.Go: cannot start %q: %v", name, err))
 	}
@@ -35,12 +36,13 @@ func Go(ctx context.Context, name string, run func(context.Context) error) (done
 	if child.role == names.RoleInit {
 		child.role = names.RoleWrite
 	}
-	parent.isParent.Store(true)
+	parent.hasChildren.Store(true)
 	return parent.stage.launch(ctx, child).done
 }
 
-// Task marks run as one-shot work: it may return nil without being asked to
-// stop. Pass the result, as it is, to [Go], [Runner.Lead] or [Runner.Background].
+// Task marks run as one-shot work, which may return nil without being asked to
+// stop. Pass the result directly to [Go], [Runner.Lead] or [Runner.Background],
+// without wrapping it.
 func Task(run func(context.Context) error) func(context.Context) error {
 	if run == nil {
 		return nil
@@ -49,16 +51,16 @@ func Task(run func(context.Context) error) func(context.Context) error {
 		if err := run(ctx); err != nil {
 			return err
 		}
-		return errFinished
+		return errTaskDone
 	}
 }
 
-// Finishing returns the context for work that should survive the request to
-// stop: the item in hand, a final status, a response half sent. It has the
-// values of ctx, and ends shortly before the shutdown timeout. For a write loop
-// it also ends the moment that the lease is lost.
+// Finishing returns a context for work that should be completed after a goroutine
+// has been asked to stop, such as the current queue item, a final status update,
+// or a half-sent response. It has the values of ctx, and ends shortly before the
+// shutdown timeout. In a write loop, it also ends as soon as the lease is lost.
 //
-// If ctx does not come from a [Runner], it is returned as it is.
+// If ctx does not come from a [Runner], Finishing returns it unchanged.
 func Finishing(ctx context.Context) context.Context {
 	g, ok := goroutineFrom(ctx)
 	if !ok {
@@ -67,13 +69,15 @@ func Finishing(ctx context.Context) context.Context {
 	return finishingContext{g.stage.finishing, ctx}
 }
 
+// A finishingContext takes its cancellation from one context and its values from
+// another.
 type finishingContext struct {
 	context.Context
 	values context.Context
 }
 
-// Value asks the embedded context first, which is how package context finds the
-// cancellation that goes with Done.
+// Value asks the embedded context first. Package context uses Value to find a
+// context's cancellation cause, which must be the one that belongs to Done.
 func (c finishingContext) Value(key any) any {
 	if value := c.Context.Value(key); value != nil {
 		return value
@@ -81,11 +85,12 @@ func (c finishingContext) Value(key any) any {
 	return c.values.Value(key)
 }
 
-// Leading answers "may I still act?" for the write loop that was given ctx, even
-// after ctx has ended. Ask just before a side effect that no guard covers, such
-// as a call to a cloud API: a nil error means yes.
+// Leading returns a nil error if the write loop that received ctx may still act
+// as the leader. It also works after ctx has ended. Call it just before a side
+// effect that the guard cannot see, such as a call to a cloud API.
 //
-// identity is that of the loop's term. It is empty without an election.
+// identity is the identity of the loop's term. It is empty if leader election is
+// off.
 func Leading(ctx context.Context) (identity string, err error) {
 	g, ok := goroutineFrom(ctx)
 	if !ok || g.stage.term == nil {

@@ -5,53 +5,59 @@ import (
 	"time"
 )
 
-// An Elector decides which replica may write.
+// An Elector runs the leader election, which decides which replica may write.
 type Elector interface {
-	// Campaign waits until this process leads, or ctx ends. The Term outlives
-	// ctx, and the Elector keeps it alive until it is released or abandoned.
+	// Campaign blocks until this process is the leader, or until ctx ends. The Term
+	// outlives ctx: the Elector keeps renewing it until it is released or
+	// abandoned.
 	Campaign(ctx context.Context) (Term, error)
 
-	// Close follows the last Campaign. It gives up whatever an interrupted
-	// campaign may have won, and stops the Elector's goroutines.
+	// Close is called after the last Campaign has returned. It releases any lock
+	// that an interrupted campaign may have acquired, and stops the Elector's
+	// goroutines.
 	Close(ctx context.Context) error
 }
 
-// A Term is one unbroken period of leadership. Once ended, it never resumes.
+// A Term is one uninterrupted period of leadership. A Term that has ended never
+// resumes.
 type Term interface {
-	// Identity is the name that the other replicas know this term by.
+	// Identity returns the holder's name as the other replicas see it.
 	Identity() string
 
-	// Open lets writes through. They are refused until then.
+	// Open opens the guard. Writes are refused until it is called.
 	Open()
 
-	// Err is nil while the term lasts, and then says why it ended. It reads
-	// the clock, so it is right even in a process that has just been thawed.
+	// Err returns nil while the term lasts, and afterwards the reason why it ended.
+	// It checks the clock on every call, so it is correct even if the process has
+	// just resumed from a long pause.
 	Err() error
 
-	// Lost is closed if the term ends other than by Release or Abandon.
+	// Lost returns a channel that is closed if the term ends for any reason other
+	// than Release or Abandon.
 	Lost() <-chan struct{}
 
-	// Grace is how long the process has to unwind after a loss.
+	// Grace returns how long the process has to shut down after the term is lost.
 	Grace() time.Duration
 
-	// Release refuses new writes, waits for the answers to those already sent,
-	// and then frees the lease for a successor. If ctx ends while a write is
-	// unanswered, it abandons the term instead and returns an error.
+	// Release refuses new writes, waits for the responses to the writes already
+	// sent, and then frees the lease for a successor. If ctx ends while a write is
+	// still in flight, Release abandons the term instead and returns an error.
 	Release(ctx context.Context) error
 
-	// Abandon refuses new writes, cancels those in flight and stops renewing.
-	// The lease is left to expire. On a term that has ended it does nothing.
+	// Abandon refuses new writes, cancels the writes in flight, and stops renewing
+	// the lease, which is left to expire. It does nothing if the term has already
+	// ended.
 	Abandon()
 }
 
 // A Cache is a local copy of cluster state that write loops read.
 type Cache interface {
-	// Run fills the cache and keeps it current until ctx ends. It calls report
-	// with nil once the cache may be read, and before that with each reason why
-	// it may not.
+	// Run fills the cache and keeps it up to date until ctx ends. It calls report
+	// with nil when the cache has synced. Until then, it calls report with each
+	// error that keeps the cache from syncing.
 	Run(ctx context.Context, report func(error)) error
 
-	// CatchUp is called after each win. It returns once the cache reflects
-	// every write that was complete when the call began.
+	// CatchUp is called each time this process becomes the leader. It returns when
+	// the cache reflects every write that had completed before the call.
 	CatchUp(ctx context.Context) error
 }

@@ -7,43 +7,46 @@ import (
 	"time"
 )
 
-// maxReserve is the most of the timeout that is kept back from the write loops.
+// The last tenth of the shutdown timeout is reserved for the steps that follow
+// the write loops. maxReserve caps that reserve.
 const maxReserve = 5 * time.Second
 
 var errOutOfTime = errors.New("the shutdown is running out of time")
 
-// A deadline shares out one timeout. Its contexts end one after another near
-// the end, so that a stage that uses all of its time leaves some for the rest.
-// They carry no values.
+// A deadline divides the shutdown timeout among the stages. Its four contexts end
+// one after another shortly before the timeout, so a stage that uses all of its
+// time still leaves some for the stages that stop after it. The contexts carry no
+// values.
 type deadline struct {
 	writers, background, servers, final context.Context
 
 	mu      sync.Mutex
 	at      time.Time // zero until shutdown begins
-	marks   []*mark
+	cutoffs []*cutoff
 	expired bool
 }
 
-type mark struct {
-	left  float64 // the share of the reserve that is left at the mark
-	reach func()
-	timer *time.Timer
+// A cutoff is the moment at which one of a deadline's contexts ends.
+type cutoff struct {
+	reserveLeft float64 // the fraction of the reserve that remains at the cutoff
+	cancel      func()
+	timer       *time.Timer
 }
 
 func newDeadline() *deadline {
 	d := &deadline{}
-	d.writers, d.background, d.servers, d.final = d.mark(1), d.mark(0.5), d.mark(0.25), d.mark(0)
+	d.writers, d.background, d.servers, d.final = d.addCutoff(1), d.addCutoff(0.5), d.addCutoff(0.25), d.addCutoff(0)
 	return d
 }
 
-func (d *deadline) mark(left float64) context.Context {
+func (d *deadline) addCutoff(reserveLeft float64) context.Context {
 	ctx, cancel := context.WithCancelCause(context.Background())
-	d.marks = append(d.marks, &mark{left: left, reach: func() { cancel(errOutOfTime) }})
+	d.cutoffs = append(d.cutoffs, &cutoff{reserveLeft: reserveLeft, cancel: func() { cancel(errOutOfTime) }})
 	return ctx
 }
 
-// tighten moves the deadline to timeout from now, unless it is already sooner.
-func (d *deadline) tighten(timeout time.Duration) {
+// limitTo sets the deadline to timeout from now, unless it is already earlier.
+func (d *deadline) limitTo(timeout time.Duration) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	at := time.Now().Add(timeout)
@@ -52,28 +55,29 @@ func (d *deadline) tighten(timeout time.Duration) {
 	}
 	d.at = at
 	reserve := min(maxReserve, timeout/10)
-	for _, m := range d.marks {
-		if m.timer != nil {
-			m.timer.Stop()
+	for _, c := range d.cutoffs {
+		if c.timer != nil {
+			c.timer.Stop()
 		}
-		m.timer = time.AfterFunc(timeout-time.Duration(float64(reserve)*m.left), m.reach)
+		c.timer = time.AfterFunc(timeout-time.Duration(float64(reserve)*c.reserveLeft), c.cancel)
 	}
 }
 
-// expire ends every context now, and leaves no timer behind.
+// expire ends every context immediately and stops the timers.
 func (d *deadline) expire() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.expired = true
-	for _, m := range d.marks {
-		if m.timer != nil {
-			m.timer.Stop()
+	for _, c := range d.cutoffs {
+		if c.timer != nil {
+			c.timer.Stop()
 		}
-		m.reach()
+		c.cancel()
 	}
 }
 
-// overdue is how far past the deadline a shutdown that is still going has run.
+// overdue returns how long ago the deadline passed. It returns zero unless a
+// shutdown is in progress.
 func (d *deadline) overdue() time.Duration {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -19,40 +19,43 @@ import (
 const nameLabel = "goroutine"
 
 var (
-	errFinished = errors.New("task finished")
-	errUnasked  = errors.New("returned before it was asked to stop: if it is meant to finish, wrap it in lifecycle.Task")
-	errGoexit   = errors.New("called runtime.Goexit")
-	errPanic    = errors.New("panic")
+	errTaskDone    = errors.New("task finished")
+	errEarlyReturn = errors.New("returned before it was asked to stop: if it is meant to finish, wrap it in lifecycle.Task")
+	errGoexit      = errors.New("called runtime.Goexit")
+	errPanic       = errors.New("panic")
 )
 
+// A goroutine is one run of a spec.
 type goroutine struct {
 	spec
 	stage   *stage
 	started time.Time
-	ready   chan struct{}
-	done    chan struct{}
+	ready   chan struct{} // closed when the next stage need not wait for it
+	done    chan struct{} // closed when it has been collected
 
-	isParent atomic.Bool
+	hasChildren atomic.Bool
 
 	// Guarded by runner.mu.
 	isReady bool
-	problem error // the last reason given for not being ready
+	problem error // the last reason that it reported for not being ready
 }
 
 func newGoroutine(s *stage, spec spec) *goroutine {
 	return &goroutine{spec: spec, stage: s, started: time.Now(), ready: make(chan struct{}), done: make(chan struct{})}
 }
 
-func (g *goroutine) run(given context.Context) {
-	ctx := given
-	if given.Done() != g.stage.ctx.Done() {
-		// The parent passed a context of its own making, which need not end
-		// with the stage.
+// run calls the goroutine's body, and collects the goroutine however the body
+// ends: by returning, by panicking, or through runtime.Goexit.
+func (g *goroutine) run(parent context.Context) {
+	ctx := parent
+	if parent.Done() != g.stage.ctx.Done() {
+		// The caller of Go passed a context that it derived itself, perhaps with
+		// context.WithoutCancel. Make sure that it still ends with the stage.
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithCancel(given)
+		ctx, cancel = context.WithCancel(parent)
 		detach := context.AfterFunc(g.stage.ctx, cancel)
 		defer func() {
-			if !g.isParent.Load() { // children live on under this context
+			if !g.hasChildren.Load() { // its children still use this context
 				detach()
 				cancel()
 			}
@@ -72,27 +75,29 @@ func (g *goroutine) run(given context.Context) {
 				handle(ctx, value)
 			}
 		}
-		g.collect(g.judge(given, err))
+		g.collect(g.failure(parent, err))
 	}()
 	err = g.body(ctx, g.report)
 }
 
-// judge turns what the body returned into a failure, or nil.
-func (g *goroutine) judge(given context.Context, err error) error {
-	asked := given.Err() != nil || g.stage.mayStop()
+// failure returns the error to record for a body that returned err, or nil if the
+// body ended normally.
+func (g *goroutine) failure(parent context.Context, err error) error {
+	stopping := parent.Err() != nil || g.stage.shouldStop()
 	switch {
-	case err == nil && !asked:
-		return errUnasked
-	case err == nil || !isFailure(err, asked):
+	case err == nil && !stopping:
+		return errEarlyReturn
+	case err == nil || !isFailure(err, stopping):
 		return nil
 	}
 	return err
 }
 
-// isFailure looks at each part of a joined error, so that neither a finished
-// task nor a cancellation hides a real failure beside it.
-func isFailure(err error, asked bool) bool {
-	failed := func(part error) bool { return isFailure(part, asked) }
+// isFailure reports whether err is anything other than a completed task or a
+// cancellation that we asked for. It checks every part of a joined error, so that
+// a harmless part cannot hide a real failure.
+func isFailure(err error, stopping bool) bool {
+	failed := func(part error) bool { return isFailure(part, stopping) }
 	if joined, ok := errors.AsType[joinedError](err); ok {
 		return slices.ContainsFunc(joined.Unwrap(), failed)
 	}
@@ -100,9 +105,9 @@ func isFailure(err error, asked bool) bool {
 		return slices.ContainsFunc(aggregate.Errors(), failed)
 	}
 	if errors.Is(err, context.Canceled) {
-		return !asked
+		return !stopping
 	}
-	return !errors.Is(err, errFinished)
+	return !errors.Is(err, errTaskDone)
 }
 
 type joinedError interface {
@@ -110,14 +115,17 @@ type joinedError interface {
 	Unwrap() []error
 }
 
+// collect records and logs how the goroutine ended, and removes it from its
+// stage.
 func (g *goroutine) collect(err error) {
 	s, r := g.stage, g.stage.runner
-	logger := r.logger().WithValues("name", g.name, "role", g.role, "took", g.took())
+	logger := r.logger().WithValues("name", g.name, "role", g.role, "took", g.stopDuration())
 	switch {
 	case err == nil:
 		logger.Info("Goroutine collected")
 	case r.opts.Rejoin && s.term != nil && isLost(s.term) && !errors.Is(err, errPanic):
-		// The loss explains the error, and the next term starts the loop afresh.
+		// Losing the lease probably caused the error, and the next term starts the
+		// loop again, so the process need not fail.
 		logger.Info("Goroutine collected", "err", err)
 	default:
 		r.fail(fmt.Errorf("%s: %w", g.name, err))
@@ -128,9 +136,9 @@ func (g *goroutine) collect(err error) {
 	close(g.done)
 }
 
-// took is how long the goroutine needed to stop, or, if it was never asked to,
-// how long it ran.
-func (g *goroutine) took() time.Duration {
+// stopDuration returns how long the goroutine took to stop after it was
+// cancelled. If it was never cancelled, it returns how long the goroutine ran.
+func (g *goroutine) stopDuration() time.Duration {
 	g.stage.runner.mu.Lock()
 	defer g.stage.runner.mu.Unlock()
 	since := g.started
@@ -140,8 +148,9 @@ func (g *goroutine) took() time.Duration {
 	return time.Since(since).Round(time.Microsecond)
 }
 
-// report is one-way: a cache that has synced stays ready through an API outage,
-// or every replica would leave its Service at once.
+// report records why the goroutine is not ready, or marks it ready if problem is
+// nil. A goroutine never becomes unready again. Otherwise an API server outage
+// would remove every replica from its Service at the same time.
 func (g *goroutine) report(problem error) {
 	g.stage.runner.mu.Lock()
 	defer g.stage.runner.mu.Unlock()

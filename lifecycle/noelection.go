@@ -5,15 +5,16 @@ import (
 	"time"
 )
 
-// unopposed is the Elector, and the only Term, of a Runner without an election.
-type unopposed struct{}
+// noElection stands in for the Elector when leader election is off. It wins
+// immediately, and is also the Term, which is never lost.
+type noElection struct{}
 
-func (u unopposed) Campaign(context.Context) (Term, error) { return u, nil }
-func (unopposed) Close(context.Context) error              { return nil }
-func (unopposed) Identity() string                         { return "" }
-func (unopposed) Open()                                    {}
-func (unopposed) Err() error                               { return nil }
-func (unopposed) Lost() <-chan struct{}                    { return nil }
-func (unopposed) Grace() time.Duration                     { return 0 }
-func (unopposed) Release(context.Context) error            { return nil }
-func (unopposed) Abandon()                                 {}
+func (e noElection) Campaign(context.Context) (Term, error) { return e, nil }
+func (noElection) Close(context.Context) error              { return nil }
+func (noElection) Identity() string                         { return "" }
+func (noElection) Open()                                    {}
+func (noElection) Err() error                               { return nil }
+func (noElection) Lost() <-chan struct{}                    { return nil }
+func (noElection) Grace() time.Duration                     { return 0 }
+func (noElection) Release(context.Context) error            { return nil }
+func (noElection) Abandon()                                 {}

@@ -12,34 +12,36 @@ const (
 	defaultCatchUpTimeout  = 2 * time.Minute
 )
 
-// ErrUsage marks an error as a mistake in flags or options. [Exit] gives such
-// an error the exit code 2.
+// ErrUsage marks an error as a mistake in flags or options. [Exit] exits with
+// code 2 for an error that wraps it.
 var ErrUsage = errors.New("bad usage")
 
-// Options configure a [Runner]. The zero value runs without an election.
+// Options configure a [Runner]. The zero value runs without leader election.
 type Options struct {
-	// Elector decides when write loops run. If nil, they run at once.
+	// Elector decides when the write loops run. If it is nil, they run without an
+	// election.
 	Elector Elector
 
-	// Rejoin keeps the process up after a lost lease, if the write loops exit
-	// in time. Leader init and the loops are then called afresh for each term,
-	// so they must make their own queues and other single-use state.
+	// Rejoin makes the process campaign again after it loses the lease, instead of
+	// exiting, provided that the write loops stop in time. Leader init and the
+	// write loops are then called once per term, so they must create their own
+	// queues and other single-use state.
 	Rejoin bool
 
-	// ShutdownTimeout bounds the whole shutdown. Zero means two minutes.
+	// ShutdownTimeout limits the whole shutdown. Zero means two minutes.
 	ShutdownTimeout time.Duration
 
-	// CatchUpTimeout bounds the wait for caches after a win. Zero means two
-	// minutes.
+	// CatchUpTimeout limits how long a new leader waits for its caches to catch up.
+	// Zero means two minutes.
 	CatchUpTimeout time.Duration
 
-	// Linger keeps servers and caches running until this long after the process
-	// went unready, so that a Service can stop routing to it first. It does not
-	// delay the release.
+	// Linger keeps servers and caches running for this long after the process
+	// becomes unready, so that a Service has time to stop routing to it. It does
+	// not delay the release of the lease.
 	Linger time.Duration
 
-	// SignalDebounce is how long after the first TERM or INT [Runner.Main]
-	// takes a repeat for the same signal, instead of exiting at once.
+	// SignalDebounce is how long [Runner.Main] ignores further signals after the
+	// first TERM or INT. After that time, a second signal exits immediately.
 	SignalDebounce time.Duration
 
 	// Version appears in the last line that [Runner.Main] logs.
@@ -50,13 +52,13 @@ func (o Options) withDefaults() Options {
 	o.ShutdownTimeout = cmp.Or(o.ShutdownTimeout, defaultShutdownTimeout)
 	o.CatchUpTimeout = cmp.Or(o.CatchUpTimeout, defaultCatchUpTimeout)
 	if o.Elector == nil {
-		o.Elector = unopposed{}
+		o.Elector = noElection{}
 	}
 	return o
 }
 
-// Validate reports every mistake in o, each wrapping [ErrUsage]. [Runner.Run]
-// calls it, so call it yourself only to fail sooner.
+// Validate returns every mistake in o, each wrapping [ErrUsage]. [Runner.Run]
+// calls it, so you only need to call it to fail earlier.
 func (o Options) Validate() error {
 	o = o.withDefaults()
 	var errs []error
@@ -70,7 +72,7 @@ func (o Options) Validate() error {
 	notNegative("linger time", o.Linger)
 	notNegative("signal debounce", o.SignalDebounce)
 	if o.Linger > 0 && o.Linger >= o.ShutdownTimeout {
-		errs = append(errs, fmt.Errorf("%w: the linger time %v does not fit in the shutdown timeout %v: shorten the one or lengthen the other",
+		errs = append(errs, fmt.Errorf("%w: the linger time %v does not fit in the shutdown timeout %v: shorten the linger time or raise the timeout",
 			ErrUsage, o.Linger, o.ShutdownTimeout))
 	}
 	return errors.Join(errs...)

@@ -10,26 +10,27 @@ import (
 	"github.com/stepdown/stepdown/internal/names"
 )
 
-// cachePatience is how long caches get to stop. A reflector that is backing off
-// ignores its context for up to a minute, and holds nothing worth waiting for.
-const cachePatience = 3 * time.Second
+// cacheStopTimeout is how long shutdown waits for the caches. A reflector that is
+// backing off ignores its context for up to a minute, and nothing is lost by
+// exiting without it.
+const cacheStopTimeout = 3 * time.Second
 
-// Run starts everything, waits for a reason to stop, and unwinds. Shutdown
-// begins when ctx ends, on [Runner.Stop], on any goroutine's failure, or when
-// the lease is lost.
+// Run starts every registered goroutine, waits for a reason to stop, and then
+// stops them in reverse order. Shutdown begins when ctx ends, when [Runner.Stop]
+// is called, when a goroutine fails, or when the lease is lost.
 //
-// It returns nil after a clean stop, and otherwise every error, named and
-// joined. It does not wait beyond the shutdown timeout: goroutines that are
-// still running then are named in a [StuckError] and left behind. Run handles
-// no signals and never exits the process.
+// Run returns nil after a clean stop. Otherwise it returns all errors, joined,
+// each with the name of its goroutine. It does not wait beyond the shutdown
+// timeout: goroutines that are still running then are listed in a [StuckError]
+// and left running. Run does not handle signals, and never exits the process.
 func (r *Runner) Run(ctx context.Context) error {
 	r.mu.Lock()
-	again := r.caller != nil
-	if !again {
-		r.caller = ctx
+	started := r.runCtx != nil
+	if !started {
+		r.runCtx = ctx
 	}
 	r.mu.Unlock()
-	if again {
+	if started {
 		return errors.New("the runner has already started: make a new one for each Run")
 	}
 
@@ -37,7 +38,7 @@ func (r *Runner) Run(ctx context.Context) error {
 	if err := r.opts.Validate(); err != nil {
 		r.fail(err)
 	}
-	defer context.AfterFunc(ctx, r.heedCaller)()
+	defer context.AfterFunc(ctx, r.stopIfRunContextEnded)()
 
 	r.order()
 
@@ -48,8 +49,8 @@ func (r *Runner) Run(ctx context.Context) error {
 	return errors.Join(r.errs...)
 }
 
-// order is the life of the process. Going up reads from top to bottom, and the
-// deferred calls come down again.
+// order is the start and stop order of the process. Stages start from top to
+// bottom, and the deferred calls stop them in reverse.
 func (r *Runner) order() {
 	servers := r.newStage(r.deadline.servers, "servers")
 	defer servers.stop()
@@ -58,7 +59,7 @@ func (r *Runner) order() {
 	}
 
 	caches := r.newStage(r.deadline.background, "caches")
-	defer caches.stopOrLeave(cachePatience)
+	defer caches.stopOrWarn(cacheStopTimeout)
 	if !caches.start(names.RoleCache) {
 		return
 	}
@@ -73,7 +74,7 @@ func (r *Runner) order() {
 	for !r.isStopping() {
 		term, returned := r.campaign()
 		if !returned {
-			return // Close must not overlap Campaign
+			return // Campaign is still running, so we must not call Close.
 		}
 		if term != nil {
 			r.lead(term)
@@ -82,7 +83,7 @@ func (r *Runner) order() {
 	r.closeElector()
 }
 
-// lead is the life of one term.
+// lead runs one term, from the catch-up to the release.
 func (r *Runner) lead(term Term) {
 	writers := r.newStage(r.deadline.writers, "write-loops")
 	writers.term = term
@@ -103,23 +104,24 @@ func (r *Runner) lead(term Term) {
 		r.setPhase(names.PhaseStandby)
 	}
 
-	// A loop that is still running may still write, so its lease is never
-	// offered to a successor.
+	// A write loop that has not stopped may still write. In that case, let the
+	// lease expire instead of handing it to a successor.
 	if !writers.stop() || isLost(term) {
 		term.Abandon()
 		return
 	}
-	defer r.step("release")()
+	defer r.timeStep("release")()
 	if err := term.Release(r.deadline.final); err != nil && !isLost(term) {
 		r.fail(fmt.Errorf("release: %w", err))
 	}
 }
 
-// campaign returns a term, or nil once shutdown has begun. It does not wait past
-// the timeout for an Elector that is held up, say by a credential plugin.
+// campaign blocks until this process wins a term, or returns nil when shutdown
+// begins. returned is false if the Elector was still blocked at the shutdown
+// timeout, for example in a credential plugin.
 func (r *Runner) campaign() (_ Term, returned bool) {
 	r.setPhase(names.PhaseStandby)
-	ctx, cancel := context.WithCancel(context.WithoutCancel(r.caller))
+	ctx, cancel := context.WithCancel(context.WithoutCancel(r.runCtx))
 	defer cancel()
 
 	result := make(chan Term)
@@ -145,7 +147,7 @@ func (r *Runner) campaign() (_ Term, returned bool) {
 		return term, true
 	case <-r.stopping.Done():
 	}
-	r.announceStop()
+	r.logShutdownOnce()
 	cancel()
 	select {
 	case term := <-result:
@@ -156,33 +158,36 @@ func (r *Runner) campaign() (_ Term, returned bool) {
 	}
 }
 
-// watchTerm acts on a loss, and on the timeout, until the returned function is
-// called. It logs nothing, so a log that blocks cannot keep a term alive.
+// watchTerm stops the write loops if the term is lost or the shutdown times out.
+// It watches until the returned function is called. It must not log, because a
+// blocked log would then keep the term alive.
 func (r *Runner) watchTerm(term Term, writers *stage) (end func()) {
-	over, done := make(chan struct{}), make(chan struct{})
+	termEnded, done := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(done)
 		select {
 		case <-term.Lost():
-		case <-over:
+		case <-termEnded:
 		case <-r.deadline.final.Done():
 			if !isClosed(writers.collected) {
 				term.Abandon()
 				writers.cancel()
 			}
-			<-over
+			<-termEnded
 		}
 		if isLost(term) {
 			r.onLoss(term, writers)
 		}
 	}()
 	return func() {
-		close(over)
+		close(termEnded)
 		<-done
 	}
 }
 
-// onLoss cuts the unwind short, since a successor may start before long.
+// onLoss cancels the write loops after the lease is lost. Unless the process can
+// rejoin the election, it also begins a shutdown with a short timeout, because a
+// successor may start soon.
 func (r *Runner) onLoss(term Term, writers *stage) {
 	defer writers.cancelFinishing()
 	defer writers.cancel()
@@ -198,13 +203,15 @@ func (r *Runner) onLoss(term Term, writers *stage) {
 			grace = 0
 		}
 	}
-	// The loss is recorded before the contexts end, so that it is the cause of
-	// the shutdown, and not whatever the loops make of it.
+	// Record the loss before the deferred calls cancel the loops. That makes the
+	// loss the cause of the shutdown, rather than an error that a loop returns
+	// because of it.
 	r.fail(term.Err())
-	r.deadline.tighten(grace)
+	r.deadline.limitTo(grace)
 }
 
-// isLost asks Err first, which makes a term that has run out notice.
+// isLost reports whether term was lost. It calls Err first, which checks the
+// clock and closes Lost if the renew deadline has passed.
 func isLost(term Term) bool {
 	return term.Err() != nil && isClosed(term.Lost())
 }
@@ -219,12 +226,13 @@ func isClosed(c <-chan struct{}) bool {
 }
 
 func (r *Runner) closeElector() {
-	defer r.step("elector")()
+	defer r.timeStep("elector")()
 	if err := r.opts.Elector.Close(r.deadline.background); err != nil {
 		r.fail(fmt.Errorf("closing the elector: %w", err))
 	}
 }
 
+// linger waits until Options.Linger has passed since the process became unready.
 func (r *Runner) linger() {
 	r.mu.Lock()
 	left := time.Until(r.unreadyAt.Add(r.opts.Linger))
@@ -232,8 +240,8 @@ func (r *Runner) linger() {
 	if left <= 0 {
 		return
 	}
-	defer r.step("linger")()
-	r.logger().Info("Serving on while traffic moves away", "for", left.Round(time.Millisecond))
+	defer r.timeStep("linger")()
+	r.logger().Info("Still serving while traffic moves to other replicas", "for", left.Round(time.Millisecond))
 	select {
 	case <-time.After(left):
 	case <-r.deadline.background.Done():

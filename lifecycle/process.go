@@ -18,20 +18,23 @@ const (
 	exitUsage   = 2
 	exitSignal  = 128 // plus the signal's number
 
-	// The kubelet keeps no more of the termination log than this.
+	// The kubelet keeps at most this many bytes of the termination log.
 	maxTerminationLog = 4096
 
-	// A log that nobody drains must not keep the process alive.
-	lastWordsPatience = time.Second
+	// exitLogTimeout limits the time spent on the last log line, so that a blocked
+	// log cannot keep the process alive.
+	exitLogTimeout = time.Second
 )
 
-// terminationLog is a variable so that tests leave the real one alone.
+// terminationLog is a variable so that tests can use a temporary file.
 var terminationLog = "/dev/termination-log"
 
-// Main is [Runner.Run] for a process of its own, and does not return.
+// Main calls [Runner.Run], handles signals, and exits the process. It does not
+// return.
 //
-// TERM or INT begins shutdown. A second one exits at once with 128 plus the
-// signal's number, and releases nothing. Otherwise Main ends as [Exit] does.
+// TERM or INT begins a graceful shutdown. A second signal exits immediately,
+// without releasing the lease, and the exit code is 128 plus the signal's number.
+// Otherwise Main passes Run's result to [Exit].
 func (r *Runner) Main(ctx context.Context) {
 	logger := klog.FromContext(ctx)
 	if r.opts.Version != "" {
@@ -50,6 +53,8 @@ func (r *Runner) Main(ctx context.Context) {
 	exit(logger, exitCode(err), err)
 }
 
+// awaitSecondSignal begins shutdown on the first signal, and returns the next one
+// that arrives after the debounce time.
 func (r *Runner) awaitSecondSignal(signals <-chan os.Signal) os.Signal {
 	first := <-signals
 	debounce := time.Now().Add(r.opts.SignalDebounce)
@@ -61,10 +66,9 @@ func (r *Runner) awaitSecondSignal(signals <-chan os.Signal) os.Signal {
 	}
 }
 
-// Exit ends the process with the code for err: 0 for nil, 2 for [ErrUsage], and
-// 1 for anything else. First it logs err, flushes the log, and writes err to
-// /dev/termination-log if that exists. Use it for errors met before
-// [Runner.Main].
+// Exit logs err, writes it to /dev/termination-log if that file exists, flushes
+// the log, and exits the process. The exit code is 0 for nil, 2 for [ErrUsage],
+// and 1 for any other error. Use it for errors that occur before [Runner.Main].
 func Exit(err error) {
 	exit(klog.Background(), exitCode(err), err)
 }
@@ -80,7 +84,7 @@ func exitCode(err error) int {
 }
 
 func exit(logger klog.Logger, code int, err error) {
-	time.AfterFunc(lastWordsPatience, func() { os.Exit(code) })
+	time.AfterFunc(exitLogTimeout, func() { os.Exit(code) })
 	if err == nil {
 		logger.Info("Exiting", "code", code)
 	} else {
@@ -91,7 +95,8 @@ func exit(logger klog.Logger, code int, err error) {
 	os.Exit(code)
 }
 
-// writeTerminationLog is best effort: the same cause goes to the log.
+// writeTerminationLog ignores errors, because the same cause also goes to the
+// log.
 func writeTerminationLog(cause error) {
 	file, err := os.OpenFile(terminationLog, os.O_WRONLY|os.O_TRUNC, 0)
 	if err != nil {

@@ -12,9 +12,11 @@ import (
 	"github.com/stepdown/stepdown/internal/names"
 )
 
-// A body is what a goroutine runs. It calls report with nil once it is ready.
+// A body is the function that a goroutine runs. It calls report with nil when the
+// goroutine is ready.
 type body func(ctx context.Context, report func(error)) error
 
+// A spec describes a goroutine to start.
 type spec struct {
 	name string
 	role names.Role
@@ -24,19 +26,20 @@ type spec struct {
 func (s spec) validate() error {
 	switch {
 	case s.name == "":
-		return errors.New("the name is empty: give every goroutine one")
+		return errors.New("the name is empty: every goroutine needs a name")
 	case s.body == nil:
 		return errors.New("there is nothing to run: pass a value that is not nil")
 	}
 	return nil
 }
 
-// A Runner runs named goroutines in the order of their roles. Register them
-// all, then call [Runner.Run] or [Runner.Main] once.
+// A Runner runs named goroutines in the order of their roles. Register them all,
+// and then call [Runner.Run] or [Runner.Main] once.
 //
-// Every function is expected to run until its context ends, unless it is a
-// [Task]. An error, a panic or an early return begins a shutdown that fails.
-// Mistakes in registration, such as a name used twice, fail Run too.
+// Every function must run until its context ends, unless it is a [Task]. If it
+// returns early, returns an error or panics, the Runner shuts down and Run
+// returns an error. A mistake in registration, such as a duplicate name, also
+// makes Run fail.
 type Runner struct {
 	opts     Options
 	deadline *deadline
@@ -45,12 +48,13 @@ type Runner struct {
 	stopping  context.Context
 	beginStop context.CancelCauseFunc
 
-	// announced belongs to Run's goroutine.
-	announced bool
+	// loggedShutdown is used only by Run's goroutine, so it needs no lock.
+	loggedShutdown bool
 
-	// mu is never held while logging, since a log can block.
+	// mu guards the fields below. It is never held while logging, because a log can
+	// block.
 	mu        sync.Mutex
-	caller    context.Context // Run's context; nil until Run
+	runCtx    context.Context // Run's context; nil until Run
 	specs     map[names.Role][]spec
 	names     map[string]bool
 	running   map[string]*goroutine
@@ -75,54 +79,58 @@ func New(opts Options) *Runner {
 	return r
 }
 
-// Serve registers a server: first up, last down, on every replica. run calls
-// report with nil once it accepts connections. When its context ends it may
-// finish the requests in progress under [Finishing].
+// Serve registers a server. Servers run on every replica, start first, and stop
+// last. run must call report with nil when it accepts connections. After its
+// context ends, it can use [Finishing] to complete the requests in progress.
 func (r *Runner) Serve(name string, run func(ctx context.Context, report func(error)) error) {
 	r.register(spec{name, names.RoleServer, run})
 }
 
-// Cache registers a cache. It syncs before the election, on every replica, and
-// catches up after each win before anything is written.
+// Cache registers a cache. Caches sync on every replica before it joins the
+// election. Each time the replica becomes the leader, its caches catch up before
+// it may write.
 func (r *Runner) Cache(name string, cache Cache) {
 	if cache == nil {
 		r.register(spec{name: name, role: names.RoleCache})
 		return
 	}
-	r.register(spec{name, names.RoleCache, cache.Run}, spec{name + "/catch-up", names.RoleCatchUp, awaited(func(ctx context.Context) error {
-		late := fmt.Errorf("not caught up within %v", r.opts.CatchUpTimeout)
-		ctx, cancel := context.WithTimeoutCause(ctx, r.opts.CatchUpTimeout, late)
+	r.register(spec{name, names.RoleCache, cache.Run}, spec{name + "/catch-up", names.RoleCatchUp, readyWhenDone(func(ctx context.Context) error {
+		timedOut := fmt.Errorf("not caught up within %v", r.opts.CatchUpTimeout)
+		ctx, cancel := context.WithTimeoutCause(ctx, r.opts.CatchUpTimeout, timedOut)
 		defer cancel()
 		err := cache.CatchUp(ctx)
-		if err != nil && errors.Is(context.Cause(ctx), late) && !errors.Is(err, late) {
-			return fmt.Errorf("%w: %w", late, err)
+		if err != nil && errors.Is(context.Cause(ctx), timedOut) && !errors.Is(err, timedOut) {
+			return fmt.Errorf("%w: %w", timedOut, err)
 		}
 		return err
 	})})
 }
 
-// Background registers a loop that runs on every replica, from when the caches
-// have synced until after the release. It must not write.
+// Background registers a loop that runs on every replica. It starts when the
+// caches have synced, and stops after the lease has been released. It must not
+// write to the cluster.
 func (r *Runner) Background(name string, run func(context.Context) error) {
-	r.register(spec{name, names.RoleBackground, readyAtOnce(run)})
+	r.register(spec{name, names.RoleBackground, readyImmediately(run)})
 }
 
-// Init registers leader init, which runs to its end at the start of each term,
-// before the write loops. It may write, and may start more write loops with
-// [Go]; those begin at once.
+// Init registers a leader init function. It runs at the start of each term, and
+// the write loops start when it has returned. It may write. It may also start
+// write loops with [Go], and those start immediately.
 func (r *Runner) Init(name string, run func(context.Context) error) {
-	r.register(spec{name, names.RoleInit, awaited(run)})
+	r.register(spec{name, names.RoleInit, readyWhenDone(run)})
 }
 
-// Lead registers a write loop, which runs only while this process leads. Its
-// context ends when it should stop taking work. It can then finish the current
-// item under [Finishing]: the lease is held until it returns.
+// Lead registers a write loop, which runs only while this process is the leader.
+// When its context ends, the loop should stop taking new work. It can use
+// [Finishing] to complete the current item, and the lease is held until it
+// returns.
 func (r *Runner) Lead(name string, run func(context.Context) error) {
-	r.register(spec{name, names.RoleWrite, readyAtOnce(run)})
+	r.register(spec{name, names.RoleWrite, readyImmediately(run)})
 }
 
-// Stop begins a clean shutdown, and logs cause as the reason. It does not wait.
-// It may be called from any goroutine, any number of times.
+// Stop begins a graceful shutdown, and logs cause as the reason. It does not wait
+// for the shutdown to finish. It may be called from any goroutine, any number of
+// times.
 func (r *Runner) Stop(cause string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -133,21 +141,21 @@ func (r *Runner) Stop(cause string) {
 		r.unreadyAt = time.Now()
 	}
 	r.phase = names.PhaseStopping
-	r.deadline.tighten(r.opts.ShutdownTimeout)
+	r.deadline.limitTo(r.opts.ShutdownTimeout)
 	r.beginStop(errors.New(cause))
 }
 
-// heedCaller begins shutdown if Run's context has ended.
-func (r *Runner) heedCaller() {
-	if r.caller.Err() != nil {
-		r.Stop(context.Cause(r.caller).Error())
+func (r *Runner) stopIfRunContextEnded() {
+	if r.runCtx.Err() != nil {
+		r.Stop(context.Cause(r.runCtx).Error())
 	}
 }
 
-// isStopping looks at Run's context for itself, since a goroutine that holds
-// that context can act on its end before Run has heard of it.
+// isStopping reports whether shutdown has begun. It checks Run's context
+// directly, because a goroutine that holds that context can see it end before
+// Run's callback has called Stop.
 func (r *Runner) isStopping() bool {
-	r.heedCaller()
+	r.stopIfRunContextEnded()
 	return r.stopping.Err() != nil
 }
 
@@ -163,7 +171,7 @@ func (r *Runner) register(specs ...spec) {
 	for _, s := range specs {
 		if err := r.add(s); err != nil {
 			err = fmt.Errorf("cannot register %s %q: %w", s.role, s.name, err)
-			// Run may have returned already, and then only the log can tell.
+			// Log the error too, because Run may already have returned.
 			r.logger().Error(err, "Registration failed")
 			r.fail(err)
 			return
@@ -174,7 +182,7 @@ func (r *Runner) register(specs ...spec) {
 func (r *Runner) add(s spec) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.caller != nil {
+	if r.runCtx != nil {
 		return errors.New("the runner has already started: register before Run, or start a child with lifecycle.Go")
 	}
 	if err := s.validate(); err != nil {
@@ -193,14 +201,14 @@ var errDuplicate = errors.New("duplicate name: give each goroutine its own")
 func (r *Runner) logger() klog.Logger {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.caller == nil {
+	if r.runCtx == nil {
 		return klog.Background()
 	}
-	return klog.FromContext(r.caller)
+	return klog.FromContext(r.runCtx)
 }
 
-// readyAtOnce adapts a function that later stages need not wait for.
-func readyAtOnce(run func(context.Context) error) body {
+// readyImmediately makes a body that the next stage does not wait for.
+func readyImmediately(run func(context.Context) error) body {
 	if run == nil {
 		return nil
 	}
@@ -210,8 +218,8 @@ func readyAtOnce(run func(context.Context) error) body {
 	}
 }
 
-// awaited adapts a task that must finish before the next step begins.
-func awaited(run func(context.Context) error) body {
+// readyWhenDone makes a body that must return before the next step begins.
+func readyWhenDone(run func(context.Context) error) body {
 	if run == nil {
 		return nil
 	}

@@ -10,44 +10,48 @@ import (
 	"github.com/stepdown/stepdown/internal/names"
 )
 
-// progressInterval is how often a slow stage says what it is waiting for.
+// progressInterval is how often a stage that is slow to stop logs which
+// goroutines it is waiting for.
 const progressInterval = 5 * time.Second
 
 // A stage is a set of named goroutines that are cancelled together and then
-// collected. Every role runs in one.
+// waited for. Every named goroutine belongs to exactly one stage.
 type stage struct {
 	runner *Runner
 	name   string
 
-	// ctx asks the goroutines to stop. finishing ends their time to do so.
+	// ctx ends when the goroutines should stop taking work. finishing ends when
+	// their time to complete that work has run out.
 	ctx, finishing             context.Context
 	cancelCtx, cancelFinishing context.CancelFunc
 
-	// Only the write loops' stage has a term. It is open once writes may begin.
+	// term is set only for the stage of the write loops. open becomes true when the
+	// guard has been opened.
 	term Term
 	open atomic.Bool
 
-	// collected is closed once the stage is cancelled and has no goroutines.
+	// collected is closed when the stage has been cancelled and its last goroutine
+	// has returned.
 	collected chan struct{}
 
 	// Guarded by runner.mu.
-	live        int
+	live        int // the number of goroutines that have not been collected
 	cancelledAt time.Time
 }
 
 func (r *Runner) newStage(finishing context.Context, name string) *stage {
 	s := &stage{runner: r, name: name, collected: make(chan struct{})}
-	s.ctx, s.cancelCtx = context.WithCancel(context.WithoutCancel(r.caller))
+	s.ctx, s.cancelCtx = context.WithCancel(context.WithoutCancel(r.runCtx))
 	s.finishing, s.cancelFinishing = context.WithCancel(finishing)
 	return s
 }
 
 // start launches the goroutines of a role and waits until they are ready. It
-// reports whether the next step may begin.
+// returns false if the stage should stop instead of going on to the next step.
 func (s *stage) start(role names.Role) bool {
 	var started []*goroutine
 	for _, spec := range s.runner.specs[role] {
-		if s.mayStop() {
+		if s.shouldStop() {
 			return false
 		}
 		started = append(started, s.launch(s.ctx, spec))
@@ -59,37 +63,40 @@ func (s *stage) start(role names.Role) bool {
 		case <-s.runner.stopping.Done():
 		}
 	}
-	return !s.mayStop()
+	return !s.shouldStop()
 }
 
-// mayStop does not wait for a cancellation that is on its way: a loop may learn
-// of a loss from a refused write, or return after its own call to Stop.
-func (s *stage) mayStop() bool {
+// shouldStop reports whether the stage has been cancelled or is about to be. A
+// loop can learn of that before its context ends: from a refused write after the
+// lease is lost, or because it called Stop itself.
+func (s *stage) shouldStop() bool {
 	return s.runner.isStopping() || s.ctx.Err() != nil || s.term != nil && s.term.Err() != nil
 }
 
-// launch starts a goroutine. If the stage is stopping, or the name is taken,
-// the goroutine that it returns is done without having run.
+// launch starts a goroutine. If the stage is stopping or the name is already in
+// use, it returns a goroutine that is done without having run.
 func (s *stage) launch(ctx context.Context, spec spec) *goroutine {
 	g := newGoroutine(s, spec)
-	// Other stages serve the write loops through the drain, and may need children to.
-	if s.term != nil && s.mayStop() {
+	// No write loop starts once shutdown has begun. The other stages may start
+	// children until they are cancelled, because they still serve the write loops
+	// while those drain.
+	if s.term != nil && s.shouldStop() {
 		close(g.done)
 		return g
 	}
 
 	r := s.runner
 	r.mu.Lock()
-	live := s.ctx.Err() == nil
-	taken := live && r.running[g.name] != nil
-	admitted := live && !taken
+	active := s.ctx.Err() == nil
+	duplicate := active && r.running[g.name] != nil
+	admitted := active && !duplicate
 	if admitted {
 		r.running[g.name] = g
 		s.live++
 	}
 	r.mu.Unlock()
 
-	if taken {
+	if duplicate {
 		r.fail(fmt.Errorf("cannot start %q: %w", g.name, errDuplicate))
 	}
 	if admitted {
@@ -122,32 +129,36 @@ func (s *stage) cancel() {
 	}
 }
 
-// stop cancels the stage and reports whether it was collected in time. If not,
-// the run fails with the names of those that were not.
+// stop cancels the stage and reports whether its goroutines returned before the
+// shutdown timeout. If they did not, the run fails with their names.
 func (s *stage) stop() bool {
 	final := s.runner.deadline.final
-	// A stage that is cancelled after the timeout had no chance, and no blame.
+	// If an earlier stage used up the timeout, this one had no time to stop, so do
+	// not report it as stuck.
 	hadTime := s.term != nil || final.Err() == nil
-	left := s.reap(final)
+	left := s.cancelAndWait(final)
 	if len(left) > 0 && hadTime {
 		s.runner.failStuck(left)
 	}
 	return len(left) == 0
 }
 
-// stopOrLeave is stop for a stage whose stragglers do no harm.
-func (s *stage) stopOrLeave(patience time.Duration) {
+// stopOrWarn is like stop, but only logs a warning about goroutines that are
+// still running after timeout. It is for goroutines that are safe to leave
+// behind.
+func (s *stage) stopOrWarn(timeout time.Duration) {
 	hadTime := s.finishing.Err() == nil
-	limit, cancel := context.WithTimeout(s.finishing, patience)
+	limit, cancel := context.WithTimeout(s.finishing, timeout)
 	defer cancel()
-	if left := s.reap(limit); len(left) > 0 && hadTime {
-		s.runner.logger().Info("Warning: leaving goroutines that slept through their cancellation", "stage", s.name, "outstanding", abridge(left))
+	if left := s.cancelAndWait(limit); len(left) > 0 && hadTime {
+		s.runner.logger().Info("Warning: not waiting for goroutines that ignore their cancellation", "stage", s.name, "outstanding", truncateNames(left))
 	}
 }
 
-// reap cancels the stage, and returns the names still running when limit ends.
-func (s *stage) reap(limit context.Context) []string {
-	defer s.runner.step(s.name)()
+// cancelAndWait cancels the stage and waits for its goroutines. If limit ends
+// first, it returns the names of those that are still running.
+func (s *stage) cancelAndWait(limit context.Context) []string {
+	defer s.runner.timeStep(s.name)()
 	defer s.cancelFinishing()
 	s.cancel()
 
@@ -160,11 +171,12 @@ func (s *stage) reap(limit context.Context) []string {
 		case <-limit.Done():
 			return s.outstanding()
 		case <-progress.C:
-			s.runner.logger().Info("Waiting for goroutines", "stage", s.name, "outstanding", abridge(s.outstanding()))
+			s.runner.logger().Info("Waiting for goroutines", "stage", s.name, "outstanding", truncateNames(s.outstanding()))
 		}
 	}
 }
 
+// outstanding returns the sorted names of the stage's running goroutines.
 func (s *stage) outstanding() []string {
 	s.runner.mu.Lock()
 	defer s.runner.mu.Unlock()

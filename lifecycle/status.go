@@ -12,7 +12,8 @@ import (
 	"github.com/stepdown/stepdown/internal/names"
 )
 
-// wedgedAfter is how far past its timeout a shutdown may run and be healthy.
+// wedgedAfter is how far a shutdown may overrun its timeout before the process
+// counts as unhealthy.
 const wedgedAfter = 5 * time.Second
 
 // Status is a snapshot of a [Runner].
@@ -20,14 +21,16 @@ type Status struct {
 	// Phase is starting, standby, catching-up, leading, stopping or stopped.
 	Phase string
 
-	// Unready says why the process should get no traffic, or is nil. It never
-	// depends on leadership, which would deadlock a rolling update.
+	// Unready is the reason why the process should receive no traffic, or nil if it
+	// is ready. It never depends on leadership, because that would deadlock a
+	// rolling update.
 	Unready error
 
-	// Wedged is nil unless the Runner has failed to enforce its own timeout.
+	// Wedged is nil unless the Runner has failed to enforce its own shutdown
+	// timeout.
 	Wedged error
 
-	// Goroutines are those not yet collected, by name.
+	// Goroutines lists the goroutines that are still running, sorted by name.
 	Goroutines []Goroutine
 
 	// Steps holds the time taken by each finished step of the shutdown:
@@ -48,7 +51,8 @@ type Goroutine struct {
 	Started time.Time
 }
 
-// Status may be called at any time, from any goroutine.
+// Status returns the Runner's current state. It may be called at any time, from
+// any goroutine.
 func (r *Runner) Status() Status {
 	r.mu.Lock()
 	status := Status{Phase: string(r.phase), Steps: maps.Clone(r.steps)}
@@ -79,6 +83,7 @@ func (r *Runner) Status() Status {
 	return status
 }
 
+// state must be called with runner.mu held.
 func (g *goroutine) state() string {
 	switch {
 	case g.stage.ctx.Err() != nil:
@@ -89,6 +94,8 @@ func (g *goroutine) state() string {
 	return "starting"
 }
 
+// setPhase changes and logs the phase. Once shutdown has begun, the only change
+// that it allows is to "stopped".
 func (r *Runner) setPhase(next names.Phase) {
 	r.mu.Lock()
 	allowed := r.phase != next && (r.phase != names.PhaseStopping || next == names.PhaseStopped)
@@ -105,21 +112,22 @@ func (r *Runner) logPhase(p names.Phase) {
 	r.logger().Info("Phase changed", "phase", p)
 }
 
-// announceStop logs that shutdown has begun, if it has. Run's goroutine does so,
-// and not Stop's, so that the line comes before those of the unwind, and cannot
-// be overtaken by the exit.
-func (r *Runner) announceStop() {
-	if r.announced || !r.isStopping() {
+// logShutdownOnce logs the cause of the shutdown, if one has begun. Run's
+// goroutine logs it, rather than the caller of Stop, so that the line always
+// comes before the other shutdown lines and before the process exits.
+func (r *Runner) logShutdownOnce() {
+	if r.loggedShutdown || !r.isStopping() {
 		return
 	}
-	r.announced = true
+	r.loggedShutdown = true
 	r.logger().Info("Shutdown begins", "cause", context.Cause(r.stopping).Error(), "timeout", r.opts.ShutdownTimeout)
 	r.logPhase(names.PhaseStopping)
 }
 
-// step times one step of the shutdown, until the returned function is called.
-func (r *Runner) step(name string) (end func()) {
-	r.announceStop()
+// timeStep measures one step of the shutdown, until the returned function is
+// called.
+func (r *Runner) timeStep(name string) (end func()) {
+	r.logShutdownOnce()
 	began := time.Now()
 	return func() {
 		r.mu.Lock()

@@ -1,4 +1,4 @@
-// Package workers runs named workers on a work queue.
+// Package workers processes a work queue with a pool of named goroutines.
 package workers
 
 import (
@@ -12,16 +12,18 @@ import (
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
-// Run handles the items of queue on n goroutines, named worker-0 and up, until
-// ctx ends. ctx must come from a [lifecycle.Runner].
+// Run calls handle for the items in queue, on n goroutines named worker-0,
+// worker-1 and so on, until ctx ends. ctx must come from a [lifecycle.Runner].
 //
-// handle is given the [lifecycle.Finishing] context, so the items in hand are
-// finished. Those still queued are not: the next leader finds them for itself.
-// An item whose handler fails is logged and queued again with backoff.
+// handle receives the [lifecycle.Finishing] context, so the items in progress are
+// completed during a shutdown. Run does not wait for items that are still queued,
+// because the next leader queues them again from its own cache. If handle fails,
+// Run logs the error and requeues the item with backoff.
 //
-// Run shuts queue down, and returns once every worker has been collected. A
-// loop that may run again, under rejoin, makes a new queue each time. To
-// run two pools in one loop, give each its own name with [lifecycle.Go].
+// Run shuts queue down, and returns when every worker has stopped. A loop that
+// can run again in a later term must therefore create a new queue each time. To
+// run two pools in one loop, start each with [lifecycle.Go] so that their workers
+// have different names.
 func Run[T comparable](ctx context.Context, queue workqueue.TypedRateLimitingInterface[T], n int, handle func(context.Context, T) error) error {
 	defer queue.ShutDown()
 	switch {
@@ -34,9 +36,10 @@ func Run[T comparable](ctx context.Context, queue workqueue.TypedRateLimitingInt
 	collected := make([]<-chan struct{}, n)
 	for i := range collected {
 		collected[i] = lifecycle.Go(ctx, fmt.Sprintf("worker-%d", i), func(ctx context.Context) error {
-			// A worker's context ends with its stage, even if Run's does not.
+			// Use the worker's context here. It always ends with the stage, even if the
+			// caller passed Run a context that does not.
 			defer context.AfterFunc(ctx, queue.ShutDown)()
-			for next(ctx, queue, handle) {
+			for processNext(ctx, queue, handle) {
 			}
 			return nil
 		})
@@ -47,8 +50,8 @@ func Run[T comparable](ctx context.Context, queue workqueue.TypedRateLimitingInt
 	return nil
 }
 
-// next handles one item, and reports whether the worker should go on.
-func next[T comparable](ctx context.Context, queue workqueue.TypedRateLimitingInterface[T], handle func(context.Context, T) error) bool {
+// processNext handles one item. It returns false if the worker should stop.
+func processNext[T comparable](ctx context.Context, queue workqueue.TypedRateLimitingInterface[T], handle func(context.Context, T) error) bool {
 	item, shutDown := queue.Get()
 	if shutDown {
 		return false

@@ -1,4 +1,4 @@
-// Package pod knows what the kubelet tells a process about its Pod.
+// Package pod reads what the kubelet tells a process about its own Pod.
 package pod
 
 import (
@@ -7,10 +7,11 @@ import (
 	"strings"
 )
 
-// NamespaceFile is a variable so that tests need no Pod.
+// NamespaceFile is where the kubelet mounts the Pod's namespace. It is a variable
+// so that tests can run outside a Pod.
 var NamespaceFile = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
-// Namespace is empty outside a Pod.
+// Namespace returns the Pod's namespace, or "" outside a Pod.
 func Namespace() string {
 	mounted, _ := os.ReadFile(NamespaceFile)
 	return cmp.Or(strings.TrimSpace(string(mounted)), os.Getenv("POD_NAMESPACE"))

@@ -1,4 +1,4 @@
-// Package sleep waits for a time, unless a context ends first.
+// Package sleep provides a sleep that a context can interrupt.
 package sleep
 
 import (
@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// For reports whether all of d passed before ctx ended.
+// For sleeps for d, or until ctx ends. It returns false if ctx has ended.
 func For(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-time.After(d):
