@@ -5,13 +5,19 @@ import (
 	"errors"
 	"sync"
 	"time"
+
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // The last tenth of the shutdown timeout is reserved for the steps that follow
 // the write loops. maxReserve caps that reserve.
 const maxReserve = 5 * time.Second
 
-var errOutOfTime = errors.New("the shutdown is running out of time")
+// These are the causes with which the Runner ends its goroutines' contexts.
+var (
+	errStopped   = scope.ShutdownCause(context.Canceled)
+	errOutOfTime = scope.ShutdownCause(errors.New("the shutdown is running out of time"))
+)
 
 // A deadline divides the shutdown timeout among the stages. Its four contexts end
 // one after another shortly before the timeout, so a stage that uses all of its

@@ -52,7 +52,7 @@ func (g *goroutine) run(parent context.Context) {
 		// The caller of Go passed a context that it derived itself, perhaps with
 		// context.WithoutCancel. Make sure that it still ends with the stage.
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithCancel(parent)
+		ctx, cancel = withStop(parent)
 		detach := context.AfterFunc(g.stage.ctx, cancel)
 		defer func() {
 			if !g.hasChildren.Load() { // its children still use this context

@@ -121,7 +121,7 @@ func (r *Runner) lead(term Term) {
 // timeout, for example in a credential plugin.
 func (r *Runner) campaign() (_ Term, returned bool) {
 	r.setPhase(names.PhaseStandby)
-	ctx, cancel := context.WithCancel(context.WithoutCancel(r.runCtx))
+	ctx, cancel := context.WithCancel(r.newContext())
 	defer cancel()
 
 	result := make(chan Term)

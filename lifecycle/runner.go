@@ -10,6 +10,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/names"
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // A body is the function that a goroutine runs. It calls report with nil when the
@@ -43,6 +44,8 @@ func (s spec) validate() error {
 type Runner struct {
 	opts     Options
 	deadline *deadline
+
+	cacheProblems scope.CacheProblems
 
 	// stopping ends when shutdown begins.
 	stopping  context.Context
@@ -197,6 +200,16 @@ func (r *Runner) add(s spec) error {
 }
 
 var errDuplicate = errors.New("duplicate name: give each goroutine its own")
+
+// newContext returns a context with the values of Run's context, and with what
+// package scope offers. It never ends.
+func (r *Runner) newContext() context.Context {
+	ctx := scope.WithCacheProblems(context.WithoutCancel(r.runCtx), &r.cacheProblems)
+	if _, off := r.opts.Elector.(noElection); off {
+		return ctx
+	}
+	return scope.WithElection(ctx)
+}
 
 func (r *Runner) logger() klog.Logger {
 	r.mu.Lock()

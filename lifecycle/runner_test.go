@@ -13,7 +13,7 @@ func TestMistakesInRegistrationStartNothing(t *testing.T) {
 	const nothing = ": there is nothing to run: pass a value that is not nil"
 	for want, mistake := range map[string]func(*world){
 		`write-loop "server": duplicate name: give each goroutine its own`: func(w *world) { w.Lead("server", idle) },
-		`background "": the name is empty: every goroutine needs a name`:       func(w *world) { w.Background("", idle) },
+		`background "": the name is empty: every goroutine needs a name`:   func(w *world) { w.Background("", idle) },
 		`server "x"` + nothing:      func(w *world) { w.Serve("x", nil) },
 		`cache "x"` + nothing:       func(w *world) { w.Cache("x", nil) },
 		`leader-init "x"` + nothing: func(w *world) { w.Init("x", nil) },

@@ -41,9 +41,15 @@ type stage struct {
 
 func (r *Runner) newStage(finishing context.Context, name string) *stage {
 	s := &stage{runner: r, name: name, collected: make(chan struct{})}
-	s.ctx, s.cancelCtx = context.WithCancel(context.WithoutCancel(r.runCtx))
-	s.finishing, s.cancelFinishing = context.WithCancel(finishing)
+	s.ctx, s.cancelCtx = withStop(r.newContext())
+	s.finishing, s.cancelFinishing = withStop(finishing)
 	return s
+}
+
+// withStop is like context.WithCancel, but marks the cancellation as the Runner's.
+func withStop(parent context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(parent)
+	return ctx, func() { cancel(errStopped) }
 }
 
 // start launches the goroutines of a role and waits until they are ready. It
