@@ -5,8 +5,8 @@
 // copied into each namespace in its annotation mirror.example.com/to. The
 // ConfigMap <lease name>-status says who leads and how the work is going.
 //
-// It uses only stepdown's public API. The package internal/mirror is the job
-// itself, which a copy of this program replaces with its own.
+// It uses only stepdown's public API. To start an operator of your own, copy this
+// folder into your module and replace job.go and mirror.go.
 package main
 
 import (
@@ -24,7 +24,7 @@ import (
 func main() {
 	opts := stepdown.Options{Name: "demo-operator", Version: buildVersion()}
 	opts.AddFlags(flag.CommandLine)
-	drainDelay := flag.Duration("drain-delay", 0, "Step down in slow motion: go on mirroring for this long, heedless of any context.")
+	drainDelay := flag.Duration("drain-delay", 0, "Step down in slow motion: keep mirroring for this long, ignoring every context.")
 	printVersion := flag.Bool("version", false, "Print the version and exit.")
 	flag.Parse()
 	if *printVersion {

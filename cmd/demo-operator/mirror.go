@@ -19,13 +19,13 @@ import (
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/stepdown/stepdown/conditions"
-	"github.com/stepdown/stepdown/internal/mirror"
 	"github.com/stepdown/stepdown/workers"
 )
 
 const (
 	mirrorWorkers = 4
-	// What fails for good may still be mended unseen, as when a namespace appears.
+	// A permanent failure can be fixed without any event that we watch, as when
+	// a missing namespace is created, so every failure is retried this often.
 	longestBackoff = 10 * time.Second
 	// Thousands of failing copies must leave the workers time for the healthy ones.
 	retriesPerSecond = 50
@@ -35,9 +35,9 @@ type queue struct {
 	workqueue.TypedRateLimitingInterface[types.NamespacedName]
 }
 
-// A mirrorLoop keeps the copies as their sources are.
+// A mirrorLoop keeps each copy equal to its source.
 type mirrorLoop struct {
-	job             mirror.Job
+	job             mirrorJob
 	client          kubernetes.Interface
 	sources, copies corev1informers.ConfigMapInformer
 	tracker         *conditions.Tracker
@@ -48,7 +48,7 @@ type mirrorLoop struct {
 }
 
 func newMirrorLoop(client kubernetes.Interface, namespace string, tracker *conditions.Tracker, drainDelay time.Duration) (*mirrorLoop, error) {
-	m := &mirrorLoop{job: mirror.Job{Namespace: namespace}, client: client, tracker: tracker, drainDelay: drainDelay}
+	m := &mirrorLoop{job: mirrorJob{namespace: namespace}, client: client, tracker: tracker, drainDelay: drainDelay}
 	var errs []error
 	watch := func(namespace string, selector labels.Selector) corev1informers.ConfigMapInformer {
 		factory := informers.NewSharedInformerFactoryWithOptions(client, 0, informers.WithNamespace(namespace),
@@ -62,13 +62,13 @@ func newMirrorLoop(client kubernetes.Interface, namespace string, tracker *condi
 		errs = append(errs, err)
 		return configMaps
 	}
-	m.sources, m.copies = watch(namespace, m.job.Sources()), watch(metav1.NamespaceAll, m.job.Copies())
+	m.sources, m.copies = watch(namespace, m.job.sources()), watch(metav1.NamespaceAll, m.job.copies())
 	return m, errors.Join(errs...)
 }
 
 func (m *mirrorLoop) enqueue(changed *corev1.ConfigMap) {
 	if q := m.queue.Load(); q != nil && changed != nil {
-		for _, key := range m.job.Affected(changed) {
+		for _, key := range m.job.affected(changed) {
 			q.Add(key)
 		}
 	}
@@ -81,14 +81,14 @@ func (m *mirrorLoop) begin(context.Context) error {
 		&workqueue.TypedBucketRateLimiter[types.NamespacedName]{Limiter: rate.NewLimiter(retriesPerSecond, 2*retriesPerSecond)},
 	))}
 	if last := m.queue.Swap(q); last != nil {
-		last.ShutDown() // in case its term ended before run was called
+		last.ShutDown() // Its term may have ended before run was called.
 	}
 
 	sources, sourcesErr := m.sources.Lister().List(labels.Everything())
 	copies, copiesErr := m.copies.Lister().List(labels.Everything())
 	var firstPass []string
 	for _, configMap := range slices.Concat(sources, copies) {
-		for _, key := range m.job.Affected(configMap) {
+		for _, key := range m.job.affected(configMap) {
 			q.Add(key)
 			firstPass = append(firstPass, key.String())
 		}
@@ -109,17 +109,17 @@ func (m *mirrorLoop) run(stop context.Context) error {
 
 // sync makes at most one write, to the copy key.
 func (m *mirrorLoop) sync(ctx context.Context, key types.NamespacedName) error {
-	// A lister's only error is NotFound, which comes with nil.
-	source, _ := m.sources.Lister().ConfigMaps(m.job.Namespace).Get(key.Name)
+	// A lister fails only with NotFound, and then returns a nil object.
+	source, _ := m.sources.Lister().ConfigMaps(m.job.namespace).Get(key.Name)
 	existing, _ := m.copies.Lister().ConfigMaps(key.Namespace).Get(key.Name)
 	configMaps := m.client.CoreV1().ConfigMaps(key.Namespace)
 
-	switch wanted, err := m.job.Wants(source, key); {
+	switch wanted, err := m.job.wants(source, key); {
 	case err != nil:
 		return err
 	case !wanted:
 		source = nil
-	case existing == nil: // but the cache holds only what is labelled as a copy
+	case existing == nil: // The cache holds only labelled copies, so ask the server.
 		if existing, err = configMaps.Get(ctx, key.Name, metav1.GetOptions{}); apierrors.IsNotFound(err) {
 			existing = nil
 		} else if err != nil {
@@ -127,19 +127,19 @@ func (m *mirrorLoop) sync(ctx context.Context, key types.NamespacedName) error {
 		}
 	}
 
-	action, object, err := m.job.Plan(key, source, existing)
-	switch action {
-	case mirror.Nothing:
-	case mirror.Create:
+	next, object, err := m.job.plan(key, source, existing)
+	switch next {
+	case doNothing:
+	case doCreate:
 		_, err = configMaps.Create(ctx, object, metav1.CreateOptions{})
-	case mirror.Update:
+	case doUpdate:
 		_, err = configMaps.Update(ctx, object, metav1.UpdateOptions{})
-	case mirror.Delete:
+	case doDelete:
 		unchanged := &metav1.Preconditions{UID: &object.UID, ResourceVersion: &object.ResourceVersion}
 		err = configMaps.Delete(ctx, key.Name, metav1.DeleteOptions{Preconditions: unchanged})
 	}
-	if action != mirror.Create && apierrors.IsNotFound(err) {
-		return nil // the cache will tell of the deletion, and the key come round again
+	if next != doCreate && apierrors.IsNotFound(err) {
+		return nil // The deletion event will queue the key again.
 	}
 	return err
 }

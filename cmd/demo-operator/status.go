@@ -26,17 +26,18 @@ const (
 	leaderKey     = "leader"
 )
 
-// A statusLoop keeps the status ConfigMap.
+// A statusLoop writes the leader and the conditions to the status ConfigMap.
 type statusLoop struct {
 	configMaps corev1client.ConfigMapInterface
 	name       string
 	tracker    *conditions.Tracker
 
-	// The informer only tells of changes, so that others' edits are put right.
+	// The informer is only a trigger: it lets the loop undo other people's edits.
 	informer corev1informers.ConfigMapIndexInformer
 	edited   chan struct{}
 
-	// stored is as last read or written, which saves the final write a read.
+	// stored is the object as last read or written, or nil if that is unknown. It
+	// lets the final write go out without a read.
 	stored *corev1.ConfigMap
 }
 
@@ -62,14 +63,14 @@ func (s *statusLoop) noteEdit() {
 
 func (s *statusLoop) run(stop context.Context) error {
 	leader, _ := lifecycle.Leading(stop)
-	if leader == "" { // there is no election
+	if leader == "" { // Leader election is turned off.
 		leader, _ = os.Hostname()
 	}
 	write := func(stop context.Context, leader string) error {
 		return conditions.Retry(stop, func(ctx context.Context) error { return s.write(ctx, leader) })
 	}
 
-	// Each of thousands of failing copies changes the conditions.
+	// Limit the rate, since each of thousands of failing copies changes the conditions.
 	pace := rate.NewLimiter(rate.Every(time.Second), 10)
 	for s.stored = nil; stop.Err() == nil; {
 		var retry <-chan time.Time
@@ -84,12 +85,12 @@ func (s *statusLoop) run(stop context.Context) error {
 		case <-retry:
 		case <-stop.Done():
 		}
-		_ = pace.Wait(stop) // it fails only at the stop
+		_ = pace.Wait(stop) // It fails only once stop has ended.
 	}
 
 	finishing := lifecycle.Finishing(stop)
 	if _, lost := lifecycle.Leading(stop); lost != nil {
-		return nil // the status is the successor's now, and the runner reports the loss
+		return nil // The next leader owns the status now, and the runner reports the loss.
 	}
 	if err := write(finishing, ""); err != nil {
 		return fmt.Errorf("writing the final status: %w", err)
@@ -100,7 +101,7 @@ func (s *statusLoop) run(stop context.Context) error {
 // write stores the leader and the conditions, unless they are there already.
 func (s *statusLoop) write(ctx context.Context, leader string) (err error) {
 	status := s.stored
-	s.stored = nil // until it is known again
+	s.stored = nil
 	if status == nil {
 		if status, err = s.configMaps.Get(ctx, s.name, metav1.GetOptions{}); apierrors.IsNotFound(err) {
 			status = &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: s.name}}
@@ -111,7 +112,7 @@ func (s *statusLoop) write(ctx context.Context, leader string) (err error) {
 
 	var list []metav1.Condition
 	if json.Unmarshal([]byte(status.Data[conditionsKey]), &list) != nil {
-		list = nil // missing or mangled, and so written afresh
+		list = nil // The list is missing or malformed, so start a new one.
 	}
 	if stored, ok := status.Data[leaderKey]; !s.tracker.Apply(&list, 0) && ok && stored == leader {
 		s.stored = status

@@ -1,5 +1,7 @@
-// Command controller-runtime does the demo operator's mirror job as a plain
-// reconciler, under stepdown and with its flags.
+// Command controller-runtime runs a plain reconciler under stepdown, with
+// stepdown's flags. It copies each ConfigMap in its namespace that has the label
+// mirror.example.com/source=true into the namespaces that its annotation
+// mirror.example.com/to lists.
 package main
 
 import (
@@ -9,13 +11,13 @@ import (
 	"runtime/debug"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/ctrlruntime"
-	"github.com/stepdown/stepdown/internal/mirror"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -25,7 +27,7 @@ func main() {
 		opts.Version = info.Main.Version
 	}
 	opts.AddFlags(flag.CommandLine)
-	drainDelay := flag.Duration("drain-delay", 0, "Step down in slow motion: go on mirroring for this long, heedless of any context.")
+	drainDelay := flag.Duration("drain-delay", 0, "Step down in slow motion: keep mirroring for this long, ignoring every context.")
 	printVersion := flag.Bool("version", false, "Print the version and exit.")
 	flag.Parse()
 	if *printVersion {
@@ -34,18 +36,17 @@ func main() {
 	}
 	check(opts.Complete())
 
-	job := mirror.Job{Namespace: opts.Namespace}
 	mgr, err := ctrlruntime.NewManager(opts.Config, ctrl.Options{
 		Cache: cache.Options{ByObject: map[client.Object]cache.ByObject{
 			&corev1.ConfigMap{}: {Namespaces: map[string]cache.Config{
-				job.Namespace:       {LabelSelector: job.Sources()},
-				cache.AllNamespaces: {LabelSelector: job.Copies()},
+				opts.Namespace:      {LabelSelector: labels.Set{sourceLabel: "true"}.AsSelector()},
+				cache.AllNamespaces: {LabelSelector: labels.Set{fromKey: opts.Namespace}.AsSelector()},
 			}},
 		}},
 	}, opts)
 	check(err)
 
-	r := &reconciler{Client: mgr.GetClient(), live: mgr.GetAPIReader(), job: job}
+	r := &reconciler{Client: mgr.GetClient(), live: mgr.GetAPIReader(), namespace: opts.Namespace}
 	check(r.SetupWithManager(withDrainDelay(mgr, *drainDelay)))
 	mgr.Main(context.Background())
 }

@@ -49,7 +49,7 @@ func (c *slowController) Warmup(ctx context.Context) error {
 	return c.warmController.Warmup(c.late(ctx))
 }
 
-// late ends the delay after ctx, and has none of its values.
+// late returns a context that ends c.delay after ctx does, and has none of its values.
 func (c *slowController) late(ctx context.Context) context.Context {
 	late, cancel := context.WithCancel(context.Background())
 	context.AfterFunc(ctx, func() { time.AfterFunc(c.delay, cancel) })

@@ -1,37 +1,45 @@
 package main
 
 import (
+	"bytes"
 	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/util/workqueue"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
-
-	"github.com/stepdown/stepdown/internal/mirror"
 )
 
-// A reconciler is asked about one copy at a time. It knows nothing of stepdown.
+const (
+	sourceLabel  = "mirror.example.com/source"
+	toAnnotation = "mirror.example.com/to"
+	// fromKey marks a copy with its source's namespace.
+	fromKey = "mirror.example.com/from"
+)
+
+// A reconciler keeps one copy at a time equal to its source. It knows nothing
+// of stepdown.
 type reconciler struct {
 	client.Client
 	live client.Reader
-	job  mirror.Job
+	// namespace holds the sources.
+	namespace string
 }
 
 func (r *reconciler) SetupWithManager(mgr ctrl.Manager) error {
-	affected := func(_ context.Context, changed client.Object) (requests []ctrl.Request) {
-		for _, key := range r.job.Affected(changed) {
-			requests = append(requests, ctrl.Request{NamespacedName: key})
-		}
-		return requests
-	}
 	return ctrl.NewControllerManagedBy(mgr).
 		Named("mirror").
-		Watches(&corev1.ConfigMap{}, handler.EnqueueRequestsFromMapFunc(affected)).
+		Watches(&corev1.ConfigMap{}, handler.EnqueueRequestsFromMapFunc(r.affected)).
 		WithOptions(controller.Options{
 			MaxConcurrentReconciles: 4,
 			RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[ctrl.Request](10*time.Millisecond, 10*time.Second),
@@ -40,43 +48,54 @@ func (r *reconciler) SetupWithManager(mgr ctrl.Manager) error {
 }
 
 func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Result, error) {
-	err := r.sync(ctx, req.NamespacedName)
+	err := r.sync(ctx, req)
 	if ctx.Err() != nil || apierrors.IsConflict(err) {
-		// The next leader will see to it, or the cache will tell of the change.
+		// The next leader will do the work, or an event will queue the key again.
 		return ctrl.Result{}, nil
 	}
 	return ctrl.Result{}, err
 }
 
-func (r *reconciler) sync(ctx context.Context, key client.ObjectKey) error {
-	source, err := get(ctx, r, client.ObjectKey{Namespace: r.job.Namespace, Name: key.Name})
-	if err != nil {
-		return err
+// affected returns the copies to reconcile after a change to a source or a copy.
+func (r *reconciler) affected(_ context.Context, changed client.Object) (copies []ctrl.Request) {
+	targets := []string{changed.GetNamespace()}
+	if changed.GetNamespace() == r.namespace {
+		targets = strings.Fields(strings.ReplaceAll(changed.GetAnnotations()[toAnnotation], ",", " "))
 	}
-	wanted, err := r.job.Wants(source, key)
-	if err != nil {
-		return err
-	} else if !wanted {
-		source = nil
+	for _, target := range targets {
+		if target != r.namespace {
+			copies = append(copies, ctrl.Request{NamespacedName: client.ObjectKey{Namespace: target, Name: changed.GetName()}})
+		}
 	}
-	existing, err := get(ctx, r, key)
-	if wanted && existing == nil && err == nil { // but the cache holds only what is labelled as a copy
-		existing, err = get(ctx, r.live, key)
-	}
-	if err != nil {
-		return err
+	return copies
+}
+
+func (r *reconciler) sync(ctx context.Context, req ctrl.Request) error {
+	source, sourceErr := get(ctx, r, client.ObjectKey{Namespace: r.namespace, Name: req.Name})
+	existing, existingErr := get(ctx, r, req.NamespacedName)
+	err := errors.Join(sourceErr, existingErr)
+	wanted := source != nil && slices.Contains(r.affected(ctx, source), req)
+	if err == nil && wanted && existing == nil {
+		// The cache holds only labelled copies, so ask the server.
+		existing, err = get(ctx, r.live, req.NamespacedName)
 	}
 
-	switch action, object, err := r.job.Plan(key, source, existing); action {
-	case mirror.Create:
-		return r.Create(ctx, object)
-	case mirror.Update:
-		return r.Update(ctx, object)
-	case mirror.Delete:
-		return client.IgnoreNotFound(r.Delete(ctx, object, client.Preconditions{UID: &object.UID, ResourceVersion: &object.ResourceVersion}))
-	default:
+	switch {
+	case err != nil || !wanted && existing == nil:
 		return err
+	case !wanted:
+		return client.IgnoreNotFound(r.Delete(ctx, existing, client.Preconditions{UID: &existing.UID, ResourceVersion: &existing.ResourceVersion}))
+	case existing == nil:
+		from := map[string]string{fromKey: r.namespace}
+		meta := metav1.ObjectMeta{Namespace: req.Namespace, Name: req.Name, Labels: from, Annotations: from}
+		return r.Create(ctx, &corev1.ConfigMap{ObjectMeta: meta, Data: source.Data, BinaryData: source.BinaryData})
+	case existing.Labels[fromKey] != r.namespace:
+		return fmt.Errorf("%s is not a copy: remove it, or take its namespace out of %s", req, toAnnotation)
+	case maps.Equal(existing.Data, source.Data) && maps.EqualFunc(existing.BinaryData, source.BinaryData, bytes.Equal):
+		return nil
 	}
+	existing.Data, existing.BinaryData = source.Data, source.BinaryData
+	return r.Update(ctx, existing)
 }
 
 // get returns nil for a ConfigMap that does not exist.

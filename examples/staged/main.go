@@ -50,7 +50,7 @@ func main() {
 
 	status := status{client.CoreV1().ConfigMaps(op.Namespace)}
 	op.Init("payload", func(ctx context.Context) error {
-		if channel() != current() { // as found in catching up, before any handler has heard
+		if channel() != current() { // The catch-up can find a change before the handler is told of it.
 			stopIfChanged()
 			return nil
 		}

@@ -14,7 +14,7 @@ const defaultChannel = "stable"
 func channelReader(configMaps corev1listers.ConfigMapNamespaceLister) func() string {
 	return func() string {
 		settings, err := configMaps.Get("settings")
-		if err != nil { // a lister's only error is NotFound
+		if err != nil { // A lister fails only with NotFound.
 			return defaultChannel
 		}
 		return cmp.Or(settings.Data["channel"], defaultChannel)
@@ -31,7 +31,7 @@ func onChange(ctx context.Context, informer corev1informers.ConfigMapIndexInform
 	if err != nil {
 		return err
 	}
-	changed() // in case of a deletion just before, of which a new handler is not told
+	changed() // A new handler is not told of an earlier deletion.
 	<-ctx.Done()
 	return informer.RemoveEventHandler(handler)
 }

@@ -10,9 +10,9 @@ import (
 
 	"k8s.io/client-go/rest"
 
-	"github.com/stepdown/stepdown/internal/mirror"
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/bench/peer"
 )
 
 func catchUp(a activity, n int) measure {
@@ -24,7 +24,7 @@ func metadataList(n int) measure {
 }
 
 // catchUpTime reads the log of a replica that has won once.
-func catchUpTime(ctx context.Context, r *deployment.Replica) (time.Duration, error) {
+func catchUpTime(ctx context.Context, r *replica.Replica) (time.Duration, error) {
 	began, err := r.WaitLog(ctx, "Phase changed", "phase", "catching-up")
 	if err != nil {
 		return 0, err
@@ -51,7 +51,7 @@ func (b *bench) sampleList(ctx context.Context, f *fleet, n int) error {
 		return err
 	}
 
-	job := mirror.Job{Namespace: f.Namespace}
+	job := peer.Job{Namespace: f.Namespace}
 	collections := []string{
 		cfg.Host + "/api/v1/namespaces/" + f.Namespace + "/configmaps?labelSelector=" + url.QueryEscape(job.Sources().String()),
 		cfg.Host + "/api/v1/configmaps?labelSelector=" + url.QueryEscape(job.Copies().String()),

@@ -3,22 +3,20 @@ package main
 import (
 	"fmt"
 	"os"
-
-	"github.com/stepdown/stepdown/test/bench/chart"
 )
 
 func (b *bench) drawGrowth(file string) error {
-	c := chart.Chart{
+	c := Chart{
 		Title:  "From TERM to the successor's first write (median, logarithmic scales)",
 		XLabel: "cached objects", FormatX: number, FormatY: seconds.format,
 	}
 	for _, a := range activities {
-		panel := chart.Panel{Title: "A " + a.name + " resource"}
+		panel := Panel{Title: "A " + a.name + " resource"}
 		for _, of := range contenders {
-			line := chart.Line{Name: of.name}
+			line := Line{Name: of.name}
 			for _, s := range b.sizes {
 				if sample := b.sample(a.handover(s.objects), of); len(sample) > 0 {
-					line.Points = append(line.Points, chart.Point{X: float64(s.objects), Y: sample.Median()})
+					line.Points = append(line.Points, Point{X: float64(s.objects), Y: sample.Median()})
 				}
 			}
 			panel.Lines = append(panel.Lines, line)

@@ -8,13 +8,13 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 const delay = 6 * time.Second
 
-// A fault befalls a leader and a standby whose source keeps changing.
+// A fault happens to a leader and a standby whose source keeps changing.
 type fault struct {
 	name string
 	args []string
@@ -23,15 +23,14 @@ type fault struct {
 }
 
 var (
-	// No leader can know of this until its watch tells it.
-	givenAway = fault{"Lease given to another", nil, giveLeaseAway}
-	hungLoop  = fault{"a loop that will not stop", []string{"--drain-delay=1h", "--shutdown-timeout=3s"}, terminate}
+	hungLoop = fault{"a loop that will not stop", []string{"--drain-delay=1h", "--shutdown-timeout=3s"}, terminate}
 
 	faults = []fault{
 		{"frozen past expiry, then woken", nil, freeze},
 		{"Lease traffic stalled", nil, stallLease},
 		{"Lease deleted, its holder cut off for 5 s", nil, deleteLease},
-		givenAway,
+		// No leader can know of this until its watch tells it.
+		{"Lease given to another", nil, giveLeaseAway},
 		{"a write delayed by 6 s at TERM", nil, delayWrite},
 		{"the successor's watches lag by 6 s", nil, lagSuccessor},
 		hungLoop,
@@ -61,7 +60,7 @@ func stallLease(ctx context.Context, f *fleet) error {
 func deleteLease(ctx context.Context, f *fleet) error {
 	lift := f.leader.Proxy.Inject(proxy.Stall(), proxy.Lease)
 	defer time.AfterFunc(5*time.Second, lift).Stop()
-	if err := f.Outsider.CoordinationV1().Leases(f.Namespace).Delete(ctx, deployment.LeaseName, metav1.DeleteOptions{}); err != nil {
+	if err := f.Outsider.CoordinationV1().Leases(f.Namespace).Delete(ctx, harness.LeaseName, metav1.DeleteOptions{}); err != nil {
 		return err
 	}
 	return sleep(ctx, f.timings.LeaseDuration+2*f.timings.RetryPeriod)
@@ -69,7 +68,7 @@ func deleteLease(ctx context.Context, f *fleet) error {
 
 func giveLeaseAway(ctx context.Context, f *fleet) error {
 	_, err := f.Outsider.CoordinationV1().Leases(f.Namespace).
-		Patch(ctx, deployment.LeaseName, types.MergePatchType, []byte(`{"spec":{"holderIdentity":"stranger"}}`), metav1.PatchOptions{})
+		Patch(ctx, harness.LeaseName, types.MergePatchType, []byte(`{"spec":{"holderIdentity":"stranger"}}`), metav1.PatchOptions{})
 	if err == nil {
 		_, err = f.leader.Wait(ctx)
 	}

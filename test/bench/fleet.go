@@ -8,13 +8,14 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
 	"github.com/stepdown/stepdown/test/bench/peer"
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
-// patience only turns a hang into a report.
-const patience = 10 * time.Minute
+// fleetTimeout bounds the life of a fleet, so that a hang is reported.
+const fleetTimeout = 10 * time.Minute
 
 type timings struct {
 	profile string
@@ -28,13 +29,13 @@ var (
 
 // A fleet is one contender's replicas in a deployment.
 type fleet struct {
-	*deployment.Deployment
+	*harness.Deployment
 	contender contender
 	timings   timings
 	args      []string
 
-	leader   *deployment.Replica
-	standbys []*deployment.Replica
+	leader   *replica.Replica
+	standbys []*replica.Replica
 	// joined is when the newest standby first asked about the Lease.
 	joined time.Time
 }
@@ -42,7 +43,7 @@ type fleet struct {
 // withFleets gives each of the contenders a deployment of its own, one after the
 // other, with a leader at work and that many standbys. It removes them after use.
 func (b *bench) withFleets(ctx context.Context, of []contender, t timings, standbys int, args func(contender) []string, use func(context.Context, []*fleet) error) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, fleetTimeout)
 	defer cancel()
 	var fleets []*fleet
 	defer func() {
@@ -51,7 +52,7 @@ func (b *bench) withFleets(ctx context.Context, of []contender, t timings, stand
 		}
 	}()
 	for _, c := range of {
-		d, err := deployment.New(ctx, b.cp, deployment.Options{})
+		d, err := harness.NewDeployment(ctx, b.cp, harness.DeploymentOptions{})
 		if err != nil {
 			return err
 		}
@@ -70,18 +71,18 @@ func (b *bench) withFleets(ctx context.Context, of []contender, t timings, stand
 func noArgs(contender) []string { return nil }
 
 // start starts a replica. since is a time before its first request.
-func (f *fleet) start(ctx context.Context) (r *deployment.Replica, since time.Time, err error) {
+func (f *fleet) start(ctx context.Context) (r *replica.Replica, since time.Time, err error) {
 	name := fmt.Sprintf("%s-%d", f.contender.program.Name(), len(f.Replicas()))
-	if r, err = f.Add(name, f.contender.program, append([]string{"--leader-elect-profile=" + f.timings.profile}, f.args...)...); err != nil {
+	if r, err = f.Add(ctx, name, f.contender.program, append([]string{"--leader-elect-profile=" + f.timings.profile}, f.args...)...); err != nil {
 		return nil, since, err
 	}
 	since = time.Now()
-	return r, since, r.Start(ctx)
+	return r, since, r.Start()
 }
 
 // elect starts the first replica, and waits until it works.
 func (f *fleet) elect(ctx context.Context) error {
-	_, err := f.Edit(ctx, deployment.Source)
+	_, err := f.Edit(ctx, harness.Source)
 	if err != nil {
 		return err
 	}
@@ -114,12 +115,12 @@ func (f *fleet) fill(ctx context.Context, n int) error {
 }
 
 // succession waits for a standby's first successful mirror write.
-func (f *fleet) succession(ctx context.Context, since time.Time) (*deployment.Replica, proxy.Request, error) {
+func (f *fleet) succession(ctx context.Context, since time.Time) (*replica.Replica, proxy.Request, error) {
 	write, err := f.Recorder.Wait(ctx, since, proxy.Not(f.leader.Sent), f.Copy, proxy.Succeeded)
 	if err != nil {
 		return nil, write, fmt.Errorf("nobody has succeeded %s: %w", f.leader.Name, err)
 	}
-	return f.standbys[slices.IndexFunc(f.standbys, func(r *deployment.Replica) bool { return r.Sent(write) })], write, nil
+	return f.standbys[slices.IndexFunc(f.standbys, func(r *replica.Replica) bool { return r.Sent(write) })], write, nil
 }
 
 // retire stops a fleet that has no standby, and leaves the Lease free for another.
@@ -131,7 +132,7 @@ func (f *fleet) retire(ctx context.Context) error {
 }
 
 // collect waits for a clean exit.
-func collect(ctx context.Context, r *deployment.Replica) error {
+func collect(ctx context.Context, r *replica.Replica) error {
 	code, err := r.Wait(ctx)
 	if err == nil && code != 0 {
 		output := r.Output()

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/internal/proxy"
 )
 
 var (

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/stepdown/stepdown/test/deployment"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // An activity is what goes on in the cached resource during a handover.
@@ -52,7 +52,7 @@ var growthSection = section{
 // growth has the contenders take turns in one deployment, because creating the
 // objects takes longer than anything else.
 func (b *bench) growth(ctx context.Context) (err error) {
-	d, err := deployment.New(ctx, b.cp, deployment.Options{})
+	d, err := harness.NewDeployment(ctx, b.cp, harness.DeploymentOptions{})
 	if err != nil {
 		return err
 	}
@@ -74,7 +74,7 @@ func (b *bench) growth(ctx context.Context) (err error) {
 }
 
 func (b *bench) takeTurn(ctx context.Context, f *fleet, s size) error {
-	ctx, cancel := context.WithTimeout(ctx, 2*patience)
+	ctx, cancel := context.WithTimeout(ctx, 2*fleetTimeout)
 	defer cancel()
 	if err := f.elect(ctx); err != nil {
 		return err

@@ -6,7 +6,7 @@ import (
 	"math/rand/v2"
 
 	"github.com/stepdown/stepdown/lease"
-	"github.com/stepdown/stepdown/test/deployment"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 var (
@@ -27,12 +27,12 @@ var guardSection = section{
 }
 
 func (b *bench) guardOverhead(ctx context.Context) (err error) {
-	d, err := deployment.New(ctx, b.cp, deployment.Options{})
+	d, err := harness.NewDeployment(ctx, b.cp, harness.DeploymentOptions{})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, d.Close()) }()
-	elector, err := lease.New(d.Account, lease.Options{Namespace: d.Namespace, Name: deployment.LeaseName, Profile: lease.Kubernetes})
+	elector, err := lease.New(d.Account, lease.Options{Namespace: d.Namespace, Name: harness.LeaseName, Profile: lease.Kubernetes})
 	if err != nil {
 		return err
 	}

@@ -7,8 +7,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // settling lets a standby hear of a change, and a finished process be cleared away.
@@ -26,7 +27,7 @@ func (h handover) seconds() float64 { return h.write.Answered.Sub(h.signalled).S
 // nothing to write would seem to take until the next change.
 func (f *fleet) leaveWork(ctx context.Context) error {
 	f.leader.Proxy.Inject(proxy.Lag(proxy.UntilLifted), proxy.Resource("configmaps"))
-	_, err := f.Edit(ctx, deployment.Source)
+	_, err := f.Edit(ctx, harness.Source)
 	return err
 }
 
@@ -47,7 +48,7 @@ func (f *fleet) handOver(ctx context.Context) (h handover, err error) {
 	if err := f.leader.Signal(syscall.SIGTERM); err != nil {
 		return h, err
 	}
-	var successor *deployment.Replica
+	var successor *replica.Replica
 	if successor, h.write, err = f.succession(ctx, h.signalled); err != nil {
 		return h, err
 	}
@@ -58,7 +59,7 @@ func (f *fleet) handOver(ctx context.Context) (h handover, err error) {
 		return h, err
 	}
 	err = collect(ctx, f.leader)
-	f.leader, f.standbys = successor, slices.DeleteFunc(f.standbys, func(r *deployment.Replica) bool { return r == successor })
+	f.leader, f.standbys = successor, slices.DeleteFunc(f.standbys, func(r *replica.Replica) bool { return r == successor })
 	return h, err
 }
 

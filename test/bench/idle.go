@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/internal/proxy"
 )
 
 const idleWindow = 30 * time.Second

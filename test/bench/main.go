@@ -3,7 +3,7 @@
 // one real control plane. Progress goes to standard error, and the results, in
 // Markdown, to standard output.
 //
-// A missed target is a result. Only a measurement that fails makes the exit code 1.
+// The exit code is 1 if a measurement could not be made.
 package main
 
 import (
@@ -20,8 +20,9 @@ import (
 	"github.com/go-logr/logr"
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/test/controlplane"
-	"github.com/stepdown/stepdown/test/internal/command"
+	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/internal/process"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // A bench is one run.
@@ -48,7 +49,7 @@ func main() {
 		b.plan = quickPlan
 	}
 	klog.SetLogger(logr.Discard())
-	command.Main("bench", func(ctx context.Context) error { return b.run(ctx, chosen, *chartFile) })
+	process.Main("bench", func(ctx context.Context) error { return b.run(ctx, chosen, *chartFile) })
 }
 
 func checkUsage(chosen []section, chartFile string) error {
@@ -75,7 +76,7 @@ func (b *bench) run(ctx context.Context, chosen []section, chartFile string) (er
 		}
 	}
 	b.progress("Starting etcd and kube-apiserver on loopback")
-	if b.cp, err = controlplane.Start(ctx, controlplane.Options{}); err != nil {
+	if b.cp, err = harness.StartControlPlane(ctx, controlplane.Options{}); err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, b.cp.Stop()) }()

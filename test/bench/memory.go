@@ -4,14 +4,12 @@ import (
 	"context"
 	"math"
 
-	"github.com/stepdown/stepdown/test/deployment"
+	"github.com/stepdown/stepdown/internal/replica"
 )
 
 type role string
 
 const standby, leader role = "standby", "leader"
-
-var roles = []role{standby, leader}
 
 func residentMemory(r role, n int) measure {
 	return measure{"Memory", objects(n) + ", " + string(r), memory}
@@ -19,7 +17,7 @@ func residentMemory(r role, n int) measure {
 
 // sampleMemory first waits until the replica is idle, which also keeps its start
 // or its first pass out of the next handover.
-func (b *bench) sampleMemory(ctx context.Context, c contender, r *deployment.Replica, m measure) error {
+func (b *bench) sampleMemory(ctx context.Context, c contender, r *replica.Replica, m measure) error {
 	for before := math.Inf(-1); ; {
 		used, err := r.Metric(ctx, "process_cpu_seconds_total")
 		if err != nil {

@@ -9,7 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/stepdown/stepdown/test/history"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // populate adds sources that have no targets, until there are that many.
@@ -23,7 +23,7 @@ func (b *bench) populate(ctx context.Context, namespace string, have, want int) 
 		}
 		group.Go(func() error {
 			_, err := configMaps.Create(running, &corev1.ConfigMap{
-				ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprintf("idle-%06d", i), Labels: map[string]string{history.SourceLabel: "true"}},
+				ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprintf("idle-%06d", i), Labels: map[string]string{harness.SourceLabel: "true"}},
 				Data:       map[string]string{"filling": strings.Repeat("x", 256)},
 			}, metav1.CreateOptions{})
 			return err

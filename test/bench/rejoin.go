@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/internal/proxy"
 )
 
 const outage = 21 * time.Second

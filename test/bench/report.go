@@ -7,8 +7,6 @@ import (
 	"slices"
 	"strings"
 	"time"
-
-	"github.com/stepdown/stepdown/test/bench/stats"
 )
 
 // A table has a column for each contender that was measured in any of its rows.
@@ -27,7 +25,6 @@ func (b *bench) report(w io.Writer, chosen []section, serverVersion string) {
 			b.printTable(w, t)
 		}
 	}
-	printTargets(w, b.targets())
 }
 
 func (r *results) printTable(w io.Writer, t table) {
@@ -51,7 +48,7 @@ func (r *results) printTable(w io.Writer, t table) {
 	printMarkdown(w, t.title, t.note, lines)
 }
 
-func summary(s stats.Sample, u unit) string {
+func summary(s Sample, u unit) string {
 	switch {
 	case len(s) == 0:
 		return "–"

@@ -13,7 +13,7 @@ func TestFormat(t *testing.T) {
 	}{
 		{count, 0, "0"}, {count, 99.96, "100"}, {count, 100000, "100,000"}, {count, -123456, "-123,456"},
 		{seconds, 0.018345, "18.3 ms"}, {seconds, -0.0002, "-200 µs"}, {seconds, 31, "31 s"},
-		{memory, 3 << 19, "1.5 MiB"}, {times, 1500, "1,500×"},
+		{memory, 3 << 19, "1.5 MiB"},
 	} {
 		if got := tc.unit.format(tc.value); got != tc.want {
 			t.Errorf("%v is written %q, want %q", tc.value, got, tc.want)
@@ -36,33 +36,6 @@ Note.
 | ---------------------------------------- | ------------------- | --------- |
 | the process exits                        | –                   | 2 of 3    |
 | the server's return to holding the Lease | 200 ms / 300 ms (3) | –         |
-`
-	if got.String() != want {
-		t.Errorf("got%swant%s", &got, want)
-	}
-}
-
-func TestTargetsJudgeOnlyWhatWasMeasured(t *testing.T) {
-	b := &bench{plan: fullPlan}
-	b.add(handoverTime, stepdown, 0.024)
-	b.add(apiWrites[0].measure, stepdown, 0.002)
-	b.add(handoverTime, clientGo, 2.4)
-	b.add(handoverTime, stockManager, 1.2)
-	b.add(openShiftHandover, stepdown, 0.02)
-	b.add(openShiftHandover, clientGo, 30) // but the other peer might have been faster
-	b.add(staleSent(hungLoop), adapter, 0, 0, 1)
-	var got strings.Builder
-	printTargets(&got, b.targets())
-	const want = `
-## Targets
-
-Times and ratios are of this run's medians. Counts are totals.
-
-|                                                 | Measured | Must              | Aim               |
-| ----------------------------------------------- | -------- | ----------------- | ----------------- |
-| Handover against one API write, back to back    | 12×      | ≤ 10×: **missed** | ≤ 5×: **missed**  |
-| Faster than the faster peer, Kubernetes timings | 50×      | ≥ 30×: met        | ≥ 75×: **missed** |
-| Stale writes, unless the Lease is given away    | 1        | ≤ 0: **missed**   |                   |
 `
 	if got.String() != want {
 		t.Errorf("got%swant%s", &got, want)

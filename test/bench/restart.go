@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 var restartTime = measure{"Restart in place", "start to first write", seconds}
@@ -44,10 +44,8 @@ func (b *bench) restart(ctx context.Context, c contender) error {
 
 	return b.withFleets(ctx, []contender{c}, kubernetesTimings, 0, args, func(ctx context.Context, fleets []*fleet) error {
 		f := fleets[0]
-		if err := f.leader.Crash(ctx); err != nil {
-			return err
-		}
-		if _, err := f.Edit(ctx, deployment.Source); err != nil {
+		f.leader.Crash()
+		if _, err := f.Edit(ctx, harness.Source); err != nil {
 			return err
 		}
 		r, started, err := f.start(ctx)

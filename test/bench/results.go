@@ -1,10 +1,6 @@
 package main
 
-import (
-	"sync"
-
-	"github.com/stepdown/stepdown/test/bench/stats"
-)
+import "sync"
 
 // A measure is one row of a table.
 type measure struct {
@@ -17,7 +13,7 @@ func (m measure) String() string { return m.subject + ", " + m.row }
 // results are safe for concurrent use.
 type results struct {
 	mu      sync.Mutex
-	samples map[cell]stats.Sample
+	samples map[cell]Sample
 }
 
 type cell struct {
@@ -29,15 +25,13 @@ func (r *results) add(m measure, c contender, values ...float64) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.samples == nil {
-		r.samples = map[cell]stats.Sample{}
+		r.samples = map[cell]Sample{}
 	}
 	r.samples[cell{m, c}] = append(r.samples[cell{m, c}], values...)
 }
 
-func (r *results) sample(m measure, c contender) stats.Sample {
+func (r *results) sample(m measure, c contender) Sample {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.samples[cell{m, c}]
 }
-
-func (r *results) median(m measure, c contender) float64 { return r.sample(m, c).Median() }

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/stepdown/stepdown/test/history"
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 const (
@@ -96,11 +96,11 @@ func findStale(writes []proxy.Request, leader string, mirrors proxy.Match) (stal
 	inherited := 0
 	for _, w := range writes {
 		if mirrors(w) && w.Client == leader && proxy.Succeeded(w) && w.Reached.Before(deposed) {
-			inherited = max(inherited, history.Version(w.Sent))
+			inherited = max(inherited, harness.Version(w.Sent))
 		}
 	}
 	for _, w := range writes {
-		if mirrors(w) && w.Reached.After(deposed) && (w.Client == leader || history.Version(w.Sent) < inherited) {
+		if mirrors(w) && w.Reached.After(deposed) && (w.Client == leader || harness.Version(w.Sent) < inherited) {
 			stale = append(stale, w)
 		}
 	}

@@ -9,8 +9,8 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/stepdown/stepdown/test/history"
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 func claim(at int64, client string) proxy.Request {
@@ -19,7 +19,7 @@ func claim(at int64, client string) proxy.Request {
 }
 
 func mirrored(at int64, client string, version, status int) proxy.Request {
-	sent := &corev1.ConfigMap{Data: map[string]string{history.VersionKey: strconv.Itoa(version)}}
+	sent := &corev1.ConfigMap{Data: map[string]string{harness.VersionKey: strconv.Itoa(version)}}
 	return proxy.Request{Client: client, Resource: "configmaps", Reached: time.Unix(at, 0), Status: status, Sent: proxy.Body{ConfigMap: sent}}
 }
 

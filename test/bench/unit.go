@@ -12,8 +12,6 @@ const (
 	count unit = iota
 	seconds
 	memory // in bytes
-	times
-	percent
 	// yesOrNo is 1 or 0.
 	yesOrNo
 )
@@ -30,10 +28,6 @@ func (u unit) format(value float64) string {
 		return number(value*1e6) + " µs"
 	case memory:
 		return number(value/(1<<20)) + " MiB"
-	case times:
-		return number(value) + "×"
-	case percent:
-		return number(value) + "%"
 	case yesOrNo:
 		return strconv.FormatBool(value != 0)
 	default:

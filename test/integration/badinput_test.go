@@ -12,14 +12,13 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/stepdown/stepdown/test/history"
-	"github.com/stepdown/stepdown/test/internal/loopback"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/history"
+	"github.com/stepdown/stepdown/internal/loopback"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
-func wantShortLines(t *testing.T, r *scenario.Replica) {
+func wantShortLines(t *testing.T, r *harness.Actor) {
 	t.Helper()
 	for _, line := range r.Lines() {
 		if len(line.Raw) > 2048 {
@@ -32,13 +31,13 @@ func TestBadUsage(t *testing.T) {
 	const s = time.Second
 	cases := []struct {
 		args []string
-		// says holds the cause and the mend.
+		// says holds the cause and the fix.
 		says []string
 	}{
-		{scenario.Timings(10*s, 15*s, 2*s), []string{"must exceed the renew deadline", "raise the lease duration"}},
-		{scenario.Timings(15*s, 10*s, 10*s), []string{"must exceed the retry period", "lower the retry period"}},
-		{scenario.Timings(15*s, 10*s, -2*s), []string{"negative", "make it positive"}},
-		{scenario.Timings(10*s+s/2, 10*s, 2*s), []string{"margin", "lower the renew deadline"}},
+		{harness.Timings(10*s, 15*s, 2*s), []string{"must exceed the renew deadline", "raise the lease duration"}},
+		{harness.Timings(15*s, 10*s, 10*s), []string{"must exceed the retry period", "lower the retry period"}},
+		{harness.Timings(15*s, 10*s, -2*s), []string{"negative", "make it positive"}},
+		{harness.Timings(10*s+s/2, 10*s, 2*s), []string{"margin", "lower the renew deadline"}},
 		{[]string{"--leader-elect-resource-name=Not_A_Name"}, []string{"Not_A_Name", "lower case"}},
 		{[]string{"--logging-format=json", "-v=-1"}, []string{`"msg":"Exiting"`, "use 0 or more"}},
 		{[]string{"--leader-elect-profile=fast"}, []string{"fast", "single-node"}},
@@ -46,7 +45,7 @@ func TestBadUsage(t *testing.T) {
 		{[]string{"--logging-format=xml"}, []string{"xml", "json"}},
 		{[]string{"--no-such-flag"}, []string{"no-such-flag"}},
 	}
-	forEach(t, operators, nil, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, nil, func(_ *testing.T, s *harness.Scenario) {
 		for i, tc := range cases {
 			r := s.Start(string(rune('a'+i)), tc.args...)
 			r.Exits(2)
@@ -57,7 +56,7 @@ func TestBadUsage(t *testing.T) {
 }
 
 func TestControllersCannotRejoin(t *testing.T) {
-	forEach(t, only(replica.ControllerRuntime), lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, only(harness.ControllerRuntime), lasting, func(_ *testing.T, s *harness.Scenario) {
 		a := s.Start("a", rejoin)
 		a.Exits(2)
 		a.Says("ejoin")
@@ -67,7 +66,7 @@ func TestControllersCannotRejoin(t *testing.T) {
 
 func TestPortInUse(t *testing.T) {
 	flags := map[string]string{"metrics": "--metrics-bind-address=", "probes": "--health-probe-bind-address="}
-	forEachCase(t, operators, lasting, flags, func(_ *testing.T, s *scenario.Scenario, flag string) {
+	forEachCase(t, operators, lasting, flags, func(_ *testing.T, s *harness.Scenario, flag string) {
 		taken, err := loopback.Listen()
 		s.Must(err)
 		defer taken.Close()
@@ -79,7 +78,7 @@ func TestPortInUse(t *testing.T) {
 }
 
 func TestBadKubeconfig(t *testing.T) {
-	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(t *testing.T, s *harness.Scenario) {
 		dir := t.TempDir()
 		s.Must(os.WriteFile(filepath.Join(dir, "malformed"), []byte("clusters: [unclosed"), 0o600))
 		for _, name := range []string{"missing", "malformed"} {
@@ -93,7 +92,7 @@ func TestBadKubeconfig(t *testing.T) {
 }
 
 func TestDuplicateGoroutineName(t *testing.T) {
-	forEach(t, only(unruly), lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, only(unruly), lasting, func(_ *testing.T, s *harness.Scenario) {
 		a := s.Start("a", "--mischief=duplicate")
 		a.Exits(1)
 		a.Says("Exiting", "mirror", "duplicate name")
@@ -102,7 +101,7 @@ func TestDuplicateGoroutineName(t *testing.T) {
 }
 
 func TestRegistrationAfterRun(t *testing.T) {
-	forEach(t, only(unruly), lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, only(unruly), lasting, func(_ *testing.T, s *harness.Scenario) {
 		a := s.Leader("a", "--mischief=register")
 		a.Send(syscall.SIGUSR1)
 		a.Exits(1)
@@ -125,7 +124,7 @@ func TestOddLeaseRecordIsWaitedOut(t *testing.T) {
 		"a 100 kB holder":       {held(strings.Repeat("x", 100_000), time.Now()), 3 * time.Second, "100000 bytes"},
 		"renewed long ago":      {held("stranger", time.Now().AddDate(-10, 0, 0)), 3 * time.Second, "stranger"},
 		"renewed in the future": {held("stranger", time.Now().AddDate(10, 0, 0)), 3 * time.Second, "stranger"},
-	}, func(t *testing.T, s *scenario.Scenario, tc record) {
+	}, func(t *testing.T, s *harness.Scenario, tc record) {
 		createLease(s, tc.spec)
 		a := s.Leader("a")
 		a.Says("Waiting for the lock", tc.says)
@@ -138,7 +137,7 @@ func TestOddLeaseRecordIsWaitedOut(t *testing.T) {
 }
 
 func TestHugeLeaseDurationIsHonoured(t *testing.T) {
-	forEach(t, operators, expiring, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, expiring, func(_ *testing.T, s *harness.Scenario) {
 		createLease(s, coordinationv1.LeaseSpec{HolderIdentity: new("stranger"), LeaseDurationSeconds: new(int32(math.MaxInt32))})
 		a := s.Standby("a")
 		a.Says("Waiting for the lock", "stranger", "596523h")

@@ -8,20 +8,19 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // wantDeposed waits for a stubborn leader to notice its loss, and then offers
 // it work for as long as it lives.
-func wantDeposed(s *scenario.Scenario, r *scenario.Replica) {
+func wantDeposed(s *harness.Scenario, r *harness.Actor) {
 	r.Logs("Lease lost")
-	bait := s.Edit(deployment.Source)
+	bait := s.Edit(harness.Source)
 	stop := s.Churn()
 	r.Exits(1)
 	stop()
-	s.Never("it wrote after losing the lease", r.Sent, s.Copy, deployment.AtLeast(bait))
+	s.Never("it wrote after losing the lease", r.Sent, s.Copy, harness.AtLeast(bait))
 	s.Never("it released a lease that it had lost", r.Sent, proxy.Release)
 }
 
@@ -37,7 +36,7 @@ func TestLeaderCannotRenewWhileOtherTrafficFlows(t *testing.T) {
 		"never answered": {proxy.DelayAnswer(proxy.UntilLifted), proxy.Claim},
 		// These land only once the successor leads.
 		"held on the way": {proxy.Delay(proxy.UntilLifted), proxy.Claim},
-	}, func(_ *testing.T, s *scenario.Scenario, tc trouble) {
+	}, func(_ *testing.T, s *harness.Scenario, tc trouble) {
 		a, b := s.Leader("a", stubborn), s.Standby("b")
 		s.Churn()
 		a.Proxy.Inject(tc.fault, tc.of)
@@ -50,7 +49,7 @@ func TestLeaderCannotRenewWhileOtherTrafficFlows(t *testing.T) {
 }
 
 func TestLeaderFrozenPastExpiry(t *testing.T) {
-	forEach(t, operators, expiring, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, expiring, func(_ *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a", stubborn), s.Standby("b")
 		// No guard can stop a write that is frozen between its check and the
 		// wire, so the leader is idle when it freezes.
@@ -62,7 +61,7 @@ func TestLeaderFrozenPastExpiry(t *testing.T) {
 		// It wakes to work that nobody has done, and only its clock can warn it.
 		a.Proxy.Inject(proxy.Stall(), proxy.Lease)
 		lift := b.Proxy.Inject(proxy.Stall(), s.Copy)
-		s.Edit(deployment.Source)
+		s.Edit(harness.Source)
 		a.Send(syscall.SIGCONT)
 		wantDeposed(s, a)
 		lift()
@@ -70,27 +69,27 @@ func TestLeaderFrozenPastExpiry(t *testing.T) {
 	})
 }
 
-func patchLease(s *scenario.Scenario, patch string) {
+func patchLease(s *harness.Scenario, patch string) {
 	_, err := s.Outsider.CoordinationV1().Leases(s.Namespace).
-		Patch(s.Context(), deployment.LeaseName, types.MergePatchType, []byte(patch), metav1.PatchOptions{})
+		Patch(s.Context(), harness.LeaseName, types.MergePatchType, []byte(patch), metav1.PatchOptions{})
 	s.Must(err)
 }
 
-func deleteLease(s *scenario.Scenario) {
-	s.Must(s.Outsider.CoordinationV1().Leases(s.Namespace).Delete(s.Context(), deployment.LeaseName, metav1.DeleteOptions{}))
+func deleteLease(s *harness.Scenario) {
+	s.Must(s.Outsider.CoordinationV1().Leases(s.Namespace).Delete(s.Context(), harness.LeaseName, metav1.DeleteOptions{}))
 }
 
-func blankLease(s *scenario.Scenario) { patchLease(s, `{"spec":{"holderIdentity":""}}`) }
+func blankLease(s *harness.Scenario) { patchLease(s, `{"spec":{"holderIdentity":""}}`) }
 
-func emptyLease(s *scenario.Scenario) { patchLease(s, `{"spec":null}`) }
+func emptyLease(s *harness.Scenario) { patchLease(s, `{"spec":null}`) }
 
-func giveLeaseAway(s *scenario.Scenario) { patchLease(s, `{"spec":{"holderIdentity":"stranger"}}`) }
+func giveLeaseAway(s *harness.Scenario) { patchLease(s, `{"spec":{"holderIdentity":"stranger"}}`) }
 
 func TestLeaseTakenFromItsHolder(t *testing.T) {
-	forEachCase(t, operators, expiring, map[string]func(*scenario.Scenario){
+	forEachCase(t, operators, expiring, map[string]func(*harness.Scenario){
 		"blanked":          blankLease,
 		"given to another": giveLeaseAway,
-	}, func(_ *testing.T, s *scenario.Scenario, tamper func(*scenario.Scenario)) {
+	}, func(_ *testing.T, s *harness.Scenario, tamper func(*harness.Scenario)) {
 		a, b := s.Leader("a", stubborn), s.Standby("b")
 		s.Churn()
 		tamper(s)
@@ -102,8 +101,8 @@ func TestLeaseTakenFromItsHolder(t *testing.T) {
 
 func TestRefusedWritesAreExplainedAndCounted(t *testing.T) {
 	// The margin is how long a deposed process lives, and so can be scraped.
-	timings := scenario.Timings(10*time.Minute, 5*time.Minute, time.Second)
-	forEach(t, operators, timings, func(t *testing.T, s *scenario.Scenario) {
+	timings := harness.Timings(10*time.Minute, 5*time.Minute, time.Second)
+	forEach(t, operators, timings, func(t *testing.T, s *harness.Scenario) {
 		const refused = "stepdown_refused_writes_total"
 		a := s.Leader("a", stubborn)
 		if n, err := a.Metric(s.Context(), refused); err != nil || n != 0 {
@@ -111,22 +110,22 @@ func TestRefusedWritesAreExplainedAndCounted(t *testing.T) {
 		}
 		giveLeaseAway(s)
 		a.Logs("Lease lost")
-		bait := s.Edit(deployment.Source)
-		a.Says("write refused by the guard", deployment.Source, "stranger")
+		bait := s.Edit(harness.Source)
+		a.Says("write refused by the guard", harness.Source, "stranger")
 		if n, err := a.Metric(s.Context(), refused); err != nil || n == 0 {
 			t.Errorf("a deposed leader counts %v refused writes (%v)", n, err)
 		}
 		wantLeading(t, s, a, 0)
-		s.Never("it wrote after losing the lease", s.Copy, deployment.AtLeast(bait))
+		s.Never("it wrote after losing the lease", s.Copy, harness.AtLeast(bait))
 	})
 }
 
 func TestLeaseTakenBehindItsHoldersBack(t *testing.T) {
-	forEachCase(t, operators, expiring, map[string]func(*scenario.Scenario){
+	forEachCase(t, operators, expiring, map[string]func(*harness.Scenario){
 		"blanked": blankLease,
 		"emptied": emptyLease,
 		"deleted": deleteLease,
-	}, func(_ *testing.T, s *scenario.Scenario, tamper func(*scenario.Scenario)) {
+	}, func(_ *testing.T, s *harness.Scenario, tamper func(*harness.Scenario)) {
 		a, b := s.Leader("a", stubborn), s.Standby("b")
 		s.Churn()
 		a.Proxy.Inject(proxy.Stall(), proxy.Lease)
@@ -138,7 +137,7 @@ func TestLeaseTakenBehindItsHoldersBack(t *testing.T) {
 }
 
 func TestLeaderRecreatesADeletedLease(t *testing.T) {
-	forEach(t, operators, unhurried, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, unhurried, func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		before := time.Now()
 		deleteLease(s)
@@ -153,7 +152,7 @@ func TestLeaderRecreatesADeletedLease(t *testing.T) {
 }
 
 func TestOthersMetadataSurvivesAHandover(t *testing.T) {
-	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		patchLease(s, `{"metadata":{"labels":{"team":"storage"},"annotations":{"note":"keep"}}}`)
 		a.Renews(1)

@@ -14,14 +14,13 @@ import (
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // The checker sees to it that the takeover is not early.
 func TestTakeoverAfterKill(t *testing.T) {
-	forEach(t, operators, expiring, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, expiring, func(_ *testing.T, s *harness.Scenario) {
 		s.Churn()
 		a := s.Leader("a")
 		s.Standby("b")
@@ -33,7 +32,7 @@ func TestTakeoverAfterKill(t *testing.T) {
 }
 
 func TestOnlyOneStandbyWinsARelease(t *testing.T) {
-	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(t *testing.T, s *harness.Scenario) {
 		a, b, c := s.Leader("a"), s.Standby("b"), s.Standby("c")
 		lift := c.Proxy.Inject(proxy.Delay(proxy.UntilLifted), proxy.Claim)
 		letB := b.Proxy.Inject(proxy.Delay(proxy.UntilLifted), proxy.Claim)
@@ -53,7 +52,7 @@ func TestOnlyOneStandbyWinsARelease(t *testing.T) {
 }
 
 func TestHandoverWithAStockElector(t *testing.T) {
-	forEach(t, operators, lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(_ *testing.T, s *harness.Scenario) {
 		stop := runStockElector(s, "old")
 		s.Await(ever, proxy.From("old"), proxy.Claim, proxy.Succeeded)
 		a := s.Standby("a")
@@ -75,12 +74,12 @@ func TestHandoverWithAStockElector(t *testing.T) {
 
 // runStockElector runs client-go's elector in this process, behind a proxy of
 // its own. Stopping it releases the Lease.
-func runStockElector(s *scenario.Scenario, name string) (stop func()) {
+func runStockElector(s *harness.Scenario, name string) (stop func()) {
 	client, err := kubernetes.NewForConfig(s.Add(name).Proxy.Config())
 	s.Must(err)
 	elector, err := leaderelection.NewLeaderElector(leaderelection.LeaderElectionConfig{
 		Lock: &resourcelock.LeaseLock{
-			LeaseMeta:  metav1.ObjectMeta{Namespace: s.Namespace, Name: deployment.LeaseName},
+			LeaseMeta:  metav1.ObjectMeta{Namespace: s.Namespace, Name: harness.LeaseName},
 			Client:     client.CoordinationV1(),
 			LockConfig: resourcelock.ResourceLockConfig{Identity: name},
 		},
@@ -106,7 +105,7 @@ func TestRoleWithoutWatch(t *testing.T) {
 		t.Run(program.Name(), func(t *testing.T) {
 			t.Parallel()
 			pace(t)
-			s := scenario.On(t, scenario.ControlPlane(), deployment.Options{LeaseVerbs: []string{"get", "create", "update"}}, program, lasting...)
+			s := harness.On(t, harness.ControlPlane(), harness.DeploymentOptions{LeaseVerbs: []string{"get", "create", "update"}}, program, lasting...)
 			a, b := s.Leader("a"), s.Standby("b")
 			a.Renews(3)
 			a.Send(syscall.SIGTERM)
@@ -121,7 +120,7 @@ func TestRoleWithoutWatch(t *testing.T) {
 }
 
 func TestSilentLeaseWatch(t *testing.T) {
-	forEach(t, operators, lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(_ *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		b.Proxy.Inject(proxy.Lag(proxy.UntilLifted), proxy.Lease)
 		a.Send(syscall.SIGTERM)
@@ -132,7 +131,7 @@ func TestSilentLeaseWatch(t *testing.T) {
 }
 
 func TestStandbyThatHearsNothingCannotTakeALiveLease(t *testing.T) {
-	forEach(t, operators, expiring, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, expiring, func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		b.Proxy.Inject(proxy.Stall(), proxy.Lease, proxy.Not(proxy.Write))
 		if attempt := b.Awaits(ever, proxy.Claim, proxy.Answered); proxy.Succeeded(attempt) {

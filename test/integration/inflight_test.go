@@ -9,22 +9,21 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
-func createLease(s *scenario.Scenario, spec coordinationv1.LeaseSpec) {
-	lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: deployment.LeaseName}, Spec: spec}
+func createLease(s *harness.Scenario, spec coordinationv1.LeaseSpec) {
+	lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: harness.LeaseName}, Spec: spec}
 	_, err := s.Outsider.CoordinationV1().Leases(s.Namespace).Create(s.Context(), lease, metav1.CreateOptions{})
 	s.Must(err)
 }
 
 func TestReleaseWaitsForAWriteInFlight(t *testing.T) {
-	forEach(t, append(slices.Clone(operators), unruly), lasting, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, append(slices.Clone(operators), unruly), lasting, func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		lift := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted), s.Copy)
-		s.Edit(deployment.Source)
+		s.Edit(harness.Source)
 		a.Awaits(ever, proxy.Faulted)
 		a.Send(syscall.SIGTERM)
 		if s.Program == unruly {
@@ -46,10 +45,10 @@ func TestReleaseWaitsForAWriteInFlight(t *testing.T) {
 }
 
 func TestUnansweredWriteKeepsTheLease(t *testing.T) {
-	forEach(t, append(slices.Clone(operators), unruly), lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, append(slices.Clone(operators), unruly), lasting, func(_ *testing.T, s *harness.Scenario) {
 		a := s.Leader("a", "--shutdown-timeout=2s")
 		a.Proxy.Inject(proxy.Stall(), s.Copy)
-		s.Edit(deployment.Source)
+		s.Edit(harness.Source)
 		a.Awaits(ever, proxy.Faulted)
 		a.Send(syscall.SIGTERM)
 		a.Exits(1)
@@ -69,7 +68,7 @@ func TestOneLeaseWriteGoesWrong(t *testing.T) {
 		mishaps[write+" loses its answer"] = mishap{write, proxy.LoseAnswer()}
 		mishaps[write+" lands in the next term"] = mishap{write, proxy.Delay(proxy.UntilLifted)}
 	}
-	forEachCase(t, operators, lasting, mishaps, func(t *testing.T, s *scenario.Scenario, tc mishap) {
+	forEachCase(t, operators, lasting, mishaps, func(t *testing.T, s *harness.Scenario, tc mishap) {
 		createLease(s, coordinationv1.LeaseSpec{})
 		a := s.Add("a")
 		trouble := func(write string, match proxy.Match) {
@@ -106,7 +105,7 @@ func TestStopWithAnAcquisitionUnanswered(t *testing.T) {
 		"it has landed":        {proxy.DelayAnswer(proxy.UntilLifted), proxy.Succeeded, true},
 		"it will land":         {proxy.Delay(proxy.UntilLifted), proxy.Faulted, true},
 		"it will make a Lease": {proxy.Delay(proxy.UntilLifted), proxy.Faulted, false},
-	}, func(_ *testing.T, s *scenario.Scenario, tc doubt) {
+	}, func(_ *testing.T, s *harness.Scenario, tc doubt) {
 		if tc.exists {
 			createLease(s, coordinationv1.LeaseSpec{})
 		}
@@ -125,7 +124,7 @@ func TestStopWithAnAcquisitionUnanswered(t *testing.T) {
 }
 
 func TestReleaseThatCannotGetThrough(t *testing.T) {
-	forEach(t, operators, expiring, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, expiring, func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		lift := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted), proxy.Release)
 		a.Send(syscall.SIGTERM)

@@ -7,27 +7,26 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
-func deleteConfigMap(s *scenario.Scenario, namespace, name string) {
+func deleteConfigMap(s *harness.Scenario, namespace, name string) {
 	s.Must(s.Outsider.CoreV1().ConfigMaps(namespace).Delete(s.Context(), name, metav1.DeleteOptions{}))
 }
 
 func TestLaggingStandbyWritesNothingOld(t *testing.T) {
 	const other = "other"
-	forEachCase(t, operators, lasting, map[string]func(*scenario.Scenario){
-		"updates": func(s *scenario.Scenario) { s.Mirror() },
-		"a delete": func(s *scenario.Scenario) {
+	forEachCase(t, operators, lasting, map[string]func(*harness.Scenario){
+		"updates": func(s *harness.Scenario) { s.Mirror() },
+		"a delete": func(s *harness.Scenario) {
 			deleteConfigMap(s, s.Namespace, other)
 			s.Await(ever, s.Copy, proxy.Verb("delete"), proxy.Succeeded)
 		},
-		"a create": func(s *scenario.Scenario) {
-			s.Await(ever, s.Copy, proxy.Succeeded, deployment.AtLeast(s.Edit("new")))
+		"a create": func(s *harness.Scenario) {
+			s.Await(ever, s.Copy, proxy.Succeeded, harness.AtLeast(s.Edit("new")))
 		},
-	}, func(_ *testing.T, s *scenario.Scenario, missed func(*scenario.Scenario)) {
+	}, func(_ *testing.T, s *harness.Scenario, missed func(*harness.Scenario)) {
 		s.Edit(other)
 		a := s.Leader("a")
 		a.Awaits(ever, proxy.Object(s.Target, other), proxy.Write, proxy.Succeeded)
@@ -49,7 +48,7 @@ func TestLaggingStandbyWritesNothingOld(t *testing.T) {
 }
 
 func TestLaggingStandbyUnderSteadyChange(t *testing.T) {
-	forEach(t, operators, lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(_ *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		b.Proxy.Inject(proxy.Lag(3*time.Second), proxy.Resource("configmaps"))
 		s.Churn()
@@ -63,7 +62,7 @@ func TestLaggingStandbyUnderSteadyChange(t *testing.T) {
 
 // No event ever tells a cache of a quiet resource that it is up to date.
 func TestQuietResourceDoesNotHoldUpTheSuccessor(t *testing.T) {
-	forEach(t, operators, lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(_ *testing.T, s *harness.Scenario) {
 		a := s.Leader("a")
 		a.Send(syscall.SIGTERM)
 		a.Exits(0)
@@ -81,7 +80,7 @@ func TestQuietResourceDoesNotHoldUpTheSuccessor(t *testing.T) {
 }
 
 func TestStopWhileCatchingUp(t *testing.T) {
-	forEach(t, operators, lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(_ *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		b.Proxy.Inject(proxy.Lag(proxy.UntilLifted), proxy.Resource("configmaps"))
 		a.Works()

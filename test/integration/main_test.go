@@ -8,15 +8,14 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stepdown/stepdown/test/controlplane"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // unruly is an operator that misbehaves on request.
-const unruly replica.Program = "test/integration/unruly"
+const unruly harness.Program = "test/integration/unruly"
 
-var operators = []replica.Program{replica.DemoOperator, replica.ControllerRuntime}
+var operators = []harness.Program{harness.DemoOperator, harness.ControllerRuntime}
 
 const (
 	leaseDuration = 8 * time.Second
@@ -28,11 +27,11 @@ const (
 // waiting for expiry" into something that a test can assert with no stopwatch.
 var (
 	// expiring is for tests that wait for a lease to run out.
-	expiring = scenario.Timings(leaseDuration, 6*time.Second, time.Second)
+	expiring = harness.Timings(leaseDuration, 6*time.Second, time.Second)
 	// lasting never runs out.
-	lasting = scenario.Timings(10*time.Minute, 9*time.Minute, time.Second)
+	lasting = harness.Timings(10*time.Minute, 9*time.Minute, time.Second)
 	// unhurried never even renews or polls, so only a watch can bring news.
-	unhurried = scenario.Timings(10*time.Minute, 9*time.Minute, 4*time.Minute)
+	unhurried = harness.Timings(10*time.Minute, 9*time.Minute, 4*time.Minute)
 )
 
 // stubborn makes the mirror loop ignore its contexts, so that only the guard
@@ -43,29 +42,29 @@ const stubborn = "--drain-delay=1h"
 var ever time.Time
 
 func TestMain(m *testing.M) {
-	scenario.Main(m, controlplane.Options{}, append(slices.Clone(operators), unruly)...)
+	harness.Main(m, controlplane.Options{}, append(slices.Clone(operators), unruly)...)
 }
 
-// forEach tells a story once for each program, in parallel with every other.
-func forEach(t *testing.T, programs []replica.Program, args []string, story func(*testing.T, *scenario.Scenario)) {
+// forEach runs a test once for each program, in parallel with every other.
+func forEach(t *testing.T, programs []harness.Program, args []string, test func(*testing.T, *harness.Scenario)) {
 	t.Parallel()
 	for _, program := range programs {
 		t.Run(program.Name(), func(t *testing.T) {
 			t.Parallel()
 			pace(t)
-			story(t, scenario.New(t, program, args...))
+			test(t, harness.New(t, program, args...))
 		})
 	}
 }
 
 // forEachCase is forEach for each entry of a table.
-func forEachCase[Case any](t *testing.T, programs []replica.Program, args []string, cases map[string]Case, story func(*testing.T, *scenario.Scenario, Case)) {
+func forEachCase[Case any](t *testing.T, programs []harness.Program, args []string, cases map[string]Case, test func(*testing.T, *harness.Scenario, Case)) {
 	t.Parallel()
 	for name, tc := range cases {
 		t.Run(name, func(t *testing.T) {
-			forEach(t, programs, args, func(t *testing.T, s *scenario.Scenario) { story(t, s, tc) })
+			forEach(t, programs, args, func(t *testing.T, s *harness.Scenario) { test(t, s, tc) })
 		})
 	}
 }
 
-func only(program replica.Program) []replica.Program { return []replica.Program{program} }
+func only(program harness.Program) []harness.Program { return []harness.Program{program} }

@@ -10,26 +10,25 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 var foreignData = map[string]string{"owner": "somebody else"}
 
-func createForeign(s *scenario.Scenario, namespace, name string) {
+func createForeign(s *harness.Scenario, namespace, name string) {
 	foreign := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name}, Data: foreignData}
 	_, err := s.Outsider.CoreV1().ConfigMaps(namespace).Create(s.Context(), foreign, metav1.CreateOptions{})
 	s.Must(err)
 }
 
-func createNamespace(s *scenario.Scenario, name string) {
+func createNamespace(s *harness.Scenario, name string) {
 	_, err := s.Outsider.CoreV1().Namespaces().Create(s.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{})
 	s.Must(err)
 }
 
 func TestCopiesFollowTheirSource(t *testing.T) {
-	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(t *testing.T, s *harness.Scenario) {
 		const name = "followed"
 		second := s.Target + "-2"
 		createNamespace(s, second)
@@ -62,7 +61,7 @@ func TestCopiesFollowTheirSource(t *testing.T) {
 }
 
 func TestSuccessorWritesNothingWhenNothingDiffers(t *testing.T) {
-	forEach(t, operators, lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(_ *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		a.Send(syscall.SIGTERM)
 		a.Exits(0)
@@ -74,7 +73,7 @@ func TestSuccessorWritesNothingWhenNothingDiffers(t *testing.T) {
 }
 
 func TestBadTargetAffectsOnlyItsOwnCopy(t *testing.T) {
-	forEach(t, operators, lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(_ *testing.T, s *harness.Scenario) {
 		const name = "troubled"
 		missing, occupied := s.Target+"-missing", s.Target+"-occupied"
 		createNamespace(s, occupied)
@@ -83,7 +82,7 @@ func TestBadTargetAffectsOnlyItsOwnCopy(t *testing.T) {
 
 		for range 2 {
 			version := s.Edit(name, "Not/A_Namespace", missing, occupied, s.Namespace, s.Target)
-			a.Awaits(ever, proxy.Object(s.Target, name), proxy.Succeeded, deployment.AtLeast(version))
+			a.Awaits(ever, proxy.Object(s.Target, name), proxy.Succeeded, harness.AtLeast(version))
 			a.Works()
 		}
 		a.Says("Not/A_Namespace")

@@ -9,11 +9,9 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/wait"
 
-	"github.com/stepdown/stepdown/test/controlplane"
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 const rejoin = "--leader-elect-rejoin"
@@ -27,7 +25,7 @@ var outages = map[string]outage{
 	"throttled": func(p *proxy.Proxy) { p.Inject(proxy.Throttle()) },
 }
 
-func wantTerms(t *testing.T, s *scenario.Scenario, want int) {
+func wantTerms(t *testing.T, s *harness.Scenario, want int) {
 	t.Helper()
 	if terms := s.History().Terms(); len(terms) != want {
 		t.Errorf("the terms are %v, want %d", terms, want)
@@ -36,7 +34,7 @@ func wantTerms(t *testing.T, s *scenario.Scenario, want int) {
 
 // hearsOfRenewal waits for a renewal whose answer has got back to the leader,
 // since only such a one moves its deadline.
-func hearsOfRenewal(s *scenario.Scenario, r *scenario.Replica) proxy.Request {
+func hearsOfRenewal(s *harness.Scenario, r *harness.Actor) proxy.Request {
 	r.Renews(1)
 	renewals := s.Recorder.Requests(r.Sent, proxy.Claim, proxy.Verb("update"), proxy.Succeeded)
 	s.Must(wait.PollUntilContextCancel(s.Context(), 50*time.Millisecond, true, func(ctx context.Context) (bool, error) {
@@ -48,7 +46,7 @@ func hearsOfRenewal(s *scenario.Scenario, r *scenario.Replica) proxy.Request {
 
 func TestOutageInsideTheRenewDeadline(t *testing.T) {
 	const renewDeadline, retryPeriod = 10 * time.Second, 2 * time.Second
-	forEachCase(t, operators, scenario.Timings(15*time.Second, renewDeadline, retryPeriod), outages, func(t *testing.T, s *scenario.Scenario, begin outage) {
+	forEachCase(t, operators, harness.Timings(15*time.Second, renewDeadline, retryPeriod), outages, func(t *testing.T, s *harness.Scenario, begin outage) {
 		a, b := s.Leader("a"), s.Standby("b")
 		renewal := hearsOfRenewal(s, a)
 		begin(a.Proxy)
@@ -65,7 +63,7 @@ func TestOutageInsideTheRenewDeadline(t *testing.T) {
 }
 
 func TestOutageBeyondTheRenewDeadline(t *testing.T) {
-	forEachCase(t, operators, expiring, outages, func(_ *testing.T, s *scenario.Scenario, begin outage) {
+	forEachCase(t, operators, expiring, outages, func(_ *testing.T, s *harness.Scenario, begin outage) {
 		a, b := s.Leader("a", stubborn), s.Standby("b")
 		s.Churn()
 		begin(a.Proxy)
@@ -77,14 +75,14 @@ func TestOutageBeyondTheRenewDeadline(t *testing.T) {
 }
 
 func TestRejoinAfterALongOutage(t *testing.T) {
-	forEachCase(t, only(replica.DemoOperator), append(slices.Clone(expiring), rejoin), outages, func(t *testing.T, s *scenario.Scenario, begin outage) {
+	forEachCase(t, only(harness.DemoOperator), append(slices.Clone(expiring), rejoin), outages, func(t *testing.T, s *harness.Scenario, begin outage) {
 		a, b := s.Leader("a"), s.Standby("b")
 		s.Churn()
 		begin(a.Proxy)
 		begin(b.Proxy)
 		a.Logs("Lease lost")
 		time.Sleep(leaseDuration)
-		for _, r := range []*scenario.Replica{a, b} {
+		for _, r := range []*harness.Actor{a, b} {
 			wantLeading(t, s, r, 0)
 			if !probe(s, r, "/healthz") || !probe(s, r, "/readyz") {
 				t.Errorf("%s fails a probe, so the kubelet would act on the outage", r.Name)
@@ -97,8 +95,8 @@ func TestRejoinAfterALongOutage(t *testing.T) {
 }
 
 func TestRejoinTakesItsOwnLeaseAtOnce(t *testing.T) {
-	timings := scenario.Timings(10*time.Minute, 6*time.Second, time.Second)
-	forEach(t, only(replica.DemoOperator), append(timings, rejoin), func(t *testing.T, s *scenario.Scenario) {
+	timings := harness.Timings(10*time.Minute, 6*time.Second, time.Second)
+	forEach(t, only(harness.DemoOperator), append(timings, rejoin), func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		lift := a.Proxy.Inject(proxy.Stall(), proxy.Lease)
 		a.Logs("Lease lost")
@@ -113,11 +111,11 @@ func TestRejoinTakesItsOwnLeaseAtOnce(t *testing.T) {
 
 func TestRejoinWaitsForAWriteThatItsLossCutOff(t *testing.T) {
 	const margin = 8 * time.Second
-	timings := scenario.Timings(10*time.Minute+margin, 10*time.Minute, time.Second)
-	forEach(t, only(replica.DemoOperator), append(timings, rejoin), func(t *testing.T, s *scenario.Scenario) {
+	timings := harness.Timings(10*time.Minute+margin, 10*time.Minute, time.Second)
+	forEach(t, only(harness.DemoOperator), append(timings, rejoin), func(t *testing.T, s *harness.Scenario) {
 		a := s.Leader("a")
 		lift := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted).Once(), s.Copy)
-		s.Edit(deployment.Source)
+		s.Edit(harness.Source)
 		a.Awaits(ever, proxy.Faulted)
 
 		deposed := time.Now()
@@ -134,7 +132,7 @@ func TestRejoinWaitsForAWriteThatItsLossCutOff(t *testing.T) {
 }
 
 func TestRejoinAsAStandby(t *testing.T) {
-	forEach(t, only(replica.DemoOperator), append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, only(harness.DemoOperator), append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		s.Churn()
 		lift := a.Proxy.Inject(proxy.Stall(), proxy.Lease)
@@ -149,7 +147,7 @@ func TestRejoinAsAStandby(t *testing.T) {
 }
 
 func TestNoRejoinWhileALoopStillRuns(t *testing.T) {
-	forEach(t, only(replica.DemoOperator), append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, only(harness.DemoOperator), append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *harness.Scenario) {
 		a := s.Leader("a", stubborn)
 		giveLeaseAway(s)
 		wantDeposed(s, a)
@@ -158,7 +156,7 @@ func TestNoRejoinWhileALoopStillRuns(t *testing.T) {
 }
 
 func TestCutConnections(t *testing.T) {
-	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		s.Churn()
 		for range 3 {
@@ -175,7 +173,7 @@ func TestCutConnections(t *testing.T) {
 }
 
 func TestSaturatedRateLimiterDoesNotDelayRenewals(t *testing.T) {
-	forEach(t, only(unruly), expiring, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, only(unruly), expiring, func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a", "--mischief=saturate"), s.Standby("b")
 		a.Send(syscall.SIGUSR1)
 		a.Logs("Rate limiter saturated")
@@ -191,7 +189,7 @@ func TestSaturatedRateLimiterDoesNotDelayRenewals(t *testing.T) {
 func TestAPIServerRestart(t *testing.T) {
 	t.Parallel()
 	pace(t)
-	cp, err := controlplane.Start(t.Context(), controlplane.Options{Progress: t.Output()})
+	cp, err := harness.StartControlPlane(t.Context(), controlplane.Options{})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -202,13 +200,13 @@ func TestAPIServerRestart(t *testing.T) {
 	})
 	// The server is away for less than the renew deadline of these two, and
 	// for more than that of the third.
-	var all []*scenario.Scenario
+	var all []*harness.Scenario
 	for _, program := range operators {
-		all = append(all, scenario.On(t, cp, deployment.Options{}, program, lasting...))
+		all = append(all, harness.On(t, cp, harness.DeploymentOptions{}, program, lasting...))
 	}
-	rejoining := scenario.On(t, cp, deployment.Options{}, replica.DemoOperator, append(slices.Clone(expiring), rejoin)...)
+	rejoining := harness.On(t, cp, harness.DeploymentOptions{}, harness.DemoOperator, append(slices.Clone(expiring), rejoin)...)
 	all = append(all, rejoining)
-	var leader *scenario.Replica
+	var leader *harness.Actor
 	for _, s := range all {
 		leader = s.Leader("a")
 		s.Standby("b")

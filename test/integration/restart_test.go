@@ -8,25 +8,25 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // container prepares the next container of one Pod, which has the name and the
 // state directory of those before it.
-func container(s *scenario.Scenario, stateDir string) *scenario.Replica {
+func container(s *harness.Scenario, stateDir string) *harness.Actor {
 	r := s.Add(fmt.Sprint("container-", len(s.Replicas())), "--leader-elect-state-dir="+stateDir)
 	r.Spec.Pod = "pod"
 	return r
 }
 
 func TestRestartInPlaceThroughACrashLoop(t *testing.T) {
-	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(t *testing.T, s *harness.Scenario) {
 		dir := t.TempDir()
 		first := container(s, dir).Start()
 		first.Works()
 		standby := s.Standby("standby")
-		s.Must(first.Crash(s.Context()))
+		first.Crash()
 
 		for _, dies := range []struct {
 			fault     proxy.Fault
@@ -40,7 +40,7 @@ func TestRestartInPlaceThroughACrashLoop(t *testing.T) {
 			r := container(s, dir)
 			lift := r.Proxy.Inject(dies.fault, dies.of)
 			r.Start().Awaits(ever, dies.of, dies.after)
-			s.Must(r.Crash(s.Context()))
+			r.Crash()
 			lift()
 		}
 
@@ -52,7 +52,7 @@ func TestRestartInPlaceThroughACrashLoop(t *testing.T) {
 
 func TestLivePredecessorIsNotReplaced(t *testing.T) {
 	forEachCase(t, operators, lasting, map[string]bool{"same state directory": true, "same name only": false},
-		func(t *testing.T, s *scenario.Scenario, shared bool) {
+		func(t *testing.T, s *harness.Scenario, shared bool) {
 			dir := t.TempDir()
 			first := container(s, dir).Start()
 			first.Works()
@@ -88,7 +88,7 @@ func TestBadStateFileProvesNothing(t *testing.T) {
 			}
 			return os.MkdirAll(filepath.Join(path, "in-the-way"), 0o700)
 		}, "cannot write"},
-	}, func(t *testing.T, s *scenario.Scenario, tc damage) {
+	}, func(t *testing.T, s *harness.Scenario, tc damage) {
 		dir := t.TempDir()
 		first := container(s, dir).Start()
 		first.Works()

@@ -12,10 +12,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 func TestStepDownOnSignal(t *testing.T) {
@@ -24,17 +23,17 @@ func TestStepDownOnSignal(t *testing.T) {
 }
 
 func TestStepDownOnContext(t *testing.T) {
-	forEach(t, only(unruly), append(slices.Clone(unhurried), "--mischief=cancel"), func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, only(unruly), append(slices.Clone(unhurried), "--mischief=cancel"), func(t *testing.T, s *harness.Scenario) {
 		stepDown(t, s, syscall.SIGUSR1)
 	})
 }
 
-func stepDown(t *testing.T, s *scenario.Scenario, signal syscall.Signal) {
+func stepDown(t *testing.T, s *harness.Scenario, signal syscall.Signal) {
 	a, b := s.Leader("a"), s.Standby("b")
 	identity := a.Logs("Lease acquired").Fields["identity"]
-	status := proxy.Object(s.Namespace, deployment.LeaseName+"-status")
+	status := proxy.Object(s.Namespace, harness.LeaseName+"-status")
 	loops := []string{"mirror"}
-	if s.Program != replica.ControllerRuntime {
+	if s.Program != harness.ControllerRuntime {
 		loops = append(loops, "status")
 		a.Awaits(ever, status, proxy.Write, proxy.Succeeded)
 	}
@@ -85,22 +84,22 @@ func stepDown(t *testing.T, s *scenario.Scenario, signal syscall.Signal) {
 	s.Settle()
 }
 
-func wantLeading(t *testing.T, s *scenario.Scenario, r *scenario.Replica, want float64) {
+func wantLeading(t *testing.T, s *harness.Scenario, r *harness.Actor, want float64) {
 	t.Helper()
-	got, err := r.Metric(s.Context(), `leader_election_master_status{name="`+deployment.LeaseName+`"}`)
+	got, err := r.Metric(s.Context(), `leader_election_master_status{name="`+harness.LeaseName+`"}`)
 	if err != nil || got != want {
 		t.Errorf("the master status of %s is %v (%v), want %v", r.Name, got, err, want)
 	}
 }
 
-func probe(s *scenario.Scenario, r *scenario.Replica, path string) (ok bool) {
+func probe(s *harness.Scenario, r *harness.Actor, path string) (ok bool) {
 	status, _, err := r.Get(s.Context(), replica.Probes, path)
 	s.Must(err)
 	return status == http.StatusOK
 }
 
 func TestCachesSyncBeforeTheFirstLeaseRequest(t *testing.T) {
-	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(t *testing.T, s *harness.Scenario) {
 		const delay = time.Second
 		a := s.Add("a")
 		sourcesAndCopies := func(r proxy.Request) bool { return strings.Contains(r.URI, "mirror.example.com") }
@@ -118,7 +117,7 @@ func TestCachesSyncBeforeTheFirstLeaseRequest(t *testing.T) {
 }
 
 func TestDrainLongerThanTheLease(t *testing.T) {
-	forEach(t, operators, expiring, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, expiring, func(t *testing.T, s *harness.Scenario) {
 		// The drain ends when its last write is let through, and not by the clock.
 		a, b := s.Leader("a", "--drain-delay=10s"), s.Standby("b")
 		lift := a.Proxy.Inject(proxy.DelayAnswer(proxy.UntilLifted), s.Copy)
@@ -144,7 +143,7 @@ func TestDrainLongerThanTheLease(t *testing.T) {
 }
 
 func TestHungLoopKeepsTheLease(t *testing.T) {
-	forEach(t, operators, expiring, func(t *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, expiring, func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a", stubborn, "--shutdown-timeout=2s"), s.Standby("b")
 		s.Churn()
 		a.Send(syscall.SIGTERM)
@@ -161,7 +160,7 @@ func TestHungLoopKeepsTheLease(t *testing.T) {
 
 func TestSecondSignalExitsAtOnce(t *testing.T) {
 	signals := map[string]syscall.Signal{"TERM": syscall.SIGTERM, "INT": syscall.SIGINT}
-	forEachCase(t, operators, lasting, signals, func(_ *testing.T, s *scenario.Scenario, second syscall.Signal) {
+	forEachCase(t, operators, lasting, signals, func(_ *testing.T, s *harness.Scenario, second syscall.Signal) {
 		a := s.Leader("a", stubborn)
 		a.Send(syscall.SIGTERM)
 		a.Logs("Shutdown begins")
@@ -173,10 +172,10 @@ func TestSecondSignalExitsAtOnce(t *testing.T) {
 }
 
 func TestRepeatedSignalInsideTheDebounceWindow(t *testing.T) {
-	forEach(t, only(replica.DemoOperator), lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, only(harness.DemoOperator), lasting, func(_ *testing.T, s *harness.Scenario) {
 		a := s.Leader("a", "--signal-debounce=1h")
 		lift := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted), s.Copy)
-		s.Edit(deployment.Source)
+		s.Edit(harness.Source)
 		a.Awaits(ever, proxy.Faulted)
 		a.Send(syscall.SIGTERM)
 		a.Logs("Shutdown begins")
@@ -189,7 +188,7 @@ func TestRepeatedSignalInsideTheDebounceWindow(t *testing.T) {
 }
 
 func TestStopAStandby(t *testing.T) {
-	forEach(t, operators, lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(_ *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		b.Send(syscall.SIGTERM)
 		b.Exits(0)
@@ -200,7 +199,7 @@ func TestStopAStandby(t *testing.T) {
 }
 
 func TestStopLeaderAndStandbyTogether(t *testing.T) {
-	forEach(t, operators, unhurried, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, unhurried, func(_ *testing.T, s *harness.Scenario) {
 		s.Leader("a")
 		s.Standby("b")
 		s.Standby("c")
@@ -209,13 +208,13 @@ func TestStopLeaderAndStandbyTogether(t *testing.T) {
 }
 
 func TestStandbyThatWinsWhileStoppingRunsNoLoop(t *testing.T) {
-	forEach(t, operators, lasting, func(_ *testing.T, s *scenario.Scenario) {
+	forEach(t, operators, lasting, func(_ *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		lift := b.Proxy.Inject(proxy.DelayAnswer(proxy.UntilLifted), proxy.Claim)
 		a.Send(syscall.SIGTERM)
 		a.Exits(0)
 		b.Awaits(ever, proxy.Claim, proxy.Succeeded)
-		s.Edit(deployment.Source)
+		s.Edit(harness.Source)
 
 		b.Send(syscall.SIGTERM)
 		b.Logs("Shutdown begins")
@@ -228,7 +227,7 @@ func TestStandbyThatWinsWhileStoppingRunsNoLoop(t *testing.T) {
 
 func TestStopWhileACacheCannotSync(t *testing.T) {
 	faults := map[string]proxy.Fault{"stalled": proxy.Stall(), "throttled": proxy.Throttle(), "reset": proxy.Reset()}
-	forEachCase(t, operators, lasting, faults, func(t *testing.T, s *scenario.Scenario, fault proxy.Fault) {
+	forEachCase(t, operators, lasting, faults, func(t *testing.T, s *harness.Scenario, fault proxy.Fault) {
 		a := s.Add("a")
 		a.Proxy.Inject(fault, proxy.Resource("configmaps"))
 		a.Start().Awaits(ever, proxy.Faulted)
@@ -242,8 +241,8 @@ func TestStopWhileACacheCannotSync(t *testing.T) {
 }
 
 func TestForbiddenCacheSaysWhy(t *testing.T) {
-	forEach(t, operators, lasting, func(t *testing.T, s *scenario.Scenario) {
-		powerless, err := scenario.ControlPlane().ServiceAccount(s.Context(), s.Namespace, "powerless")
+	forEach(t, operators, lasting, func(t *testing.T, s *harness.Scenario) {
+		powerless, err := harness.ControlPlane().ServiceAccount(s.Context(), s.Namespace, "powerless")
 		s.Must(err)
 		a := s.Add("a")
 		a.Spec.Config.BearerToken = powerless.BearerToken
@@ -273,7 +272,7 @@ func TestFailingLoopStepsDownInOrder(t *testing.T) {
 		"error":        {"fail", []string{"Goroutine collected", "mischief", "out of cheese"}},
 		"panic":        {"panic", []string{"mischief", "out of cheese", "unruly/", ".go:"}},
 		"early return": {"return", []string{"Goroutine collected", "mischief", "before it was asked"}},
-	}, func(t *testing.T, s *scenario.Scenario, tc failure) {
+	}, func(t *testing.T, s *harness.Scenario, tc failure) {
 		a, b := s.Leader("a", "--mischief="+tc.mischief), s.Standby("b")
 		a.Send(syscall.SIGUSR1)
 		a.Exits(1)

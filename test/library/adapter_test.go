@@ -15,14 +15,14 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // grant returns once the replicas' account has the right in every namespace.
-func grant(t *testing.T, s *scenario.Scenario, rule rbacv1.PolicyRule) {
-	rbac, meta := scenario.ControlPlane().Client().RbacV1(), metav1.ObjectMeta{Name: s.Namespace + "-more"}
+func grant(t *testing.T, s *harness.Scenario, rule rbacv1.PolicyRule) {
+	rbac, meta := harness.ControlPlane().Client().RbacV1(), metav1.ObjectMeta{Name: s.Namespace + "-more"}
 	s.Must(second(rbac.ClusterRoles().Create(s.Context(), &rbacv1.ClusterRole{ObjectMeta: meta, Rules: []rbacv1.PolicyRule{rule}}, create)))
 	s.Must(second(rbac.ClusterRoleBindings().Create(s.Context(), &rbacv1.ClusterRoleBinding{
 		ObjectMeta: meta, RoleRef: rbacv1.RoleRef{Kind: "ClusterRole", Name: meta.Name},
@@ -41,14 +41,14 @@ func grant(t *testing.T, s *scenario.Scenario, rule rbacv1.PolicyRule) {
 	})
 }
 
-func widgetScenario(t *testing.T) (*scenario.Scenario, *service) {
+func widgetScenario(t *testing.T) (*harness.Scenario, *service) {
 	t.Parallel()
-	s := scenario.New(t, kubebuilt)
+	s := harness.New(t, kubebuilt)
 	grant(t, s, rbacv1.PolicyRule{APIGroups: []string{widgets(s).Group}, Resources: []string{"widgets"}, Verbs: []string{"*"}})
 	return s, newService(t, s)
 }
 
-func painted(s *scenario.Scenario, name string) []proxy.Match {
+func painted(s *harness.Scenario, name string) []proxy.Match {
 	return []proxy.Match{proxy.Object(s.Namespace, name), proxy.Verb("update"), proxy.Succeeded}
 }
 
@@ -60,7 +60,7 @@ func TestNoAdmissionIsRefusedDuringAStepDown(t *testing.T) {
 	b, routeToB := svc.start("b")
 	routeToA()
 
-	s.Must(second(scenario.ControlPlane().Client().AdmissionregistrationV1().ValidatingWebhookConfigurations().Create(s.Context(), &admissionv1.ValidatingWebhookConfiguration{
+	s.Must(second(harness.ControlPlane().Client().AdmissionregistrationV1().ValidatingWebhookConfigurations().Create(s.Context(), &admissionv1.ValidatingWebhookConfiguration{
 		ObjectMeta: metav1.ObjectMeta{Name: s.Namespace},
 		Webhooks: []admissionv1.ValidatingWebhook{{
 			Name: "widgets.example.com", AdmissionReviewVersions: []string{"v1"}, SideEffects: new(admissionv1.SideEffectClassNone),
@@ -140,7 +140,7 @@ func TestManagerNamesAMissingDefinitionAndCanBeStopped(t *testing.T) {
 
 func TestBothRegistriesAreServedWithNoSeriesTwice(t *testing.T) {
 	t.Parallel()
-	s := scenario.New(t, replica.ControllerRuntime, lasting...)
+	s := harness.New(t, harness.ControllerRuntime, lasting...)
 	_, page, err := s.Leader("a").Get(s.Context(), replica.Metrics, "/metrics")
 	s.Must(err)
 	var series []string
@@ -162,9 +162,9 @@ func TestBothRegistriesAreServedWithNoSeriesTwice(t *testing.T) {
 
 func TestRollFromTheStockManagerAndBack(t *testing.T) {
 	t.Parallel()
-	s := scenario.New(t, stockManager, lasting...)
+	s := harness.New(t, harness.StockManager, lasting...)
 	old := s.Leader("stock")
-	for _, next := range []replica.Program{replica.ControllerRuntime, stockManager} {
+	for _, next := range []harness.Program{harness.ControllerRuntime, harness.StockManager} {
 		s.Program = next
 		successor := s.Start(next.Name())
 		successor.Awaits(ever, proxy.Lease, proxy.Answered)

@@ -9,13 +9,13 @@ import (
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 func TestMinimalSweepsOnlyWhileLeading(t *testing.T) {
 	t.Parallel()
-	s := scenario.New(t, minimal, lasting...)
+	s := harness.New(t, minimal, lasting...)
 	grant(t, s, rbacv1.PolicyRule{APIGroups: []string{""}, Resources: []string{"configmaps"}, Verbs: []string{"deletecollection"}})
 	configMaps := s.Outsider.CoreV1().ConfigMaps(s.Namespace)
 	a := s.Start("a")
@@ -34,7 +34,7 @@ func TestMinimalSweepsOnlyWhileLeading(t *testing.T) {
 
 func TestStagedStepsDownWhenItsSettingChanges(t *testing.T) {
 	t.Parallel()
-	s := scenario.New(t, staged, lasting...)
+	s := harness.New(t, staged, lasting...)
 	configMaps := s.Outsider.CoreV1().ConfigMaps(s.Namespace)
 	payload := func(version string) map[string]string {
 		return map[string]string{"network": version, "storage": version, "console": version}

@@ -20,13 +20,13 @@ import (
 
 	"github.com/stepdown/stepdown/ctrlruntime"
 	"github.com/stepdown/stepdown/lease"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 func TestEveryClientOfTheConfigIsGuarded(t *testing.T) {
 	e := embed(t)
 	// The proxy does not carry upgrades, so this operator does without it.
-	mgr, err := ctrlruntime.NewManager(scenario.ControlPlane().Config(), manager.Options{}, e.opts)
+	mgr, err := ctrlruntime.NewManager(harness.ControlPlane().Config(), manager.Options{}, e.opts)
 	e.Must(err)
 	caughtUp := make(gate)
 	mgr.Operator().Cache("gate", caughtUp)

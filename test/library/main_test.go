@@ -14,23 +14,21 @@ import (
 	"k8s.io/klog/v2/ktesting"
 
 	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/internal/proxy"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/metricsserver"
-	"github.com/stepdown/stepdown/test/controlplane"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 const (
-	minimal      replica.Program = "examples/minimal"
-	staged       replica.Program = "examples/staged"
-	kubebuilt    replica.Program = "test/library/kubebuilt"
-	stockManager replica.Program = "test/bench/stockmanager"
+	minimal   harness.Program = "examples/minimal"
+	staged    harness.Program = "examples/staged"
+	kubebuilt harness.Program = "test/library/kubebuilt"
 )
 
 // lasting outlasts any step of a test, so nothing happens by expiry.
-var lasting = scenario.Timings(10*time.Minute, 9*time.Minute, time.Second)
+var lasting = harness.Timings(10*time.Minute, 9*time.Minute, time.Second)
 
 var (
 	ever   time.Time
@@ -38,13 +36,13 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	scenario.Main(m, controlplane.Options{}, minimal, staged, kubebuilt, stockManager, replica.ControllerRuntime)
+	harness.Main(m, controlplane.Options{}, minimal, staged, kubebuilt, harness.StockManager, harness.ControllerRuntime)
 }
 
 // An embedded operator runs in the test's own process, as an administrator, behind
 // a proxy. It cannot win until letIn is called.
 type embedded struct {
-	*scenario.Scenario
+	*harness.Scenario
 	t     *testing.T
 	proxy *proxy.Proxy
 	opts  stepdown.Options
@@ -53,8 +51,8 @@ type embedded struct {
 
 func embed(t *testing.T) *embedded {
 	t.Parallel()
-	s := scenario.New(t, "")
-	p, err := proxy.Start("embedded", scenario.ControlPlane().Config(), s.Recorder)
+	s := harness.New(t, "")
+	p, err := proxy.Start("embedded", harness.ControlPlane().Config(), s.Recorder)
 	s.Must(err)
 	t.Cleanup(func() { s.Must(p.Close()) })
 	return &embedded{s, t, p, stepdown.Options{
@@ -96,7 +94,7 @@ func (e *embedded) renews(n int) {
 }
 
 // eventually is for what has no event to wait on.
-func eventually(t *testing.T, s *scenario.Scenario, check func(context.Context) error) {
+func eventually(t *testing.T, s *harness.Scenario, check func(context.Context) error) {
 	t.Helper()
 	var last error
 	if wait.PollUntilContextCancel(s.Context(), 25*time.Millisecond, true, func(ctx context.Context) (bool, error) {
@@ -109,7 +107,7 @@ func eventually(t *testing.T, s *scenario.Scenario, check func(context.Context) 
 	}
 }
 
-func receive[T any](s *scenario.Scenario, c <-chan T) (value T) {
+func receive[T any](s *harness.Scenario, c <-chan T) (value T) {
 	ctx := s.Context()
 	select {
 	case value = <-c:

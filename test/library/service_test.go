@@ -14,23 +14,23 @@ import (
 
 	"k8s.io/client-go/util/cert"
 
-	"github.com/stepdown/stepdown/test/internal/loopback"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/loopback"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // A service stands in for a Service in front of the replicas' webhooks. Each new
 // connection goes to the endpoint of the moment, and stays there.
 type service struct {
 	t        *testing.T
-	s        *scenario.Scenario
+	s        *harness.Scenario
 	url      string
 	caBundle []byte
 	certDir  string
 	endpoint atomic.Pointer[net.TCPAddr]
 }
 
-func newService(t *testing.T, s *scenario.Scenario) *service {
+func newService(t *testing.T, s *harness.Scenario) *service {
 	listener, err := loopback.Listen()
 	s.Must(err)
 	certificate, key, err := cert.GenerateSelfSignedCertKey("127.0.0.1", nil, nil)
@@ -70,11 +70,9 @@ func (svc *service) forward(client net.Conn) {
 }
 
 // start returns a replica once it is ready, and a way to make it the endpoint.
-func (svc *service) start(name string, args ...string) (_ *scenario.Replica, route func()) {
-	listener, err := loopback.Listen()
+func (svc *service) start(name string, args ...string) (_ *harness.Actor, route func()) {
+	address, err := loopback.FreeAddress()
 	svc.s.Must(err)
-	svc.s.Must(listener.Close())
-	address := listener.Addr().(*net.TCPAddr)
 	r := svc.s.Start(name, append(args, fmt.Sprint("--webhook-port=", address.Port), "--webhook-cert-path="+svc.certDir,
 		"--leader-elect-resource-namespace="+svc.s.Namespace, "--group="+widgets(svc.s).Group)...)
 	eventually(svc.t, svc.s, func(ctx context.Context) error {

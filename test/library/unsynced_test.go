@@ -16,7 +16,7 @@ import (
 
 	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/informers"
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/internal/proxy"
 )
 
 func (e *embedded) widgetInformer(op *stepdown.Operator) cache.SharedIndexInformer {

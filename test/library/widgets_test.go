@@ -11,22 +11,22 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/dynamic"
 
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // widgets is a custom resource in a group of the scenario's own.
-func widgets(s *scenario.Scenario) schema.GroupVersionResource {
+func widgets(s *harness.Scenario) schema.GroupVersionResource {
 	return schema.GroupVersionResource{Group: s.Namespace + ".example.com", Version: "v1", Resource: "widgets"}
 }
 
-func widget(s *scenario.Scenario, name string) *unstructured.Unstructured {
+func widget(s *harness.Scenario, name string) *unstructured.Unstructured {
 	object := &unstructured.Unstructured{}
 	object.SetGroupVersionKind(widgets(s).GroupVersion().WithKind("Widget"))
 	object.SetName(name)
 	return object
 }
 
-func admin() dynamic.Interface { return dynamic.NewForConfigOrDie(scenario.ControlPlane().Config()) }
+func admin() dynamic.Interface { return dynamic.NewForConfigOrDie(harness.ControlPlane().Config()) }
 
 func definition(group string, versions ...string) *apiextensionsv1.CustomResourceDefinition {
 	crd := &apiextensionsv1.CustomResourceDefinition{
@@ -46,8 +46,8 @@ func definition(group string, versions ...string) *apiextensionsv1.CustomResourc
 }
 
 // define returns once the resource is served and can be discovered.
-func define(t *testing.T, s *scenario.Scenario, crd *apiextensionsv1.CustomResourceDefinition) {
-	client := apiextensions.NewForConfigOrDie(scenario.ControlPlane().Config())
+func define(t *testing.T, s *harness.Scenario, crd *apiextensionsv1.CustomResourceDefinition) {
+	client := apiextensions.NewForConfigOrDie(harness.ControlPlane().Config())
 	_, err := client.ApiextensionsV1().CustomResourceDefinitions().Create(s.Context(), crd, create)
 	s.Must(err)
 	eventually(t, s, func(ctx context.Context) error {

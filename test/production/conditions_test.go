@@ -16,12 +16,11 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
 	"github.com/stepdown/stepdown/conditions"
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
-const statusName = deployment.LeaseName + "-status"
+const statusName = harness.LeaseName + "-status"
 
 func statusWrite(r proxy.Request) bool { return r.Name == statusName && r.Sent.ConfigMap != nil }
 
@@ -51,7 +50,7 @@ func anyDegraded(r proxy.Request) bool {
 
 // watchStatus starts a healthy leader. At the end of the test it checks what
 // must hold of every status write.
-func watchStatus(t *testing.T, s *scenario.Scenario) *scenario.Replica {
+func watchStatus(t *testing.T, s *harness.Scenario) *harness.Actor {
 	t.Cleanup(func() {
 		var last map[string]string
 		for _, w := range s.Recorder.Requests(statusWrite, proxy.Succeeded) {
@@ -75,12 +74,12 @@ func watchStatus(t *testing.T, s *scenario.Scenario) *scenario.Replica {
 
 // holdInRetry breaks enough writes to make it retry in earnest, and holds the
 // next. It returns once the status says so.
-func holdInRetry(s *scenario.Scenario, r *scenario.Replica, hold proxy.Fault) (since time.Time, lift func()) {
+func holdInRetry(s *harness.Scenario, r *harness.Actor, hold proxy.Fault) (since time.Time, lift func()) {
 	for range 5 {
 		r.Proxy.Inject(proxy.Reset().Once(), s.Copy)
 	}
 	since, lift = time.Now(), r.Proxy.Inject(hold, s.Copy)
-	s.Edit(deployment.Source)
+	s.Edit(harness.Source)
 	r.Awaits(since, retrying, proxy.Succeeded)
 	r.Awaits(since, s.Copy, func(r proxy.Request) bool { return r.Fault == hold.String() })
 	return time.Now(), lift
@@ -115,7 +114,7 @@ func TestTransientErrorsAreRetriedWithoutDegrading(t *testing.T) {
 
 	// The write that was held now meets a conflict, and the next one a 429.
 	a.Proxy.Inject(proxy.Throttle().Once(), s.Copy)
-	must(t, errorOf(admin().CoreV1().ConfigMaps(s.Target).Patch(s.Context(), deployment.Source, types.MergePatchType,
+	must(t, errorOf(admin().CoreV1().ConfigMaps(s.Target).Patch(s.Context(), harness.Source, types.MergePatchType,
 		[]byte(`{"metadata":{"labels":{"touched":"true"}}}`), metav1.PatchOptions{})))
 	lift()
 	a.Awaits(ever, s.Copy, func(r proxy.Request) bool { return r.Status == 409 })
@@ -128,9 +127,9 @@ func TestALastingOutageDegradesAndClears(t *testing.T) {
 	s := parallel(t, lasting...)
 	a := watchStatus(t, s)
 	since, lift := time.Now(), a.Proxy.Inject(proxy.Reset(), s.Copy)
-	s.Edit(deployment.Source)
+	s.Edit(harness.Source)
 	report := a.Awaits(a.Awaits(since, retrying).Arrived, degraded)
-	contains(t, meta.FindStatusCondition(conditionsIn(report), conditions.Degraded).Message, s.Target+"/"+deployment.Source, "stream error")
+	contains(t, meta.FindStatusCondition(conditionsIn(report), conditions.Degraded).Message, s.Target+"/"+harness.Source, "stream error")
 	lift()
 	a.Awaits(report.Arrived, healthy, proxy.Succeeded)
 	s.Settle()
@@ -177,7 +176,7 @@ func TestAStepDownIsNotDegraded(t *testing.T) {
 	a := watchStatus(t, s)
 	a.Proxy.Inject(proxy.Reset(), s.Copy)
 	since := time.Now()
-	s.Edit(deployment.Source)
+	s.Edit(harness.Source)
 	a.Awaits(since, retrying)
 	end(a, syscall.SIGTERM)
 	s.Never("it degraded", anyDegraded)

@@ -11,15 +11,15 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
-const customized replica.Program = "test/production/customized"
+const customized harness.Program = "test/production/customized"
 
-func newCustomized(t *testing.T, args ...string) *scenario.Scenario {
+func newCustomized(t *testing.T, args ...string) *harness.Scenario {
 	t.Parallel()
-	return scenario.New(t, customized, slices.Concat(lasting, args)...)
+	return harness.New(t, customized, slices.Concat(lasting, args)...)
 }
 
 func TestAUsersLoggerGetsEveryLine(t *testing.T) {
@@ -45,7 +45,7 @@ func TestAUsersTLSSettingsApply(t *testing.T) {
 	for version, accepted := range map[uint16]bool{tls.VersionTLS12: false, tls.VersionTLS13: true} {
 		config := scraper{}.tlsConfig()
 		config.MaxVersion = version
-		conn, err := (&tls.Dialer{Config: config}).DialContext(t.Context(), "tcp", metricsAddress(t, a.Replica.Replica))
+		conn, err := (&tls.Dialer{Config: config}).DialContext(t.Context(), "tcp", metricsAddress(t, a.Replica))
 		if err == nil {
 			must(t, conn.Close())
 		}
@@ -55,12 +55,12 @@ func TestAUsersTLSSettingsApply(t *testing.T) {
 	}
 }
 
-func dialWebhook(t *testing.T, r *scenario.Replica) (net.Conn, error) {
+func dialWebhook(t *testing.T, r *harness.Actor) (net.Conn, error) {
 	return new(net.Dialer).DialContext(t.Context(), "tcp", r.Logs("Listening", "logger", "webhook").Fields["address"])
 }
 
 // callWebhook sends the head of a request. finish sends the body, and checks the answer.
-func callWebhook(t *testing.T, r *scenario.Replica) (finish func()) {
+func callWebhook(t *testing.T, r *harness.Actor) (finish func()) {
 	conn, err := dialWebhook(t, r)
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })

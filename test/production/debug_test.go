@@ -7,8 +7,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 type lifecycleView struct {
@@ -25,7 +25,7 @@ type lifecycleView struct {
 }
 
 // lookInside also gives each goroutine as "name role state".
-func lookInside(t *testing.T, r *scenario.Replica) (view lifecycleView, goroutines []string) {
+func lookInside(t *testing.T, r *harness.Actor) (view lifecycleView, goroutines []string) {
 	t.Helper()
 	must(t, json.Unmarshal([]byte(page(t, r, "/debug/lifecycle?format=json")), &view))
 	for _, g := range view.Goroutines {
@@ -64,7 +64,7 @@ func TestDebugPage(t *testing.T) {
 // Otherwise an outage would restart every replica, and take them out of their Service.
 func TestProbesPassWhileTheServerIsAway(t *testing.T) {
 	s := parallel(t, lasting...)
-	for _, r := range []*scenario.Replica{s.Leader("a"), s.Standby("b")} {
+	for _, r := range []*harness.Actor{s.Leader("a"), s.Standby("b")} {
 		r.Proxy.Refuse()
 		r.Says("connection refused")
 		contains(t, fetch(t, r, replica.Probes, "/healthz?verbose", 200), "[+]elector ok", "[+]lifecycle ok")

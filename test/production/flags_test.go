@@ -11,11 +11,10 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/stepdown/stepdown/test/controlplane"
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // The default addresses are not loopback, so they are read and not tried.
@@ -57,7 +56,7 @@ func TestOneVersionEverywhere(t *testing.T) {
 func TestWithoutAnElection(t *testing.T) {
 	s := parallel(t, "--leader-elect=false")
 	a := addOutsider(t, s, "a").Start()
-	s.Await(ever, proxy.Object(s.Target, deployment.Source), proxy.Write, proxy.Succeeded)
+	s.Await(ever, proxy.Object(s.Target, harness.Source), proxy.Write, proxy.Succeeded)
 	s.Await(ever, healthy, proxy.Succeeded)
 	probe(t, a, "/readyz", 200)
 	probe(t, a, "/healthz", 200)
@@ -72,7 +71,7 @@ func TestNamespaceFlags(t *testing.T) {
 	a := addOutsider(t, s, "a", "--namespace="+s.Namespace, "--leader-elect-resource-namespace="+s.Target)
 	a.Spec.Namespace = metav1.NamespaceDefault
 	a.Start()
-	s.Await(ever, proxy.Object(s.Target, deployment.Source), proxy.Write, proxy.Succeeded)
+	s.Await(ever, proxy.Object(s.Target, harness.Source), proxy.Write, proxy.Succeeded)
 	s.Await(ever, proxy.Object(s.Namespace, statusName), proxy.Write, proxy.Succeeded)
 	s.Await(ever, proxy.Claim, proxy.Succeeded)
 	s.Never("it used another Lease", proxy.Lease, func(r proxy.Request) bool { return r.Namespace != s.Target })
@@ -80,7 +79,7 @@ func TestNamespaceFlags(t *testing.T) {
 
 func TestWhereTheKubeconfigComesFrom(t *testing.T) {
 	s := parallel(t, lasting...)
-	write := func(r *scenario.Replica, path string) string {
+	write := func(r *harness.Actor, path string) string {
 		must(t, os.MkdirAll(filepath.Dir(path), 0o700), controlplane.WriteKubeconfig(path, r.Proxy.Config(), s.Namespace))
 		return path
 	}
@@ -90,7 +89,7 @@ func TestWhereTheKubeconfigComesFrom(t *testing.T) {
 	byFlag.Spec.Args = append(byFlag.Spec.Args, "--kubeconfig="+write(byFlag, filepath.Join(home, "named")))
 	byFlag.Spec.Config, byHome.Spec.Config = passedOver.Proxy.Config(), nil
 
-	for _, r := range []*scenario.Replica{byFlag, byVariable, byHome} {
+	for _, r := range []*harness.Actor{byFlag, byVariable, byHome} {
 		r.Spec.Env = []string{"HOME=" + home}
 		r.Start().Works()
 		end(r, syscall.SIGTERM)

@@ -15,7 +15,7 @@ import (
 	"sigs.k8s.io/kustomize/api/krusty"
 	"sigs.k8s.io/kustomize/kyaml/filesys"
 
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 const deployDir = "../../deploy"
@@ -71,7 +71,7 @@ func (t noWarnings) HandleWarningHeader(_ int, _, text string) {
 
 // apply returns the objects as the server stored them.
 func apply(t *testing.T, objects manifests) (stored manifests) {
-	cfg := scenario.ControlPlane().Config()
+	cfg := harness.ControlPlane().Config()
 	cfg.WarningHandler = noWarnings{t}
 	client, clientErr := dynamic.NewForConfig(cfg)
 	groups, groupsErr := restmapper.GetAPIGroupResources(admin().Discovery())

@@ -7,11 +7,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
-func fetch(t *testing.T, r *scenario.Replica, server replica.Server, path string, want int) string {
+func fetch(t *testing.T, r *harness.Actor, server replica.Server, path string, want int) string {
 	t.Helper()
 	code, body, err := r.Get(t.Context(), server, path)
 	if code != want || err != nil {
@@ -20,12 +20,12 @@ func fetch(t *testing.T, r *scenario.Replica, server replica.Server, path string
 	return body
 }
 
-func page(t *testing.T, r *scenario.Replica, path string) string {
+func page(t *testing.T, r *harness.Actor, path string) string {
 	t.Helper()
 	return fetch(t, r, replica.Metrics, path, 200)
 }
 
-func probe(t *testing.T, r *scenario.Replica, path string, want int) {
+func probe(t *testing.T, r *harness.Actor, path string, want int) {
 	t.Helper()
 	fetch(t, r, replica.Probes, path, want)
 }

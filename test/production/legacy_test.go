@@ -12,20 +12,19 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 
+	"github.com/stepdown/stepdown/internal/history"
+	"github.com/stepdown/stepdown/internal/proxy"
 	"github.com/stepdown/stepdown/lease"
-	"github.com/stepdown/stepdown/test/history"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
-const oldRelease replica.Program = "test/production/oldrelease"
+const oldRelease harness.Program = "test/production/oldrelease"
 
 const lockName = "old-lock"
 
 // A migration is a scenario in which old releases take part. Each replica has a Pod.
 type migration struct {
-	*scenario.Scenario
+	*harness.Scenario
 	t             *testing.T
 	leaseDuration time.Duration
 }
@@ -53,16 +52,18 @@ func (m migration) evictPod(name string) {
 		[]byte(`{"status":{"phase":"Failed","reason":"Evicted"}}`), metav1.PatchOptions{}, "status")))
 }
 
-func (m migration) startNew(name string, args ...string) *scenario.Replica {
+func (m migration) startNew(name string, args ...string) *harness.Actor {
 	m.createPod(name)
 	return m.Start(name, args...)
 }
 
 // startOld starts an old release, whose heartbeat is a ConfigMap with its name.
-func (m migration) startOld(name string, style lease.LegacyStyle, args ...string) *scenario.Replica {
+func (m migration) startOld(name string, style lease.LegacyStyle, args ...string) *harness.Actor {
 	m.createPod(name)
 	r := addOutsider(m.t, m.Scenario, name)
-	r.Spec.Program = oldRelease
+	path, err := oldRelease.Build(m.Context())
+	m.Must(err)
+	r.Spec.Path = path
 	r.Spec.Args = append([]string{
 		"--namespace=" + m.Namespace, "--lock=" + lockName, "--heartbeat=" + name, "--style=" + string(style),
 		"--lease-duration=" + m.leaseDuration.String(),
@@ -70,7 +71,7 @@ func (m migration) startOld(name string, style lease.LegacyStyle, args ...string
 	return r.Start()
 }
 
-func (m migration) awaitHeartbeat(old *scenario.Replica) {
+func (m migration) awaitHeartbeat(old *harness.Actor) {
 	m.t.Helper()
 	m.Await(ever, proxy.Object(m.Namespace, old.Name), proxy.Verb("patch"), proxy.Succeeded)
 }
@@ -83,7 +84,7 @@ func (m migration) awaitLook() {
 
 // bideTime lets a replica renew for longer than a short lease lasts, in which
 // time nobody who waits may take over.
-func (m migration) bideTime(r *scenario.Replica) {
+func (m migration) bideTime(r *harness.Actor) {
 	m.t.Helper()
 	renewals := 2
 	if m.leaseDuration == shortLease {
@@ -145,7 +146,7 @@ func (m migration) expectExpiries(want int) {
 }
 
 // expectLeaseOutside checks that the Lease was taken first and released last.
-func (m migration) expectLeaseOutside(r *scenario.Replica) {
+func (m migration) expectLeaseOutside(r *harness.Actor) {
 	m.t.Helper()
 	writes := m.Recorder.Requests(r.Sent, proxy.Write, proxy.Succeeded, func(r proxy.Request) bool { return proxy.Lease(r) || m.lock(r) })
 	if first, last := writes[0], writes[len(writes)-1]; !proxy.Claim(first) || !proxy.Release(last) {
@@ -154,7 +155,7 @@ func (m migration) expectLeaseOutside(r *scenario.Replica) {
 }
 
 // end stops a replica, by TERM or by KILL.
-func end(r *scenario.Replica, sig syscall.Signal) {
+func end(r *harness.Actor, sig syscall.Signal) {
 	r.Send(sig)
 	r.Exits(map[syscall.Signal]int{syscall.SIGTERM: 0, syscall.SIGKILL: -1}[sig])
 }
@@ -287,19 +288,19 @@ func TestALeaderRecreatesADeletedOldLock(t *testing.T) {
 func TestAcquireTimeoutNamesWhatBlocks(t *testing.T) {
 	t.Parallel()
 	for name, tc := range map[string]struct {
-		block func(migration, *scenario.Replica)
+		block func(migration, *harness.Actor)
 		want  []string
 	}{
 		"another replica": {
-			func(m migration, _ *scenario.Replica) { m.startNew("holder").Works() },
+			func(m migration, _ *harness.Actor) { m.startNew("holder").Works() },
 			[]string{"Lease", `held by "holder_`},
 		},
 		"a leader for life": {
-			func(m migration, _ *scenario.Replica) { m.awaitHeartbeat(m.startOld("old", lease.ForLife)) },
+			func(m migration, _ *harness.Actor) { m.awaitHeartbeat(m.startOld("old", lease.ForLife)) },
 			[]string{lockName, `owned by the Pod "old"`},
 		},
 		"a server that does not answer": {
-			func(_ migration, r *scenario.Replica) { r.Proxy.Inject(proxy.Reset(), proxy.Lease) },
+			func(_ migration, r *harness.Actor) { r.Proxy.Inject(proxy.Reset(), proxy.Lease) },
 			[]string{"Lease", "requests for it have not succeeded"},
 		},
 	} {

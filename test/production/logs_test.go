@@ -6,12 +6,12 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
-func expectOnlyJSON(t *testing.T, r *scenario.Replica) {
+func expectOnlyJSON(t *testing.T, r *harness.Actor) {
 	t.Helper()
 	for _, line := range r.Lines() {
 		if _, named := line.Fields["logger"]; !named || line.Time.IsZero() || line.Level == "" || line.Msg == "" {
@@ -22,7 +22,7 @@ func expectOnlyJSON(t *testing.T, r *scenario.Replica) {
 
 // expectVersionAtBothEnds needs a run that collected its goroutines. Those that
 // are left behind at a timeout can log until the very end.
-func expectVersionAtBothEnds(t *testing.T, r *scenario.Replica) {
+func expectVersionAtBothEnds(t *testing.T, r *harness.Actor) {
 	t.Helper()
 	lines := r.Lines()
 	if first, last := lines[0], lines[len(lines)-1]; first.Msg != "Starting" || last.Msg != "Exiting" || last.Fields["version"] != first.Fields["version"] {
@@ -43,7 +43,7 @@ func TestEveryLogLineIsJSON(t *testing.T) {
 	a.Says("TLS handshake error")                             // net/http's
 
 	const token = "a-token-that-must-not-be-logged"
-	if code, _ := (scraper{token: token}).get(t, a.Replica.Replica, "/metrics"); code != 401 {
+	if code, _ := (scraper{token: token}).get(t, a.Replica, "/metrics"); code != 401 {
 		t.Errorf("got %d, want 401", code)
 	}
 

@@ -18,11 +18,10 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/stepdown/stepdown/test/controlplane"
-	"github.com/stepdown/stepdown/test/history"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/internal/history"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 const (
@@ -36,7 +35,7 @@ const (
 var lasting = timings(longLease)
 
 func timings(leaseDuration time.Duration) []string {
-	return scenario.Timings(leaseDuration, leaseDuration-2*time.Second, time.Second)
+	return harness.Timings(leaseDuration, leaseDuration-2*time.Second, time.Second)
 }
 
 // ever is the time since which everything has happened.
@@ -45,19 +44,19 @@ var ever time.Time
 func TestMain(m *testing.M) {
 	// The tests mostly wait, so the number of cores is too low a default.
 	_ = flag.Set("test.parallel", "8")
-	scenario.Main(m, controlplane.Options{GarbageCollector: true}, replica.DemoOperator, oldRelease, customized)
+	harness.Main(m, controlplane.Options{GarbageCollector: true}, harness.DemoOperator, oldRelease, customized)
 }
 
 // parallel returns a scenario of the demo operator for a test that leaves the
 // cluster as a whole alone.
-func parallel(t *testing.T, args ...string) *scenario.Scenario {
+func parallel(t *testing.T, args ...string) *harness.Scenario {
 	t.Parallel()
-	return scenario.New(t, replica.DemoOperator, args...)
+	return harness.New(t, harness.DemoOperator, args...)
 }
 
 // addOutsider prepares a replica that the checker leaves alone, since it does not
 // hold the scenario's Lease.
-func addOutsider(t *testing.T, s *scenario.Scenario, name string, args ...string) *scenario.Replica {
+func addOutsider(t *testing.T, s *harness.Scenario, name string, args ...string) *harness.Actor {
 	p, err := proxy.Start(history.Outsider, s.Account, s.Recorder)
 	must(t, err)
 	r := s.Add(name, args...)
@@ -67,7 +66,7 @@ func addOutsider(t *testing.T, s *scenario.Scenario, name string, args ...string
 }
 
 // admin's requests are in no record.
-func admin() kubernetes.Interface { return scenario.ControlPlane().Client() }
+func admin() kubernetes.Interface { return harness.ControlPlane().Client() }
 
 func must(t *testing.T, errs ...error) {
 	t.Helper()

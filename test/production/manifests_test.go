@@ -21,10 +21,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/rand"
 	"k8s.io/client-go/rest"
 
-	"github.com/stepdown/stepdown/test/history"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 const operatorName = "demo-operator"
@@ -56,7 +55,7 @@ func install(t *testing.T) *installation {
 		}
 	}
 	var err error
-	in.account, err = scenario.ControlPlane().ServiceAccount(ctx, in.namespace, in.template.Spec.ServiceAccountName)
+	in.account, err = harness.ControlPlane().ServiceAccount(ctx, in.namespace, in.template.Spec.ServiceAccountName)
 	must(t, err)
 	return in
 }
@@ -69,16 +68,17 @@ func (in *installation) start(client, pod, volume string) *replica.Replica {
 	for i := range args {
 		args[i] = strings.Replace(args[i], container.VolumeMounts[0].MountPath, volume, 1)
 	}
-	p, err := proxy.Start(client, in.account, &in.recorder)
+	path, err := harness.DemoOperator.Build(in.ctx)
 	must(in.t, err)
-	r, err := replica.Start(in.ctx, replica.Spec{Program: replica.DemoOperator, Pod: pod, Config: p.Config(), Namespace: in.namespace, Args: args})
+	r, err := replica.New(client, replica.Spec{Path: path, Pod: pod, Namespace: in.namespace, Args: args}, in.account, &in.recorder)
 	must(in.t, err)
 	in.t.Cleanup(func() {
 		if in.t.Failed() {
 			in.t.Logf("log of %s:\n%s", client, r.Output())
 		}
-		must(in.t, r.Close(), p.Close())
+		must(in.t, r.Close())
 	})
+	must(in.t, r.Start())
 	return r
 }
 
@@ -96,7 +96,7 @@ func TestTheOperatorRunsAsDeployed(t *testing.T) {
 	sources, theCopy := admin().CoreV1().ConfigMaps(in.namespace), proxy.Object(target, "settings")
 	createNamespace(t, target)
 	must(t, errorOf(sources.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{
-		Name: "settings", Labels: map[string]string{history.SourceLabel: "true"}, Annotations: map[string]string{history.TargetsAnnotation: target},
+		Name: "settings", Labels: map[string]string{harness.SourceLabel: "true"}, Annotations: map[string]string{harness.TargetsAnnotation: target},
 	}}, metav1.CreateOptions{})))
 
 	a := in.start("a", "a", volumeOfA)

@@ -13,8 +13,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/stepdown/stepdown/test/history"
-	"github.com/stepdown/stepdown/test/proxy"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // Each step makes a change, and lists every write that may follow from it.
@@ -33,10 +33,10 @@ func TestTheMirrorJobsContract(t *testing.T) {
 		}
 	}
 	label := func(value string) func() {
-		return patch(home, fmt.Sprintf(`{"metadata":{"labels":{%q:%q}}}`, history.SourceLabel, value))
+		return patch(home, fmt.Sprintf(`{"metadata":{"labels":{%q:%q}}}`, harness.SourceLabel, value))
 	}
 	to := func(targets ...string) func() {
-		return patch(home, fmt.Sprintf(`{"metadata":{"annotations":{%q:%q}}}`, history.TargetsAnnotation, strings.Join(targets, ",")))
+		return patch(home, fmt.Sprintf(`{"metadata":{"annotations":{%q:%q}}}`, harness.TargetsAnnotation, strings.Join(targets, ",")))
 	}
 	remove := func(namespace string) func() {
 		return func() { must(t, configMaps(namespace).Delete(s.Context(), name, metav1.DeleteOptions{})) }

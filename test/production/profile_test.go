@@ -13,9 +13,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 const (
@@ -84,7 +83,7 @@ const (
 )
 
 // expectTimings checks what a replica says of its timings, and that it acts on it.
-func expectTimings(t *testing.T, r *scenario.Replica, figures, reason string, warns bool) {
+func expectTimings(t *testing.T, r *harness.Actor, figures, reason string, warns bool) {
 	t.Helper()
 	said := r.Logs("Election timings").Fields
 	var got []string
@@ -110,7 +109,7 @@ var (
 
 func TestProfileOfAPlainCluster(t *testing.T) {
 	addNodes(t, 1)
-	s := scenario.New(t, replica.DemoOperator)
+	s := harness.New(t, harness.DemoOperator)
 	grant(t, s.Namespace, mayListNodes)
 	expectTimings(t, s.Start("a"), kubernetesFigures, "does not serve", false)
 }
@@ -139,7 +138,7 @@ func TestProfileOnOpenShift(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			setTopology(t, tc.topology)
 			addNodes(t, tc.nodes)
-			s := scenario.New(t, replica.DemoOperator, tc.args...)
+			s := harness.New(t, harness.DemoOperator, tc.args...)
 			grant(t, s.Namespace, tc.rules...)
 			expectTimings(t, s.Start("a"), tc.figures, tc.reason, tc.rules == nil)
 		})

@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stepdown/stepdown/test/internal/child"
-	"github.com/stepdown/stepdown/test/internal/gobuild"
+	"github.com/stepdown/stepdown/internal/process"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // promtool fails the test unless Prometheus's own checker succeeds.
@@ -36,7 +36,7 @@ var locatePromtool = sync.OnceValues(func() (string, error) {
 	if path, err := exec.LookPath("promtool"); err == nil {
 		return path, nil
 	}
-	cache, err := gobuild.CacheDir()
+	cache, err := harness.CacheDir()
 	if err != nil {
 		return "", err
 	}
@@ -86,7 +86,7 @@ func unpackPromtool(pkg, path string) error {
 func execute(ctx context.Context, cmd *exec.Cmd) error {
 	var output bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &output, &output
-	if err := child.Run(ctx, cmd); err != nil {
+	if err := process.Run(ctx, cmd); err != nil {
 		return fmt.Errorf("%v: %w: %s", cmd.Args, err, bytes.TrimSpace(output.Bytes()))
 	}
 	return nil

@@ -21,9 +21,9 @@ import (
 
 	rbacv1 "k8s.io/api/rbac/v1"
 
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 var mayReview = []rbacv1.PolicyRule{
@@ -70,9 +70,9 @@ func (c scraper) get(t *testing.T, r *replica.Replica, path string) (code int, b
 	return resp.StatusCode, string(data)
 }
 
-func (c scraper) expect(t *testing.T, r *scenario.Replica, path string, want int, parts ...string) {
+func (c scraper) expect(t *testing.T, r *harness.Actor, path string, want int, parts ...string) {
 	t.Helper()
-	code, body := c.get(t, r.Replica.Replica, path)
+	code, body := c.get(t, r.Replica, path)
 	if code != want {
 		t.Errorf("%s of %s: got %d %.200q, want %d", path, r.Name, code, body, want)
 	}
@@ -80,7 +80,7 @@ func (c scraper) expect(t *testing.T, r *scenario.Replica, path string, want int
 }
 
 func tokenOf(t *testing.T, namespace, account string) string {
-	cfg, err := scenario.ControlPlane().ServiceAccount(t.Context(), namespace, account)
+	cfg, err := harness.ControlPlane().ServiceAccount(t.Context(), namespace, account)
 	must(t, err)
 	return cfg.BearerToken
 }
@@ -123,7 +123,7 @@ func TestTokenReviewOnLeaderAndStandby(t *testing.T) {
 	grant(t, s.Target, rbacv1.PolicyRule{Verbs: []string{"get"}, NonResourceURLs: []string{"/metrics", "/debug/pprof/heap"}})
 	prometheus, guest := scraper{token: tokenOf(t, s.Target, "prometheus")}, scraper{token: tokenOf(t, s.Namespace, "guest")}
 
-	for leading, r := range []*scenario.Replica{1: s.Leader("a"), 0: s.Standby("b")} {
+	for leading, r := range []*harness.Actor{1: s.Leader("a"), 0: s.Standby("b")} {
 		scraper{}.expect(t, r, "/metrics", 401)
 		scraper{token: "forged"}.expect(t, r, "/metrics", 401)
 		guest.expect(t, r, "/metrics", 403, "guest")
@@ -166,7 +166,7 @@ func TestAStalledClientHoldsNeitherTheHandoverNorTheExit(t *testing.T) {
 	a, b := s.Leader("a"), s.Standby("b")
 
 	// The server waits for the body that this request promises.
-	conn, err := (&tls.Dialer{Config: scraper{}.tlsConfig()}).DialContext(context.Background(), "tcp", metricsAddress(t, a.Replica.Replica))
+	conn, err := (&tls.Dialer{Config: scraper{}.tlsConfig()}).DialContext(context.Background(), "tcp", metricsAddress(t, a.Replica))
 	must(t, err)
 	defer conn.Close()
 	must(t, errorOf(io.WriteString(conn, "GET /metrics HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer x\r\nContent-Length: 9\r\n\r\n")))
@@ -174,15 +174,8 @@ func TestAStalledClientHoldsNeitherTheHandoverNorTheExit(t *testing.T) {
 
 	a.Send(syscall.SIGTERM)
 	b.Works()
-	code, err := a.Wait(s.Context())
-	must(t, err)
-	gaveUp := []string{"cutting off requests"}
-	if code == 1 { // that is half a second before the timeout, which a stall can swallow
-		gaveUp = []string{"Goroutine is stuck", `"name":"metrics"`}
-	} else {
-		a.Exits(0)
-	}
-	if a.Logs("Lease released").Index > a.Says(gaveUp...).Index {
+	a.Exits(0)
+	if a.Logs("Lease released").Index > a.Says("cutting off requests").Index {
 		t.Error("the release waited for the client")
 	}
 	s.Settle()

@@ -7,9 +7,9 @@ import (
 	"k8s.io/klog/v2"
 	"k8s.io/klog/v2/ktesting"
 
+	"github.com/stepdown/stepdown/internal/history"
+	"github.com/stepdown/stepdown/internal/proxy"
 	"github.com/stepdown/stepdown/lease"
-	"github.com/stepdown/stepdown/test/history"
-	"github.com/stepdown/stepdown/test/proxy"
 )
 
 // A release with an annotation lock is rolled back to a leader for life, which

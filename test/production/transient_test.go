@@ -14,14 +14,13 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // failUpdates makes the API server itself answer the next updates of a copy with
 // these failures, through an admission webhook.
-func failUpdates(t *testing.T, s *scenario.Scenario, failures ...metav1.Status) {
+func failUpdates(t *testing.T, s *harness.Scenario, failures ...metav1.Status) {
 	var consulted atomic.Bool
 	var updates atomic.Int32
 	webhook := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -89,7 +88,7 @@ func TestAnyOtherServerErrorDegradesAtOnce(t *testing.T) {
 	// The next attempt is held, or it could clear the failure before it is reported.
 	a.Proxy.Inject(proxy.Delay(0).Once(), s.Copy)
 	lift := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted), s.Copy)
-	s.Edit(deployment.Source)
+	s.Edit(harness.Source)
 	report := a.Awaits(ever, degraded, proxy.Succeeded)
 	contains(t, report.Sent.ConfigMap.Data["conditions"], "index out of range")
 	lift()

@@ -12,17 +12,16 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // A pod runs one container after another, as a kubelet would.
 type pod struct {
 	name    string
-	program replica.Program
+	program harness.Program
 	args    []string
-	*scenario.Replica
+	*harness.Actor
 	// stopping is set by TERM, since a second one would mean something else.
 	stopping bool
 }
@@ -61,29 +60,29 @@ func TestChaos(t *testing.T) {
 	seed := cmp.Or(*seed, rand.Uint64())
 	t.Logf("the same choices are made again with -seed=%d", seed)
 	random := rand.New(rand.NewPCG(seed, 0))
-	s := scenario.New(t, replica.DemoOperator, scenario.Timings(6*time.Second, 4*time.Second, time.Second)...)
+	s := harness.New(t, harness.DemoOperator, harness.Timings(6*time.Second, 4*time.Second, time.Second)...)
 	s.Churn()
 
 	const rejoin, stubborn = "--leader-elect-rejoin", "--drain-delay=3s"
 	pods := []*pod{
-		{name: "a", program: replica.DemoOperator, args: []string{stubborn}},
-		{name: "b", program: replica.DemoOperator, args: []string{rejoin}},
-		{name: "c", program: replica.DemoOperator, args: []string{rejoin, "--leader-elect-state-dir=" + t.TempDir()}},
-		{name: "d", program: replica.ControllerRuntime, args: []string{stubborn}},
-		{name: "e", program: replica.ControllerRuntime, args: []string{"--leader-elect-state-dir=" + t.TempDir()}},
+		{name: "a", program: harness.DemoOperator, args: []string{stubborn}},
+		{name: "b", program: harness.DemoOperator, args: []string{rejoin}},
+		{name: "c", program: harness.DemoOperator, args: []string{rejoin, "--leader-elect-state-dir=" + t.TempDir()}},
+		{name: "d", program: harness.ControllerRuntime, args: []string{stubborn}},
+		{name: "e", program: harness.ControllerRuntime, args: []string{"--leader-elect-state-dir=" + t.TempDir()}},
 	}
 	restart := func(p *pod) {
-		if p.Replica != nil {
+		if p.Actor != nil {
 			s.Must(p.Proxy.Heal()) // what it had sent may still land
 			if slices.ContainsFunc(p.args, isStateDir) {
-				s.Must(p.Crash(s.Context()))
+				p.Crash()
 			}
 			if code, _ := p.Wait(s.Context()); code > 1 {
 				t.Errorf("%s exited with code %d:\n%s", p.Name, code, p.Output())
 			}
 		}
 		s.Program = p.program
-		p.Replica, p.stopping = s.Add(fmt.Sprint(p.name, len(s.Replicas())), p.args...), false
+		p.Actor, p.stopping = s.Add(fmt.Sprint(p.name, len(s.Replicas())), p.args...), false
 		p.Spec.Pod = p.name
 		p.Start().Logs("Listening")
 	}
@@ -91,7 +90,7 @@ func TestChaos(t *testing.T) {
 	steps := 0
 	for end := time.Now().Add(*chaos); time.Now().Before(end); steps++ {
 		for _, p := range pods {
-			if p.Replica == nil || p.Exited() {
+			if p.Actor == nil || p.Exited() {
 				restart(p)
 			}
 		}

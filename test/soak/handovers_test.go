@@ -9,14 +9,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 func TestHandovers(t *testing.T) {
 	// No step waits as long as the retry period, so each handover is by watch.
-	s := scenario.New(t, replica.DemoOperator, scenario.Timings(10*time.Minute, 9*time.Minute, 4*time.Minute)...)
+	s := harness.New(t, harness.DemoOperator, harness.Timings(10*time.Minute, 9*time.Minute, 4*time.Minute)...)
 	s.Churn()
 	leader := s.Leader("r0")
 	var took []time.Duration

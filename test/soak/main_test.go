@@ -9,9 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stepdown/stepdown/test/controlplane"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 var (
@@ -22,5 +21,5 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	scenario.Main(m, controlplane.Options{}, replica.DemoOperator, replica.ControllerRuntime)
+	harness.Main(m, controlplane.Options{}, harness.DemoOperator, harness.ControllerRuntime)
 }

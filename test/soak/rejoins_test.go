@@ -10,10 +10,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
-	"github.com/stepdown/stepdown/test/scenario"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 const (
@@ -27,7 +26,7 @@ const (
 )
 
 func TestRejoins(t *testing.T) {
-	s := scenario.New(t, replica.DemoOperator, scenario.Timings(32*time.Second, 30*time.Second, time.Second)...)
+	s := harness.New(t, harness.DemoOperator, harness.Timings(32*time.Second, 30*time.Second, time.Second)...)
 	r := s.Add("a", "--leader-elect-rejoin")
 	// With so eager a collector, the heap in use is the live heap.
 	r.Spec.Env = []string{"GOGC=2"}
@@ -57,7 +56,7 @@ func TestRejoins(t *testing.T) {
 
 // rejoin ends a term, and waits until the next has done its work. It lets the
 // writes finish, since one that is cut off makes the next term wait out the margin.
-func rejoin(s *scenario.Scenario, r *scenario.Replica, cutOff bool) {
+func rejoin(s *harness.Scenario, r *harness.Actor, cutOff bool) {
 	lift := func() {}
 	if cutOff {
 		lift = r.Proxy.Inject(proxy.DelayAnswer(proxy.UntilLifted).Once(), s.Copy)
@@ -67,7 +66,7 @@ func rejoin(s *scenario.Scenario, r *scenario.Replica, cutOff bool) {
 	// A record that looks released ends the term, and is free at once.
 	before := time.Now()
 	released := []byte(`{"spec":{"holderIdentity":"","leaseDurationSeconds":1}}`)
-	blanked, err := s.Outsider.CoordinationV1().Leases(s.Namespace).Patch(s.Context(), deployment.LeaseName, types.MergePatchType, released, metav1.PatchOptions{})
+	blanked, err := s.Outsider.CoordinationV1().Leases(s.Namespace).Patch(s.Context(), harness.LeaseName, types.MergePatchType, released, metav1.PatchOptions{})
 	s.Must(err)
 	identity := r.Awaits(before, proxy.Succeeded, func(req proxy.Request) bool {
 		return proxy.Claim(req) && !req.Sent.Lease.Spec.AcquireTime.Equal(blanked.Spec.AcquireTime)
@@ -77,7 +76,7 @@ func rejoin(s *scenario.Scenario, r *scenario.Replica, cutOff bool) {
 	r.Awaits(before, func(req proxy.Request) bool {
 		return req.Stored.ConfigMap != nil && req.Stored.ConfigMap.Data["leader"] == identity
 	})
-	r.Awaits(before, s.Copy, proxy.Succeeded, deployment.AtLeast(s.Edit(deployment.Source)))
+	r.Awaits(before, s.Copy, proxy.Succeeded, harness.AtLeast(s.Edit(harness.Source)))
 	// A read behind the last answer gives the replica time to take that answer in.
 	_, _, err = r.Get(s.Context(), replica.Probes, "/healthz")
 	s.Must(err)
@@ -85,7 +84,7 @@ func rejoin(s *scenario.Scenario, r *scenario.Replica, cutOff bool) {
 
 // footprint returns the least of several readings, so that what is only passing
 // through does not count.
-func footprint(s *scenario.Scenario, r *scenario.Replica) (goroutines, heap float64) {
+func footprint(s *harness.Scenario, r *harness.Actor) (goroutines, heap float64) {
 	read := func(metric string) float64 {
 		value, err := r.Metric(s.Context(), metric)
 		s.Must(err)

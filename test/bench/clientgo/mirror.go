@@ -7,7 +7,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
@@ -18,22 +17,22 @@ import (
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/internal/mirror"
+	"github.com/stepdown/stepdown/test/bench/peer"
 )
 
 const workers = 4
 
 // A mirrorLoop fills its queue while on standby, so a win has nothing to prepare.
 type mirrorLoop struct {
-	job             mirror.Job
-	client          kubernetes.Interface
+	peer.Reconciler
 	sources, copies corev1informers.ConfigMapInformer
 	queue           workqueue.TypedRateLimitingInterface[types.NamespacedName]
 }
 
 func startMirror(ctx context.Context, client kubernetes.Interface, namespace string) (*mirrorLoop, error) {
-	m := &mirrorLoop{job: mirror.Job{Namespace: namespace}, client: client, queue: workqueue.NewTypedRateLimitingQueue(
+	m := &mirrorLoop{queue: workqueue.NewTypedRateLimitingQueue(
 		workqueue.NewTypedItemExponentialFailureRateLimiter[types.NamespacedName](10*time.Millisecond, 10*time.Second))}
+	m.Reconciler = peer.Reconciler{Job: peer.Job{Namespace: namespace}, Client: client.CoreV1(), Cached: m.cached}
 	var errs []error
 	watch := func(namespace string, selector labels.Selector) corev1informers.ConfigMapInformer {
 		factory := informers.NewSharedInformerFactoryWithOptions(client, 0, informers.WithNamespace(namespace),
@@ -48,7 +47,7 @@ func startMirror(ctx context.Context, client kubernetes.Interface, namespace str
 		factory.Start(ctx.Done())
 		return configMaps
 	}
-	m.sources, m.copies = watch(namespace, m.job.Sources()), watch(metav1.NamespaceAll, m.job.Copies())
+	m.sources, m.copies = watch(namespace, m.Sources()), watch(metav1.NamespaceAll, m.Copies())
 	return m, errors.Join(errs...)
 }
 
@@ -58,7 +57,7 @@ func (m *mirrorLoop) awaitSync(ctx context.Context) bool {
 
 func (m *mirrorLoop) enqueue(changed *corev1.ConfigMap) {
 	if changed != nil {
-		for _, key := range m.job.Affected(changed) {
+		for _, key := range m.Affected(changed) {
 			m.queue.Add(key)
 		}
 	}
@@ -82,49 +81,19 @@ func (m *mirrorLoop) next(ctx context.Context) bool {
 		return false
 	}
 	defer m.queue.Done(key)
-	// After a conflict the cache will tell of the change.
-	if err := m.sync(ctx, key); err == nil || apierrors.IsConflict(err) {
+	if err := m.Reconcile(ctx, key); err == nil {
 		m.queue.Forget(key)
-	} else if ctx.Err() == nil {
+	} else {
 		klog.FromContext(ctx).Error(err, "Item failed and is queued again", "item", key)
 		m.queue.AddRateLimited(key)
 	}
 	return true
 }
 
-// sync makes at most one write, to the copy key.
-func (m *mirrorLoop) sync(ctx context.Context, key types.NamespacedName) error {
-	// A lister's only error is NotFound, which comes with nil.
-	source, _ := m.sources.Lister().ConfigMaps(m.job.Namespace).Get(key.Name)
-	existing, _ := m.copies.Lister().ConfigMaps(key.Namespace).Get(key.Name)
-	configMaps := m.client.CoreV1().ConfigMaps(key.Namespace)
-
-	switch wanted, err := m.job.Wants(source, key); {
-	case err != nil:
-		return err
-	case !wanted:
-		source = nil
-	case existing == nil: // but the cache holds only what is labelled as a copy
-		if existing, err = configMaps.Get(ctx, key.Name, metav1.GetOptions{}); apierrors.IsNotFound(err) {
-			existing = nil
-		} else if err != nil {
-			return err
-		}
+func (m *mirrorLoop) cached(_ context.Context, key types.NamespacedName) (*corev1.ConfigMap, error) {
+	informer := m.copies
+	if key.Namespace == m.Namespace {
+		informer = m.sources
 	}
-
-	action, object, err := m.job.Plan(key, source, existing)
-	switch action {
-	case mirror.Nothing:
-	case mirror.Create:
-		_, err = configMaps.Create(ctx, object, metav1.CreateOptions{})
-	case mirror.Update:
-		_, err = configMaps.Update(ctx, object, metav1.UpdateOptions{})
-	case mirror.Delete:
-		unchanged := &metav1.Preconditions{UID: &object.UID, ResourceVersion: &object.ResourceVersion}
-		err = configMaps.Delete(ctx, key.Name, metav1.DeleteOptions{Preconditions: unchanged})
-	}
-	if action != mirror.Create && apierrors.IsNotFound(err) {
-		return nil // the cache will tell of the deletion, and the key come round again
-	}
-	return err
+	return informer.Lister().ConfigMaps(key.Namespace).Get(key.Name)
 }

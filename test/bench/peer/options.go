@@ -1,5 +1,5 @@
-// Package peer gives the benchmark's two peers the flags, log and endpoints of
-// the demo operator, so that one harness can drive them all.
+// Package peer gives the benchmark's two peers their reconciler, and the flags,
+// log and endpoints of the demo operator, so that one harness can drive them all.
 package peer
 
 import (

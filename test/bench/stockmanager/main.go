@@ -1,6 +1,6 @@
 // Command stockmanager does the mirror job under controller-runtime's own manager
 // and election, with warm controllers and release on cancel. Its cache and its
-// reconciler are those of examples/controller-runtime.
+// controller are configured as in examples/controller-runtime.
 package main
 
 import (
@@ -13,7 +13,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
-	"github.com/stepdown/stepdown/internal/mirror"
 	"github.com/stepdown/stepdown/test/bench/peer"
 )
 
@@ -26,7 +25,7 @@ func run(opts peer.Options) error {
 		return err
 	}
 
-	job := mirror.Job{Namespace: opts.Namespace}
+	job := peer.Job{Namespace: opts.Namespace}
 	mgr, err := ctrl.NewManager(opts.Config, ctrl.Options{
 		LeaderElection:                true,
 		LeaderElectionID:              opts.Lease,
@@ -52,8 +51,7 @@ func run(opts peer.Options) error {
 	if _, err := mgr.GetCache().GetInformer(ctx, &corev1.ConfigMap{}); err != nil {
 		return err
 	}
-	r := &reconciler{Client: mgr.GetClient(), live: mgr.GetAPIReader(), job: job}
-	if err := r.SetupWithManager(slowManager{mgr, opts}); err != nil {
+	if err := addController(slowManager{mgr, opts}, job); err != nil {
 		return err
 	}
 	return mgr.Start(ctx)

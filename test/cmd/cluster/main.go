@@ -13,7 +13,8 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/stepdown/stepdown/test/controlplane"
+	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 func main() {
@@ -28,7 +29,7 @@ func main() {
 }
 
 func run(ctx context.Context) (err error) {
-	cp, err := controlplane.Start(ctx, controlplane.Options{})
+	cp, err := harness.StartControlPlane(ctx, controlplane.Options{})
 	if err != nil {
 		return err
 	}

@@ -12,24 +12,24 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/stepdown/stepdown/test/controlplane"
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/internal/command"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
+	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/internal/process"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 func main() {
-	command.Main("demo", func(ctx context.Context) error { return run(ctx, os.Stdout) })
+	process.Main("demo", func(ctx context.Context) error { return run(ctx, os.Stdout) })
 }
 
 func run(ctx context.Context, out io.Writer) (err error) {
 	fmt.Fprintln(out, "Building the demo operator")
-	if _, err := replica.DemoOperator.Build(ctx); err != nil {
+	if _, err := harness.DemoOperator.Build(ctx); err != nil {
 		return err
 	}
 	fmt.Fprintln(out, "Starting etcd and kube-apiserver on loopback")
-	cp, err := controlplane.Start(ctx, controlplane.Options{Progress: out})
+	cp, err := harness.StartControlPlane(ctx, controlplane.Options{})
 	if err != nil {
 		return err
 	}
@@ -37,7 +37,7 @@ func run(ctx context.Context, out io.Writer) (err error) {
 
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
-	d, err := deployment.New(ctx, cp, deployment.Options{})
+	d, err := harness.NewDeployment(ctx, cp, harness.DeploymentOptions{})
 	if err != nil {
 		return err
 	}
@@ -47,7 +47,7 @@ func run(ctx context.Context, out io.Writer) (err error) {
 	for _, step := range []func(context.Context, io.Writer) error{h.startLeader, h.startStandby, h.stepDown} {
 		if err := step(ctx, out); err != nil {
 			for _, r := range d.Replicas() {
-				if r.Replica != nil {
+				if r.Started() {
 					err = fmt.Errorf("%w\nthe log of %s:\n%s", err, r.Name, r.Output())
 				}
 			}
@@ -58,30 +58,30 @@ func run(ctx context.Context, out io.Writer) (err error) {
 	return d.History().Check()
 }
 
-// A handover is the story, and what was seen of it.
+// A handover holds the two replicas, and the moments that the timeline needs.
 type handover struct {
-	*deployment.Deployment
-	leader, standby *deployment.Replica
+	*harness.Deployment
+	leader, standby *replica.Replica
 	signalled       time.Time
 	firstWrite      proxy.Request
 }
 
 func (h *handover) startLeader(ctx context.Context, out io.Writer) (err error) {
-	if _, err := h.Edit(ctx, deployment.Source); err != nil {
+	if _, err := h.Edit(ctx, harness.Source); err != nil {
 		return err
 	}
-	if h.leader, err = h.Start(ctx, "a", replica.DemoOperator); err != nil {
+	if h.leader, err = h.Start(ctx, "a", harness.DemoOperator); err != nil {
 		return err
 	}
 	if _, err := h.leader.Await(ctx, time.Time{}, h.Copy, proxy.Succeeded); err != nil {
 		return err
 	}
-	fmt.Fprintf(out, "Replica a leads, and has mirrored the ConfigMap %s/%s into %s\n", h.Namespace, deployment.Source, h.Target)
+	fmt.Fprintf(out, "Replica a leads, and has mirrored the ConfigMap %s/%s into %s\n", h.Namespace, harness.Source, h.Target)
 	return nil
 }
 
 func (h *handover) startStandby(ctx context.Context, out io.Writer) (err error) {
-	if h.standby, err = h.Start(ctx, "b", replica.DemoOperator); err != nil {
+	if h.standby, err = h.Start(ctx, "b", harness.DemoOperator); err != nil {
 		return err
 	}
 	if _, err := h.standby.WaitLog(ctx, "Waiting for the lock"); err != nil {
@@ -91,7 +91,7 @@ func (h *handover) startStandby(ctx context.Context, out io.Writer) (err error) 
 		return err
 	}
 	fmt.Fprintln(out, "Replica b has warm caches, and watches the Lease")
-	// A renewal finds both replicas settled, as they are before a real rollout.
+	// Wait for a renewal, so that both replicas are idle, as they are before a real rollout.
 	_, err = h.leader.Await(ctx, time.Now(), proxy.Claim, proxy.Succeeded)
 	return err
 }
@@ -99,7 +99,7 @@ func (h *handover) startStandby(ctx context.Context, out io.Writer) (err error) 
 func (h *handover) stepDown(ctx context.Context, out io.Writer) error {
 	fmt.Fprintln(out, "The ConfigMap changes, unseen by a, so that b will find work waiting. Then a is sent TERM")
 	h.leader.Proxy.Inject(proxy.Lag(proxy.UntilLifted), proxy.Resource("configmaps"))
-	if _, err := h.Edit(ctx, deployment.Source); err != nil {
+	if _, err := h.Edit(ctx, harness.Source); err != nil {
 		return err
 	}
 

@@ -7,9 +7,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/stepdown/stepdown/test/deployment"
-	"github.com/stepdown/stepdown/test/proxy"
-	"github.com/stepdown/stepdown/test/replica"
+	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/replica"
 )
 
 const columnWidth = 48
@@ -22,7 +21,7 @@ type event struct {
 
 func (h *handover) print(out io.Writer) {
 	events := []event{{h.signalled, 0, "TERM"}}
-	for column, r := range []*deployment.Replica{h.leader, h.standby} {
+	for column, r := range []*replica.Replica{h.leader, h.standby} {
 		for _, line := range r.Lines() {
 			events = append(events, event{line.Time, column, describeLine(line)})
 		}

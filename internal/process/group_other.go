@@ -1,0 +1,16 @@
+//go:build !unix
+
+package process
+
+import (
+	"os"
+	"os/exec"
+)
+
+// These systems have no Unix process groups, so each process stands alone.
+
+func useOwnGroup(*exec.Cmd) {}
+
+func killGroup(leader *os.Process) { _ = leader.Kill() }
+
+func startWatchdog(int) (dismiss func(), err error) { return func() {}, nil }

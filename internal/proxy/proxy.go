@@ -1,0 +1,177 @@
+// Package proxy stands between one client and the API server, on loopback. It
+// records every request and can make any of them go wrong.
+//
+// It speaks TLS and HTTP/2, as the server does, and passes the client's own
+// token on. It does not carry upgraded connections such as exec.
+package proxy
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"sync"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/stepdown/stepdown/internal/loopback"
+)
+
+// A Proxy serves one client. Its methods are safe for concurrent use.
+type Proxy struct {
+	name      string
+	address   string
+	caData    []byte
+	upstream  *rest.Config
+	transport *http.Transport
+	recorder  *Recorder
+	rules     rules
+	server    *http.Server
+
+	// life ends when the proxy is closed.
+	life    context.Context
+	end     context.CancelFunc
+	running sync.WaitGroup
+	// writing is read-locked by each write that is with the server.
+	writing sync.RWMutex
+
+	mu       sync.Mutex
+	listener net.Listener
+	conns    map[net.Conn]struct{}
+}
+
+// Start starts a proxy to the server that upstream names. It records requests
+// in rec with name as their Client.
+func Start(name string, upstream *rest.Config, rec *Recorder) (*Proxy, error) {
+	certificate, key, err := loopback.Certificate()
+	if err != nil {
+		return nil, err
+	}
+	keyPair, err := tls.X509KeyPair(certificate, key)
+	if err != nil {
+		return nil, err
+	}
+	upstreamTLS, err := rest.TLSConfigFor(upstream)
+	if err != nil {
+		return nil, err
+	}
+	listener, err := loopback.Listen()
+	if err != nil {
+		return nil, err
+	}
+	p := &Proxy{
+		name:      name,
+		address:   listener.Addr().String(),
+		caData:    certificate,
+		upstream:  rest.CopyConfig(upstream),
+		transport: &http.Transport{TLSClientConfig: upstreamTLS, ForceAttemptHTTP2: true, DisableCompression: true},
+		recorder:  rec,
+		conns:     map[net.Conn]struct{}{},
+	}
+	p.life, p.end = context.WithCancel(context.Background())
+	p.server = &http.Server{
+		Handler:   http.HandlerFunc(p.handle),
+		TLSConfig: &tls.Config{Certificates: []tls.Certificate{keyPair}, CurvePreferences: []tls.CurveID{tls.X25519}},
+		ConnState: p.track,
+		ErrorLog:  log.New(io.Discard, "", 0),
+	}
+	p.serve(listener)
+	return p, nil
+}
+
+// Config returns the upstream configuration, redirected through the proxy.
+func (p *Proxy) Config() *rest.Config {
+	cfg := rest.CopyConfig(p.upstream)
+	cfg.Host, cfg.CAData = "https://"+p.address, p.caData
+	return cfg
+}
+
+// Inject applies a fault to the matching requests until lift or Heal is called.
+// If several faults match a request, the one injected first applies.
+func (p *Proxy) Inject(f Fault, matches ...Match) (lift func()) { return p.rules.add(f, matches) }
+
+// Cut closes the client's connections. It may open new ones.
+func (p *Proxy) Cut() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for conn := range p.conns {
+		_ = conn.(*tls.Conn).NetConn().Close()
+	}
+}
+
+// Refuse cuts the client's connections and closes the port until Heal is
+// called, so that the client sees what it would of a server that is down.
+func (p *Proxy) Refuse() {
+	p.mu.Lock()
+	if p.listener != nil {
+		_ = p.listener.Close()
+		p.listener = nil
+	}
+	p.mu.Unlock()
+	p.Cut()
+}
+
+// Heal lifts every fault and ends a refusal.
+func (p *Proxy) Heal() error {
+	p.rules.lift(func(*rule) bool { return true })
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.listener != nil || p.life.Err() != nil {
+		return nil
+	}
+	listener, err := net.Listen("tcp", p.address)
+	if err == nil {
+		p.serve(listener)
+	}
+	return err
+}
+
+// Close stops the proxy. Requests that a fault still holds are dropped.
+func (p *Proxy) Close() error {
+	p.mu.Lock()
+	p.end()
+	p.mu.Unlock()
+	err := p.server.Close()
+	p.running.Wait()
+	p.transport.CloseIdleConnections()
+	if errors.Is(err, net.ErrClosed) {
+		return nil
+	}
+	return err
+}
+
+func (p *Proxy) serve(listener net.Listener) {
+	p.listener = listener
+	p.running.Go(func() {
+		defer listener.Close()
+		_ = p.server.ServeTLS(listener, "", "")
+	})
+}
+
+func (p *Proxy) track(conn net.Conn, state http.ConnState) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case state == http.StateNew && p.listener == nil:
+		// It was accepted just before a refusal began.
+		_ = conn.(*tls.Conn).NetConn().Close()
+	case state == http.StateNew:
+		p.conns[conn] = struct{}{}
+	case state == http.StateClosed:
+		delete(p.conns, conn)
+	}
+}
+
+// admit counts a handler as running, unless the proxy is closed.
+func (p *Proxy) admit() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.life.Err() != nil {
+		return false
+	}
+	p.running.Add(1)
+	return true
+}
