@@ -12,9 +12,32 @@ import (
 	"time"
 
 	"k8s.io/client-go/rest"
+
+	"github.com/stepdown/stepdown/lease/internal/driver"
 )
 
-// writeLifetime outlasts the API server's own limit of 60 s on a request.
+// The guard fences the program's writes.
+//
+// The problem: cancelling a context when the Lease is lost does not stop a leader
+// from writing. A loop can ignore its context or use another one, a process can be
+// frozen past its deadline and wake up in the middle of its work, and a request that
+// has been sent can land after its caller has returned.
+//
+// The idea: every client that is built from a config shares its transport wrappers,
+// so a wrapper sees each write just before it is sent. The guard asks the election
+// to admit the write at that moment, and tells it when the write has finished.
+//
+// The invariant: a write is sent only during an open term and before its deadline,
+// and the Lease is not released while a write is in flight.
+//
+// Why it holds: admission reads the clock, and does not rely on a timer having
+// fired. It checks the term and counts the write in one update, under the same mutex
+// that a release needs to close the guard. So a write is either counted before the
+// guard closes, and then the release waits for it, or it is refused. The write stays
+// counted until the server answers, even if its caller gives up.
+
+// writeLifetime is how long the guard waits for an answer to a write. It is a little
+// longer than the API server's own limit of 60 s on a request.
 const writeLifetime = 65 * time.Second
 
 var errWriteTimeout = fmt.Errorf("no answer within %v: %w", writeLifetime, context.DeadlineExceeded)
@@ -46,17 +69,17 @@ func (e *Elector) Guard(cfg *rest.Config) *rest.Config {
 		return cfg
 	}
 	var prefix string
-	if server, _, err := rest.DefaultServerUrlFor(cfg); err == nil { // otherwise no client can be made
+	if server, _, err := rest.DefaultServerUrlFor(cfg); err == nil { // on an error, no client can be made from cfg
 		prefix = strings.TrimSuffix(server.Path, "/")
 	}
-	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper { return &guard{e, next, prefix} })
+	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper { return &guard{elector: e, next: next, prefix: prefix} })
 	return cfg
 }
 
 type guard struct {
 	elector *Elector
 	next    http.RoundTripper
-	// prefix is the path of a server that is behind a proxy.
+	// prefix is the path in the server's URL, which a server behind a proxy can have.
 	prefix string
 }
 
@@ -70,7 +93,8 @@ var (
 	reviewPath = sync.OnceValue(func() *regexp.Regexp {
 		return regexp.MustCompile(`^/apis/(authentication\.k8s|authorization\.k8s|authorization\.openshift)\.io/[^/]+/(namespaces/[^/]+/)?[a-z]+reviews$`)
 	})
-	// A WebSocket's Upgrade header is added below the guard, so go by the path too.
+	// client-go adds a WebSocket's Upgrade header after the guard has seen the
+	// request, so streams are recognized by their path too.
 	streamPath = sync.OnceValue(func() *regexp.Regexp {
 		return regexp.MustCompile(`^/api/v1/namespaces/[^/]+/pods/[^/]+/(exec|attach|portforward)$`)
 	})
@@ -83,11 +107,11 @@ func (g *guard) RoundTrip(req *http.Request) (*http.Response, error) {
 	path := strings.TrimPrefix(req.URL.Path, g.prefix)
 	switch method := cmp.Or(req.Method, http.MethodGet); {
 	case req.Header.Get("Upgrade") != "" || strings.Contains(path, "/pods/") && streamPath().MatchString(path):
-		answered, err := g.elector.admit(&write{method, path, func(error) {}})
+		finished, err := g.admit(&write{method, path, func(error) {}})
 		if err != nil {
-			return nil, unsent(req, err)
+			return nil, closeBody(req, err)
 		}
-		answered()
+		finished()
 	case method == http.MethodGet, method == http.MethodHead, method == http.MethodOptions:
 	case method == http.MethodPost && reviewPath().MatchString(path):
 	default:
@@ -96,34 +120,35 @@ func (g *guard) RoundTrip(req *http.Request) (*http.Response, error) {
 	return g.next.RoundTrip(req)
 }
 
+// write sends req under a context of its own, so that the guard learns the answer
+// even if the caller gives up.
 func (g *guard) write(req *http.Request, path string) (*http.Response, error) {
 	caller := req.Context()
 	if caller.Err() != nil {
-		return nil, unsent(req, caller.Err())
+		return nil, closeBody(req, caller.Err())
 	}
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(caller))
-	answered, err := g.elector.admit(&write{req.Method, path, cancel})
+	finished, err := g.admit(&write{req.Method, path, cancel})
 	if err != nil {
 		cancel(nil)
-		return nil, unsent(req, err)
+		return nil, closeBody(req, err)
 	}
 	detached := req.WithContext(ctx)
 	detached.Cancel = nil //nolint:staticcheck // http.Client's timeout still cancels through it
 
 	var resp *http.Response
-	handOver := make(chan struct{})
+	delivered := make(chan struct{})
 	go func() {
-		growStack(0)
 		limit := time.AfterFunc(writeLifetime, func() { cancel(errWriteTimeout) })
 		resp, err = g.next.RoundTrip(detached) //nolint:bodyclose // by the caller, or below
 		limit.Stop()
-		answered()
+		finished()
 		if err != nil {
 			err = cmp.Or(context.Cause(ctx), err)
 			cancel(nil)
 		}
 		select {
-		case handOver <- struct{}{}:
+		case delivered <- struct{}{}:
 		case <-caller.Done():
 			if err == nil {
 				_ = resp.Body.Close()
@@ -135,59 +160,51 @@ func (g *guard) write(req *http.Request, path string) (*http.Response, error) {
 	select {
 	case <-caller.Done():
 		return nil, caller.Err()
-	case <-handOver:
+	case <-delivered:
 	}
 	if err != nil {
 		return nil, err
 	}
-	// The write is done, and the rest of the answer is the caller's to give up on.
+	// The write has been answered, so from here on the caller's context can cancel
+	// the reading of the body.
 	unhook := context.AfterFunc(caller, func() { cancel(caller.Err()) })
 	resp.Body = &hookedBody{resp.Body, func() { unhook(); cancel(nil) }}
 	return resp, nil
 }
 
-// admit counts w among the term's writes, until answered is called.
-func (e *Elector) admit(w *write) (answered func(), err error) {
+// admit asks the election whether w may be sent. If so, w counts as in flight until
+// finished is called.
+func (g *guard) admit(w *write) (finished func(), err error) {
+	e := g.elector
 	var t *term
-	var reason string
-	e.glance(func(time.Time) {
-		switch t = e.term; {
-		case t == nil:
-			reason = "this process has not been elected"
-		case t.err != nil:
-			reason = t.err.Error()
-		case t.closing:
-			reason = "this process is stepping down"
-		case !t.opened:
-			reason = "the term has not been opened yet"
-		default:
+	e.driver.Update(func(s driver.State) {
+		if _, err = s.Admit(s.Now); err == nil {
+			t = e.term
 			t.writes[w] = struct{}{}
 		}
 	})
-	if reason != "" {
+	if err != nil {
 		e.metrics.refused.Inc()
-		return nil, &RefusedError{Lease: e.leaseName(), Reason: reason}
+		return nil, &RefusedError{Lease: e.opts.leaseName(), Reason: err.Error()}
 	}
-	return func() { e.glance(func(time.Time) { delete(t.writes, w) }) }, nil
+	return func() {
+		e.driver.Update(func(driver.State) {
+			t.state.WriteFinished()
+			delete(t.writes, w)
+		})
+	}, nil
 }
 
-// growStack has a new goroutine's stack copied once, while it is empty. Left to
-// grow on the way down a transport, it would double the guard's cost.
-//
-//go:noinline
-func growStack(i int) byte {
-	var frame [6 << 10]byte
-	return frame[i]
-}
-
-// unsent closes the body, as a RoundTripper must.
-func unsent(req *http.Request, err error) error {
+// closeBody closes the body of a request that will not be sent, as a RoundTripper
+// must, and returns err.
+func closeBody(req *http.Request, err error) error {
 	if req.Body != nil {
 		_ = req.Body.Close()
 	}
 	return err
 }
 
+// A hookedBody calls onClose when it is closed.
 type hookedBody struct {
 	io.ReadCloser
 	onClose func()

@@ -15,6 +15,9 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/stepdown/stepdown/internal/sleep"
+	"github.com/stepdown/stepdown/lease/internal/check"
+	"github.com/stepdown/stepdown/lease/internal/election"
+	"github.com/stepdown/stepdown/lease/internal/fakeapi"
 )
 
 const (
@@ -43,7 +46,7 @@ func answerAfter(d time.Duration) transport {
 
 func (e *Elector) guarded(t testing.TB, cfg rest.Config) *http.Client {
 	client, err := rest.HTTPClientFor(e.Guard(&cfg))
-	must(t, err)
+	check.NoError(t, err)
 	return client
 }
 
@@ -104,30 +107,30 @@ func TestGuardFollowsTheTerm(t *testing.T) {
 		a := w.spawn("a")
 		client := a.guarded(t, rest.Config{Host: nowhere, Transport: answerAfter(time.Second)})
 		post := func() error { return call(context.Background(), client, http.MethodPost, configMaps) }
-		wantError(t, post(), "write refused by the guard of Lease ns/operator: this process has not been elected")
+		check.Error(t, post(), "write refused by the guard of Lease ns/operator: this process has not been elected")
 
 		first, err := a.Campaign(a.ctx)
-		must(t, err)
-		wantError(t, post(), "not been opened")
+		check.NoError(t, err)
+		check.Error(t, post(), "not been opened")
 		first.Open()
-		must(t, post())
+		check.NoError(t, post())
 
-		go func() { wantError(t, post(), "") }()
+		go func() { check.Error(t, post(), "") }()
 		synctest.Wait()
-		go func() { wantError(t, first.Release(t.Context()), "") }()
+		go func() { check.Error(t, first.Release(t.Context()), "") }()
 		synctest.Wait()
-		wantError(t, post(), "stepping down")
+		check.Error(t, post(), "stepping down")
 		time.Sleep(2 * time.Second)
-		wantError(t, post(), "released")
+		check.Error(t, post(), "released")
 
 		second, err := a.Campaign(a.ctx)
-		must(t, err)
+		check.NoError(t, err)
 		first.Open()
-		wantError(t, post(), "not been opened")
+		check.Error(t, post(), "not been opened")
 		second.Open()
-		must(t, post())
+		check.NoError(t, post())
 		second.Abandon()
-		wantError(t, post(), "abandoned")
+		check.Error(t, post(), "abandoned")
 	})
 }
 
@@ -136,12 +139,12 @@ func TestGuardReadsTheClockWhenTheTimerIsLate(t *testing.T) {
 		a := w.spawn("a")
 		a.mustWin()
 		time.Sleep(time.Second)
-		// As after a freeze: the deadline has passed, and nothing has run since.
-		a.turn <- struct{}{}
-		a.Elector.locks[0].renewedAt = time.Now().Add(-w.renewDeadline)
-		<-a.turn
+		// The process freezes until its deadline has passed. The write queues for the
+		// mutex before the timer does, so it is the first thing to run afterwards.
+		go a.pause(time.Now().Add(w.RenewDeadline))
+		synctest.Wait()
 		client := a.guarded(t, rest.Config{Host: nowhere, Transport: answerAfter(0)})
-		wantError(t, call(t.Context(), client, http.MethodPost, configMaps), "write refused by the guard of Lease ns/operator: lost the Lease")
+		check.Error(t, call(t.Context(), client, http.MethodPost, configMaps), "write refused by the guard of Lease ns/operator: lost the Lease")
 	})
 }
 
@@ -160,9 +163,9 @@ func TestReleaseWaitsForAWriteWhoseCallerGaveUp(t *testing.T) {
 				client := a.guarded(t, rest.Config{Host: nowhere, Transport: answerAfter(c.takes), Timeout: c.clientTimeout})
 				ctx, cancel := context.WithTimeout(t.Context(), c.callerTimeout)
 				defer cancel()
-				wantError(t, call(ctx, client, http.MethodPost, configMaps), "deadline exceeded")
+				check.Error(t, call(ctx, client, http.MethodPost, configMaps), "deadline exceeded")
 				wantBetween(t, "the call", time.Since(began), 0, time.Second)
-				must(t, term.Release(t.Context()))
+				check.NoError(t, term.Release(t.Context()))
 				wantBetween(t, "the handover", (<-won).Sub(began), c.waits, c.waits+10*hop)
 			})
 		})
@@ -179,12 +182,12 @@ func TestUnansweredWriteAtTheTimeoutForbidsTheRelease(t *testing.T) {
 
 		ctx, cancel := context.WithTimeout(t.Context(), 7*time.Second)
 		defer cancel()
-		wantError(t, term.Release(ctx), "writes are unanswered: PUT "+configMaps)
-		wantError(t, <-result, "abandoned, and the write may or may not have landed")
-		log.wantOnce(t, "Waiting for writes in flight")
+		check.Error(t, term.Release(ctx), "writes are unanswered: PUT "+configMaps)
+		check.Error(t, <-result, "abandoned, and the write may or may not have landed")
+		log.WantOnce(t, "Waiting for writes in flight")
 		renewals := w.count("a renew")
-		time.Sleep(w.duration)
-		want(t, "writes to the Lease", w.count("a renew")+w.count("a release"), renewals)
+		time.Sleep(w.LeaseDuration)
+		check.Equal(t, "writes to the Lease", w.count("a renew")+w.count("a release"), renewals)
 	})
 }
 
@@ -193,16 +196,16 @@ func TestLossCancelsWritesAndARejoinGivesThemTheMargin(t *testing.T) {
 		a := w.spawn("a")
 		a.mustWin()
 		client := a.guarded(t, rest.Config{Host: nowhere, Transport: answerAfter(time.Hour)})
-		time.AfterFunc(time.Second, func() { w.edit(func(r *record) { r.holder = "" }) })
+		time.AfterFunc(time.Second, func() { w.edit(func(r *election.Record) { r.Holder = "" }) })
 		began := time.Now()
 		err := call(context.Background(), client, http.MethodPost, configMaps)
-		wantError(t, err, "its holder was blanked")
-		want(t, "is a cancellation", errors.Is(err, context.Canceled), true)
-		want(t, "time", time.Since(began), time.Second+hop)
+		check.Error(t, err, "its holder was blanked")
+		check.Equal(t, "is a cancellation", errors.Is(err, context.Canceled), true)
+		check.Equal(t, "time", time.Since(began), time.Second+hop)
 
 		began = time.Now()
 		a.mustWin()
-		wantBetween(t, "the rejoin", time.Since(began), w.margin(), w.margin()+4*hop)
+		wantBetween(t, "the rejoin", time.Since(began), w.Margin(), w.Margin()+4*hop)
 	})
 }
 
@@ -224,11 +227,11 @@ func TestClosingIsAtomicWithAdmitting(t *testing.T) {
 			for range 8 {
 				writers.Go(func() { _ = call(t.Context(), client, http.MethodPost, configMaps) })
 			}
-			must(t, call(t.Context(), client, http.MethodGet, configMaps))
+			check.NoError(t, call(t.Context(), client, http.MethodGet, configMaps))
 			for range 8 {
 				writers.Go(func() { _ = call(t.Context(), client, http.MethodPost, configMaps) })
 			}
-			must(t, term.Release(t.Context()))
+			check.NoError(t, term.Release(t.Context()))
 			writers.Wait()
 		}
 		if sent.Load() < 900 {
@@ -240,13 +243,13 @@ func TestClosingIsAtomicWithAdmitting(t *testing.T) {
 // BenchmarkGuard has a transport that costs nothing, so the difference between
 // its two results is what the guard adds to a write.
 func BenchmarkGuard(b *testing.B) {
-	server := newAPIServer()
-	defer server.close()
-	e, err := New(server.config(), Options{Namespace: "ns", Name: "operator", Profile: Kubernetes})
-	must(b, err)
+	server := fakeapi.Start()
+	defer server.Stop()
+	e, err := New(server.Config(), Options{Namespace: "ns", Name: "operator", Profile: Kubernetes})
+	check.NoError(b, err)
 	defer e.Close(b.Context())
-	term, err := e.Campaign(new(journal).into(b.Context()))
-	must(b, err)
+	term, err := e.Campaign(new(check.Log).Into(b.Context()))
+	check.NoError(b, err)
 	term.Open()
 
 	free := transport(func(*http.Request) (*http.Response, error) { return respond(http.StatusOK, ""), nil })
@@ -254,7 +257,7 @@ func BenchmarkGuard(b *testing.B) {
 		b.Run(name, func(b *testing.B) {
 			b.ReportAllocs()
 			for b.Loop() {
-				must(b, call(b.Context(), client, http.MethodPut, configMaps))
+				check.NoError(b, call(b.Context(), client, http.MethodPut, configMaps))
 			}
 		})
 	}

@@ -11,18 +11,18 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 
+	"github.com/stepdown/stepdown/lease/internal/clip"
+	"github.com/stepdown/stepdown/lease/internal/election"
+	"github.com/stepdown/stepdown/lease/internal/store"
 	"github.com/stepdown/stepdown/lifecycle"
 )
-
-// podNameVariable is set from the downward API, as operator-lib also expects.
-const podNameVariable = "POD_NAME"
 
 // Options name a Lease and say how to hold it. Only Namespace and Name are
 // required.
 type Options struct {
 	Namespace, Name string
 
-	// Labels are added to the Lease. Those of others are kept.
+	// Labels are added to the Lease. Labels that others have set are kept.
 	Labels map[string]string
 
 	// Profile supplies each of the three timings that is left zero. Empty means
@@ -56,7 +56,7 @@ type Options struct {
 	LegacyStyle LegacyStyle
 }
 
-// validate makes no request, and reports every mistake at once.
+// validate reports every mistake in o at once. It makes no request.
 func (o Options) validate() error {
 	var problems []error
 	add := func(format string, args ...any) {
@@ -64,7 +64,7 @@ func (o Options) validate() error {
 	}
 	checkName := func(what, name string, complaints []string) {
 		if len(complaints) > 0 {
-			add("the %s %q is invalid: %s", what, clip(name), strings.Join(complaints, "; "))
+			add("the %s %q is invalid: %s", what, clip.Name(name), strings.Join(complaints, "; "))
 		}
 	}
 
@@ -86,25 +86,37 @@ func (o Options) validate() error {
 		add("a legacy style is set without a legacy ConfigMap: name the older release's lock")
 	case o.LegacyStyle != Annotation && o.LegacyStyle != ForLife:
 		add("the legacy style is %q: use %q or %q, as the older release did", o.LegacyStyle, Annotation, ForLife)
-	case o.LegacyStyle == ForLife && os.Getenv(podNameVariable) == "":
-		add("the %s lock is owned by a Pod, but %s is not set: set it from the downward API field metadata.name", ForLife, podNameVariable)
+	case o.LegacyStyle == ForLife && os.Getenv(store.PodNameVariable) == "":
+		add("the %s lock is owned by a Pod, but %s is not set: set it from the downward API field metadata.name", ForLife, store.PodNameVariable)
 	default:
 		checkName("legacy ConfigMap name", o.LegacyConfigMap, validation.IsDNS1123Subdomain(o.LegacyConfigMap))
 	}
 	return errors.Join(problems...)
 }
 
-// validateTimings refuses what no cluster could make right. Whether explicit
-// values suit the profile that Auto picks is known only after asking.
+// validateTimings refuses timings that are invalid under every profile that could
+// apply. With Auto, chooseTimings checks them again once the profile is known.
 func (o Options) validateTimings() error {
 	if o.Profile != "" && o.Profile != Auto {
 		if _, known := o.Profile.timings(); !known {
 			return fmt.Errorf("the profile is %q: use %s, %s, %s or %s", o.Profile, Auto, Kubernetes, OpenShift, SingleNode)
 		}
-		return o.timings(o.Profile).validate()
+		return checkTimings(o.timings(o.Profile))
 	}
-	if o.timings(OpenShift).validate() == nil || o.timings(SingleNode).validate() == nil {
+	if checkTimings(o.timings(OpenShift)) == nil || checkTimings(o.timings(SingleNode)) == nil {
 		return nil
 	}
-	return o.timings(Kubernetes).validate()
+	return checkTimings(o.timings(Kubernetes))
+}
+
+// leaseName is the Lease's namespace and name.
+func (o Options) leaseName() string { return o.Namespace + "/" + o.Name }
+
+// locks lists the locks that a term needs, in the order in which they are taken.
+func (o Options) locks() []election.LockConfig {
+	locks := []election.LockConfig{{Name: "Lease " + o.leaseName()}}
+	if o.LegacyConfigMap != "" {
+		locks = append(locks, election.LockConfig{Name: "ConfigMap " + o.Namespace + "/" + o.LegacyConfigMap, ForLife: o.LegacyStyle == ForLife})
+	}
+	return locks
 }

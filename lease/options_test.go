@@ -8,11 +8,13 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"github.com/stepdown/stepdown/lease/internal/check"
+	"github.com/stepdown/stepdown/lease/internal/store"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
 func TestNewChecksItsOptions(t *testing.T) {
-	t.Setenv(podNameVariable, "")
+	t.Setenv(store.PodNameVariable, "")
 	const s = time.Second
 	for _, c := range []struct {
 		change func(*Options)
@@ -27,7 +29,7 @@ func TestNewChecksItsOptions(t *testing.T) {
 		{func(c *Options) { c.Profile = "fast" }, `the profile is "fast": use auto,`},
 		{func(c *Options) { c.RetryPeriod = -s }, "a timing is negative"},
 		{func(c *Options) { c.RetryPeriod = time.Nanosecond }, "make it at least 10ms"},
-		{func(c *Options) { c.LeaseDuration = maxDuration + s }, "does not fit in a Lease"},
+		{func(c *Options) { c.LeaseDuration = store.MaxDuration + s }, "does not fit in a Lease"},
 		{func(c *Options) { c.LeaseDuration = 11 * s }, ""},
 		{func(c *Options) { c.LeaseDuration = 11*s - 1 }, "raise the lease duration or lower the renew deadline"},
 		{func(c *Options) { c.RenewDeadline, c.RetryPeriod = 6*s, 5*s }, "no renewal has time to succeed"},
@@ -41,10 +43,10 @@ func TestNewChecksItsOptions(t *testing.T) {
 		config := Options{Namespace: "ns", Name: "operator"}
 		c.change(&config)
 		_, err := New(&rest.Config{Host: nowhere}, config)
-		wantError(t, err, c.err)
-		want(t, "is a usage error", errors.Is(err, lifecycle.ErrUsage), c.err != "")
+		check.Error(t, err, c.err)
+		check.Equal(t, "is a usage error", errors.Is(err, lifecycle.ErrUsage), c.err != "")
 	}
 
 	_, err := New(nil, Options{Namespace: "ns", Name: "operator"})
-	wantError(t, err, "the REST config is nil")
+	check.Error(t, err, "the REST config is nil")
 }

@@ -13,18 +13,37 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/sleep"
+	"github.com/stepdown/stepdown/lease/internal/clip"
+	"github.com/stepdown/stepdown/lease/internal/pacing"
+	"github.com/stepdown/stepdown/lease/internal/store"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
 const (
 	openShiftGroup = "config.openshift.io"
 
-	// questionTimeout bounds each of the three questions that Auto may ask.
-	questionTimeout = 5 * time.Second
+	// detectTimeout limits each of the three reads that Auto may need.
+	detectTimeout = 5 * time.Second
 )
 
-// chooseTimings settles the timings, and logs what they buy.
-func chooseTimings(ctx context.Context, opts Options, api rest.Interface) (timings, error) {
+// inspectCluster finds out what the election needs to know before it can start:
+// the timings, and for a leader-for-life lock this process's Pod.
+func inspectCluster(ctx context.Context, cluster *store.Cluster, opts Options) (pacing.Timings, error) {
+	ctx, disconnect := context.WithCancel(ctx)
+	defer disconnect()
+	core, err := cluster.CoreClient(ctx)
+	if err != nil {
+		return pacing.Timings{}, err
+	}
+	t, err := chooseTimings(ctx, opts, core.RESTClient())
+	if err == nil && opts.LegacyStyle == ForLife {
+		err = cluster.UseForLifeLock(ctx, core.Pods(opts.Namespace), t)
+	}
+	return t, err
+}
+
+// chooseTimings picks the timings, and logs them with the faults that they tolerate.
+func chooseTimings(ctx context.Context, opts Options, api rest.Interface) (pacing.Timings, error) {
 	profile, reason := opts.Profile, "configured"
 	switch {
 	case opts.LeaseDuration != 0 && opts.RenewDeadline != 0 && opts.RetryPeriod != 0:
@@ -33,28 +52,28 @@ func chooseTimings(ctx context.Context, opts Options, api rest.Interface) (timin
 		var err error
 		profile, reason, err = detectProfile(ctx, api)
 		if ctx.Err() != nil {
-			return timings{}, fmt.Errorf("asking what kind of cluster this is: %w", context.Cause(ctx))
+			return pacing.Timings{}, fmt.Errorf("detecting the timing profile: %w", context.Cause(ctx))
 		}
 		if err != nil {
-			klog.FromContext(ctx).Info("Warning: cannot tell what kind of cluster this is; set the profile to choose", "assuming", profile, "err", clipError(err))
+			klog.FromContext(ctx).Info("Warning: cannot tell what kind of cluster this is; set the profile to choose", "assuming", profile, "err", clip.Error(err))
 		}
 	}
 
 	t := opts.timings(profile)
-	if err := t.validate(); err != nil {
-		return timings{}, fmt.Errorf("%w: with the %s profile (%s), %w", lifecycle.ErrUsage, profile, reason, err)
+	if err := checkTimings(t); err != nil {
+		return pacing.Timings{}, fmt.Errorf("%w: with the %s profile (%s), %w", lifecycle.ErrUsage, profile, reason, err)
 	}
 	klog.FromContext(ctx).Info("Election timings", "profile", profile, "reason", reason,
-		"leaseDuration", t.duration, "renewDeadline", t.renewDeadline, "retryPeriod", t.retry,
-		"clockSkewMargin", t.margin(), "apiDowntimeTolerated", t.tolerated(), "worstTakeoverAfterCrash", t.recorded())
+		"leaseDuration", t.LeaseDuration, "renewDeadline", t.RenewDeadline, "retryPeriod", t.RetryPeriod,
+		"clockSkewMargin", t.Margin(), "apiDowntimeTolerated", t.ToleratedOutage(), "worstTakeoverAfterCrash", t.RecordedDuration())
 	return t, nil
 }
 
 // detectProfile always picks a profile. An error means that it had to guess.
 func detectProfile(ctx context.Context, api rest.Interface) (_ Profile, reason string, _ error) {
-	// Authorization comes before routing, so a missing group can answer 403.
-	// Only discovery tells absent from forbidden.
-	groups, err := ask[metav1.APIGroupList](ctx, api.Get().AbsPath("/apis"))
+	// The server authorizes a request before it routes it, so a request to a missing
+	// group can get a 403. Only discovery can tell missing from forbidden.
+	groups, err := getJSON[metav1.APIGroupList](ctx, api.Get().AbsPath("/apis"))
 	if err != nil {
 		return OpenShift, "discovery could not be read", err
 	}
@@ -67,17 +86,17 @@ func detectProfile(ctx context.Context, api rest.Interface) (_ Profile, reason s
 			ControlPlaneTopology string `json:"controlPlaneTopology"`
 		} `json:"status"`
 	}
-	infra, err := ask[infrastructure](ctx, api.Get().AbsPath("/apis", openShiftGroup, "v1/infrastructures/cluster"))
+	infra, err := getJSON[infrastructure](ctx, api.Get().AbsPath("/apis", openShiftGroup, "v1/infrastructures/cluster"))
 	if err == nil {
 		topology := infra.Status.ControlPlaneTopology
-		reason = fmt.Sprintf("the control plane topology is %q", clip(topology))
+		reason = fmt.Sprintf("the control plane topology is %q", clip.Name(topology))
 		if topology == "SingleReplica" {
 			return SingleNode, reason, nil
 		}
 		return OpenShift, reason, nil
 	}
 
-	nodes, nodesErr := ask[metav1.PartialObjectMetadataList](ctx, api.Get().AbsPath("/api/v1/nodes").Param("limit", "2"))
+	nodes, nodesErr := getJSON[metav1.PartialObjectMetadataList](ctx, api.Get().AbsPath("/api/v1/nodes").Param("limit", "2"))
 	switch {
 	case nodesErr != nil:
 		return OpenShift, "neither the Infrastructure object nor the nodes could be read", fmt.Errorf("%w; %w", err, nodesErr)
@@ -87,9 +106,9 @@ func detectProfile(ctx context.Context, api rest.Interface) (_ Profile, reason s
 	return OpenShift, "the Infrastructure object could not be read, and the node count is not one", nil
 }
 
-// ask repeats a GET until the answer is definite or its time is up.
-func ask[T any](ctx context.Context, request *rest.Request) (answer T, err error) {
-	ctx, cancel := context.WithTimeout(ctx, questionTimeout)
+// getJSON retries a GET until it succeeds, is forbidden, finds nothing or times out.
+func getJSON[T any](ctx context.Context, request *rest.Request) (answer T, err error) {
+	ctx, cancel := context.WithTimeout(ctx, detectTimeout)
 	defer cancel()
 	request.SetHeader("Accept", "application/json")
 	for {
@@ -99,7 +118,7 @@ func ask[T any](ctx context.Context, request *rest.Request) (answer T, err error
 			err = json.Unmarshal(body, &answer)
 			return answer, err
 		}
-		if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) || !sleep.For(ctx, questionTimeout/20) {
+		if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) || !sleep.For(ctx, detectTimeout/20) {
 			return answer, err
 		}
 	}

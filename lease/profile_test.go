@@ -11,6 +11,9 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"github.com/stepdown/stepdown/lease/internal/check"
+	"github.com/stepdown/stepdown/lease/internal/pacing"
+	"github.com/stepdown/stepdown/lease/internal/store"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -31,8 +34,8 @@ func (a answers) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 }
 
-func (a answers) survey(ctx context.Context, opts Options) (timings, error) {
-	return newCluster(&rest.Config{Host: nowhere, Transport: a}, opts).survey(ctx)
+func (a answers) inspect(ctx context.Context, opts Options) (pacing.Timings, error) {
+	return inspectCluster(ctx, store.NewCluster(&rest.Config{Host: nowhere, Transport: a}, store.Config{}), opts)
 }
 
 func TestAutoProfile(t *testing.T) {
@@ -49,19 +52,19 @@ func TestAutoProfile(t *testing.T) {
 		"External":                    {answers{"apis": openShift, "cluster": topology("External"), "nodes": `{"items":[{}]}`}, OpenShift, false, 0},
 		"has one node":                {answers{"apis": openShift, "nodes": `{"items":[{}]}`}, SingleNode, false, 0},
 		"count is not one":            {answers{"apis": openShift, "nodes": `{"items":[{},{}]}`}, OpenShift, false, 0},
-		"nor the nodes":               {answers{"apis": openShift, "cluster": stall, "nodes": stall}, OpenShift, true, 2 * questionTimeout},
-		"discovery could not be read": {answers{"apis": stall}, OpenShift, true, questionTimeout},
+		"nor the nodes":               {answers{"apis": openShift, "cluster": stall, "nodes": stall}, OpenShift, true, 2 * detectTimeout},
+		"discovery could not be read": {answers{"apis": stall}, OpenShift, true, detectTimeout},
 	} {
 		t.Run(reason, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				var log journal
+				var log check.Log
 				began := time.Now()
-				got, err := c.survey(log.into(t.Context()), Options{})
-				must(t, err)
-				want(t, "timings", got, Options{}.timings(c.profile))
-				want(t, "time", time.Since(began), c.takes)
-				want(t, "warned", len(log.matching("Warning")) > 0, c.guessed)
-				log.wantOnce(t, reason)
+				got, err := c.inspect(log.Into(t.Context()), Options{})
+				check.NoError(t, err)
+				check.Equal(t, "timings", got, Options{}.timings(c.profile))
+				check.Equal(t, "time", time.Since(began), c.takes)
+				check.Equal(t, "warned", len(log.Matching("Warning")) > 0, c.guessed)
+				log.WantOnce(t, reason)
 			})
 		})
 	}
@@ -69,32 +72,32 @@ func TestAutoProfile(t *testing.T) {
 
 func TestExplicitTimingsWin(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var log journal
-		ctx, began := log.into(t.Context()), time.Now()
-		got, err := answers{"apis": stall}.survey(ctx, Options{LeaseDuration: 5500 * time.Millisecond, RenewDeadline: 4 * time.Second, RetryPeriod: time.Second})
-		must(t, err)
-		want(t, "timings", got, timings{5500 * time.Millisecond, 4 * time.Second, time.Second})
-		want(t, "time", time.Since(began), 0)
-		log.wantOnce(t, `"clockSkewMargin"="1.5s" "apiDowntimeTolerated"="2.5s" "worstTakeoverAfterCrash"="6s"`)
+		var log check.Log
+		ctx, began := log.Into(t.Context()), time.Now()
+		got, err := answers{"apis": stall}.inspect(ctx, Options{LeaseDuration: 5500 * time.Millisecond, RenewDeadline: 4 * time.Second, RetryPeriod: time.Second})
+		check.NoError(t, err)
+		check.Equal(t, "timings", got, newTimings(5500*time.Millisecond, 4*time.Second, time.Second))
+		check.Equal(t, "time", time.Since(began), 0)
+		log.WantOnce(t, `"clockSkewMargin"="1.5s" "apiDowntimeTolerated"="2.5s" "worstTakeoverAfterCrash"="6s"`)
 
 		kubernetes := answers{"apis": "{}"}
-		got, err = kubernetes.survey(ctx, Options{RetryPeriod: time.Second})
-		must(t, err)
-		want(t, "timings", got, timings{15 * time.Second, 10 * time.Second, time.Second})
+		got, err = kubernetes.inspect(ctx, Options{RetryPeriod: time.Second})
+		check.NoError(t, err)
+		check.Equal(t, "timings", got, newTimings(15*time.Second, 10*time.Second, time.Second))
 
-		_, err = kubernetes.survey(ctx, Options{RenewDeadline: time.Minute})
-		wantError(t, err, "with the kubernetes profile")
-		want(t, "is a usage error", errors.Is(err, lifecycle.ErrUsage), true)
+		_, err = kubernetes.inspect(ctx, Options{RenewDeadline: time.Minute})
+		check.Error(t, err, "with the kubernetes profile")
+		check.Equal(t, "is a usage error", errors.Is(err, lifecycle.ErrUsage), true)
 	})
 }
 
 func TestStopDuringDetectionIsNoGuess(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var log journal
-		ctx, cancel := context.WithCancel(log.into(t.Context()))
+		var log check.Log
+		ctx, cancel := context.WithCancel(log.Into(t.Context()))
 		time.AfterFunc(time.Second, cancel)
-		_, err := answers{"apis": stall}.survey(ctx, Options{})
-		want(t, "is a cancellation", errors.Is(err, context.Canceled), true)
-		want(t, "warnings", len(log.matching("Warning")), 0)
+		_, err := answers{"apis": stall}.inspect(ctx, Options{})
+		check.Equal(t, "is a cancellation", errors.Is(err, context.Canceled), true)
+		check.Equal(t, "warnings", len(log.Matching("Warning")), 0)
 	})
 }

@@ -11,13 +11,14 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/stepdown/stepdown/internal/sleep"
+	"github.com/stepdown/stepdown/lease/internal/check"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // A replica is a real Runner on a real Elector.
 type replica struct {
 	*process
-	log *journal
+	log *check.Log
 	// led gets the time at which each term's write loop begins.
 	led    chan time.Time
 	result chan error
@@ -54,9 +55,9 @@ func TestRunnerRenewsThroughTheDrainAndThenReleases(t *testing.T) {
 		a, began := w.run(lifecycle.Options{}, writeFor(t, time.Minute)), time.Now()
 		won := w.spawn("b").standBy()
 		a.stop()
-		must(t, <-a.result)
+		check.NoError(t, <-a.result)
 		wantBetween(t, "the handover", (<-won).Sub(began), time.Minute, time.Minute+10*hop)
-		want(t, "errors logged", len(a.log.matching(`"error"`)), 0)
+		check.Equal(t, "errors logged", len(a.log.Matching(`"error"`)), 0)
 	})
 }
 
@@ -66,10 +67,10 @@ func TestRunnerLeavesTheLeaseOfAStuckLoopToExpire(t *testing.T) {
 		won, began := w.spawn("b").standBy(), time.Now()
 		a.stop()
 		_, stuck := errors.AsType[*lifecycle.StuckError](<-a.result)
-		want(t, "stuck", stuck, true)
-		want(t, "the shutdown", time.Since(began), 2*time.Minute)
-		wantBetween(t, "the takeover", (<-won).Sub(began)-2*time.Minute, w.duration-w.retry, w.duration+5*hop)
-		want(t, "releases", w.count("a release"), 0)
+		check.Equal(t, "stuck", stuck, true)
+		check.Equal(t, "the shutdown", time.Since(began), 2*time.Minute)
+		wantBetween(t, "the takeover", (<-won).Sub(began)-2*time.Minute, w.LeaseDuration-w.RetryPeriod, w.LeaseDuration+5*hop)
+		check.Equal(t, "releases", w.count("a release"), 0)
 	})
 }
 
@@ -78,9 +79,9 @@ func TestRunnerReturnsBeforeALostLeaseExpires(t *testing.T) {
 		a := w.run(lifecycle.Options{}, func(context.Context, *Elector) { <-t.Context().Done() })
 		sent := time.Now().Add(-2 * hop)
 		w.outage(outages["answers lost"])
-		wantError(t, <-a.result, "no renewal succeeded")
-		want(t, "time since the last answered write", time.Since(sent), w.duration)
-		want(t, "releases", w.count("a release"), 0)
+		check.Error(t, <-a.result, "no renewal succeeded")
+		check.Equal(t, "time since the last answered write", time.Since(sent), w.LeaseDuration)
+		check.Equal(t, "releases", w.count("a release"), 0)
 	})
 }
 
@@ -101,12 +102,12 @@ func cutOff(t *testing.T, w *world) (_ replica, lostAt time.Time) {
 func TestRejoinHoldsTheLeaseWhileCancelledWritesHaveTheirMargin(t *testing.T) {
 	atEachProfile(t, func(t *testing.T, w *world) {
 		a, lostAt := cutOff(t, w)
-		time.Sleep(min(w.retry, w.margin()/2))
+		time.Sleep(min(w.RetryPeriod, w.Margin()/2))
 		status := a.Status()
-		want(t, "the Lease names the new campaign", status.Holder == status.Identity && w.count("a acquire") > 1, true)
-		want(t, "leading", status.Leading, false)
-		want(t, "time from the loss to the next loop", (<-a.led).Sub(lostAt), w.margin())
-		a.log.wantOnce(t, "may still land")
+		check.Equal(t, "the Lease names the new campaign", status.Holder == status.Identity && w.count("a acquire") > 1, true)
+		check.Equal(t, "leading", status.Leading, false)
+		check.Equal(t, "time from the loss to the next loop", (<-a.led).Sub(lostAt), w.Margin())
+		a.log.WantOnce(t, "may still land")
 		a.kill()
 		<-a.result
 	})
@@ -116,11 +117,11 @@ func TestStopInThatMarginDoesNotHandOverEarly(t *testing.T) {
 	// The margin is longer than the time that a release is given.
 	inWorld(t, Options{Profile: Kubernetes, LeaseDuration: time.Minute}, func(t *testing.T, w *world) {
 		a, lostAt := cutOff(t, w)
-		time.Sleep(w.retry)
+		time.Sleep(w.RetryPeriod)
 		won := w.spawn("b").standBy()
 		a.stop()
-		must(t, <-a.result)
-		wantBetween(t, "the handover", (<-won).Sub(lostAt), w.margin(), w.margin()+4*hop)
+		check.NoError(t, <-a.result)
+		wantBetween(t, "the handover", (<-won).Sub(lostAt), w.Margin(), w.Margin()+4*hop)
 	})
 }
 
@@ -129,16 +130,16 @@ func TestRunnerRejoinsAfterAnyOutage(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			inWorld(t, withLegacy, func(t *testing.T, w *world) {
 				a := w.run(lifecycle.Options{Rejoin: true}, idle)
-				for _, length := range []time.Duration{w.renewDeadline + hop, w.duration, 5 * time.Minute} {
+				for _, length := range []time.Duration{w.RenewDeadline + hop, w.LeaseDuration, 5 * time.Minute} {
 					w.outage(outage)
 					time.Sleep(length)
 					w.heal()
 					back := time.Now()
-					wantBetween(t, "the rejoin", (<-a.led).Sub(back), 0, w.retry)
+					wantBetween(t, "the rejoin", (<-a.led).Sub(back), 0, w.RetryPeriod)
 				}
 				a.stop()
-				must(t, <-a.result)
-				want(t, "holders", w.holder(w.lease)+w.holder(w.legacy), "")
+				check.NoError(t, <-a.result)
+				check.Equal(t, "holders", w.holder(w.lease)+w.holder(w.legacy), "")
 			})
 		})
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strconv"
 	"time"
 
@@ -14,6 +15,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/stepdown/stepdown/internal/sleep"
+	"github.com/stepdown/stepdown/lease/internal/election"
+	"github.com/stepdown/stepdown/lease/internal/store"
 )
 
 var (
@@ -30,58 +33,58 @@ var (
 type simLock struct {
 	name    string
 	forLife bool
-	record
+	election.Record
 	history []storedRecord
 	changed chan struct{}
 
 	// claimed is the last claim that a candidate wrote, whatever was done to the
 	// lock by hand since.
-	claimed   claim
+	claimed   election.Claim
 	claimedAt time.Time
 	// deadline fires when that claim can no longer justify a write.
 	deadline *time.Timer
 }
 
 type storedRecord struct {
-	record
+	election.Record
 	at time.Time
 }
 
-func (l *simLock) store(r record) {
-	r.version = strconv.Itoa(len(l.history) + 1)
-	if r.exists && !l.exists {
-		r.uid = types.UID("uid" + r.version)
+func (l *simLock) store(r election.Record) {
+	r.Version = strconv.Itoa(len(l.history) + 1)
+	if r.Exists && !l.Exists {
+		r.UID = types.UID("uid" + r.Version)
 	}
-	l.record, l.history = r, append(l.history, storedRecord{r, time.Now()})
+	l.Record, l.history = r, append(l.history, storedRecord{r, time.Now()})
 	close(l.changed)
 	l.changed = make(chan struct{})
 }
 
-// apply has the API server's rules for conflicts.
-func (l *simLock) apply(req *request) (record, error) {
+// apply carries out req, with the API server's rules for conflicts.
+func (l *simLock) apply(req *election.Request) (election.Record, error) {
 	switch {
-	case req.verb == verbRead:
-	case l.exists && !req.base.exists:
-		return record{}, errExists
-	case l.key() != req.base.key():
-		return record{}, errConflict
-	case l.forLife && req.verb == verbRelease:
-		l.store(record{})
+	case req.Verb == election.Read:
+	case l.Exists && !req.Base.Exists:
+		return election.Record{}, errExists
+	case l.Key() != req.Base.Key():
+		return election.Record{}, errConflict
+	case l.forLife && req.Verb == election.Release:
+		l.store(election.Record{})
 	default:
-		l.store(record{claim: req.written(), exists: true, uid: l.uid})
+		l.store(election.Record{Claim: writtenClaim(req), Exists: true, UID: l.UID})
 	}
-	if !l.exists {
-		return record{}, nil
+	if !l.Exists {
+		return election.Record{}, nil
 	}
-	return l.record, nil
+	return l.Record, nil
 }
 
-// written is the claim that a write leaves on the lock.
-func (r *request) written() claim {
-	if r.verb == verbFence {
-		return r.base.claim
+// writtenClaim is the claim that a write leaves on the lock.
+func writtenClaim(r *election.Request) election.Claim {
+	if r.Verb == election.Fence {
+		return r.Base.Claim
 	}
-	return r.claim
+	return r.Claim
 }
 
 // A fate is what the network does with one request. The zero fate delivers it.
@@ -112,39 +115,39 @@ type watchFate struct {
 	silent bool
 }
 
-// A simStore is one process's way to a simLock.
+// A simStore is one process's connection to a simLock.
 type simStore struct {
 	*process
 	lock *simLock
 }
 
-func (p *process) connect(context.Context) (*connection, error) {
-	conn := &connection{postEvent: func(context.Context, *corev1.Event) error { return nil }}
+func (p *process) connect(context.Context) (*store.Connection, error) {
+	conn := &store.Connection{PostEvent: func(context.Context, *corev1.Event) error { return nil }}
 	for _, l := range p.locks {
-		conn.stores = append(conn.stores, simStore{p, l})
+		conn.Stores = append(conn.Stores, simStore{p, l})
 	}
 	return conn, nil
 }
 
-func (s simStore) do(ctx context.Context, req *request) (record, error) {
+func (s simStore) Do(ctx context.Context, req *election.Request) (election.Record, error) {
 	w := s.world
 	w.mu.Lock()
 	f := w.fate(s, req)
 	if s.dead {
 		f = fate{dropped: true, err: errRefused}
 	}
-	w.requests[s.name+" "+string(req.verb)]++
-	if !f.dropped && req.verb != verbRead && !req.base.exists {
+	w.requests[s.name+" "+string(req.Verb)]++
+	if !f.dropped && req.Verb != election.Read && !req.Base.Exists {
 		w.createsUntil = latest(w.createsUntil, time.Now().Add(f.there))
 		// Nothing can stop a late create of a lock that is free when it is missing.
-		if s.lock.forLife && (f.unanswered || f.there >= w.patience()) {
-			w.lost[req.by] = true
+		if s.lock.forLife && (f.unanswered || f.there >= w.HedgeDelay()) {
+			w.lost[req.Sender] = true
 		}
 	}
 	w.mu.Unlock()
 
 	type answer struct {
-		record
+		election.Record
 		err error
 	}
 	answers := make(chan answer, 1)
@@ -159,48 +162,48 @@ func (s simStore) do(ctx context.Context, req *request) (record, error) {
 	}
 	if f.dropped || f.unanswered {
 		if f.err != nil {
-			return record{}, f.err
+			return election.Record{}, f.err
 		}
 		<-ctx.Done()
-		return record{}, ctx.Err()
+		return election.Record{}, ctx.Err()
 	}
 	select {
 	case a := <-answers:
-		return a.record, a.err
+		return a.Record, a.err
 	case <-ctx.Done():
-		return record{}, ctx.Err()
+		return election.Record{}, ctx.Err()
 	}
 }
 
-func (s simStore) arrive(req *request, f fate) (record, error) {
+func (s simStore) arrive(req *election.Request, f fate) (election.Record, error) {
 	w, l := s.world, s.lock
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	r, err := l.apply(req)
-	if req.verb == verbRead && r.key() == req.base.key() && f.back <= 2*hop {
-		return r, err // no news, and in time
+	if req.Verb == election.Read && r.Key() == req.Base.Key() && f.back <= 2*hop {
+		return r, err // leave routine reads out of the transcript
 	}
 	w.say(func() string {
-		outcome := fmt.Sprintf("version %q, holder %q", r.version, r.holder)
+		outcome := fmt.Sprintf("version %q, holder %q", r.Version, r.Holder)
 		if err != nil {
 			outcome = "conflict"
 		}
-		return fmt.Sprintf("%s: %s %s on %q (%v): %s", s.name, req.verb, l.name, req.base.version, f, outcome)
+		return fmt.Sprintf("%s: %s %s on %q (%v): %s", s.name, req.Verb, l.name, req.Base.Version, f, outcome)
 	})
-	if err == nil && req.verb != verbRead && req.verb != verbFence {
+	if err == nil && req.Verb != election.Read && req.Verb != election.Fence {
 		w.checkClaim(s, req)
-		w.checkDeadline(l, req.claim.holder)
-		l.claimed, l.claimedAt = req.claim, time.Now()
+		w.checkDeadline(l, req.Claim.Holder)
+		l.claimed, l.claimedAt = req.Claim, time.Now()
 	}
 	return r, err
 }
 
-func (s simStore) watch(ctx context.Context, deliver func(record)) error {
+func (s simStore) Watch(ctx context.Context, deliver func(election.Record)) error {
 	w, l := s.world, s.lock
 	w.mu.Lock()
 	f, next := w.watchFate(s), len(l.history)
 	w.requests[s.name+" watch"]++
-	if l.exists {
+	if l.Exists {
 		next--
 	}
 	w.mu.Unlock()
@@ -219,7 +222,7 @@ func (s simStore) watch(ctx context.Context, deliver func(record)) error {
 		history, changed := l.history, l.changed
 		w.mu.Unlock()
 		for ; next < len(history) && sleep.For(stream, time.Until(latest(began, history[next].at).Add(f.lag))); next++ {
-			deliver(history[next].record)
+			deliver(history[next].Record)
 		}
 		select {
 		case <-changed:
@@ -231,3 +234,6 @@ func (s simStore) watch(ctx context.Context, deliver func(record)) error {
 	}
 	return nil
 }
+
+func earliest(times ...time.Time) time.Time { return slices.MinFunc(times, time.Time.Compare) }
+func latest(times ...time.Time) time.Time   { return slices.MaxFunc(times, time.Time.Compare) }

@@ -14,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stepdown/stepdown/lease/internal/driver"
+	"github.com/stepdown/stepdown/lease/internal/election"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -73,15 +75,15 @@ type schedule struct {
 	seed uint64
 	dice dice
 	// flakiness is the chance of a fault in a request, outside outages.
-	flakiness float64
-	stateDir  string
-	pods      []*pod
-	kubelets  sync.WaitGroup
-	calmAt    time.Time
+	flakiness   float64
+	stateDir    string
+	pods        []*pod
+	kubelets    sync.WaitGroup
+	faultsEndAt time.Time
 
 	// Guarded by the world's mutex.
-	meddledAt time.Time
-	finished  bool
+	editedByHandAt time.Time
+	finished       bool
 }
 
 type pod struct {
@@ -97,7 +99,7 @@ type pod struct {
 }
 
 func newSchedule(w *world, seed uint64, d dice) *schedule {
-	s := &schedule{world: w, seed: seed, dice: d, flakiness: oneOf(d, 0, 0.05, 0.2, 0.5), calmAt: time.Now().Add(w.duration/2 + d.upTo(5*w.duration/2))}
+	s := &schedule{world: w, seed: seed, dice: d, flakiness: oneOf(d, 0, 0.05, 0.2, 0.5), faultsEndAt: time.Now().Add(w.LeaseDuration/2 + d.upTo(5*w.LeaseDuration/2))}
 	for _, name := range []string{"a", "b", "c", "d", "e"}[:2+d.IntN(4)] {
 		p := &pod{name: name, rejoins: d.chance(0.5), inPlace: d.chance(0.2), old: w.opts.LegacyStyle == Annotation && d.chance(0.2)}
 		if p.inPlace && s.stateDir == "" {
@@ -119,18 +121,18 @@ func (s *schedule) diceFor(who string) dice {
 	return dice{rand.New(rand.NewPCG(s.seed^hash.Sum64(), uint64(time.Since(s.began))))}
 }
 
-func (s *schedule) stormy() bool { return time.Now().Before(s.calmAt) }
+func (s *schedule) faultsActive() bool { return time.Now().Before(s.faultsEndAt) }
 
 // delay is of any size up to a lease duration.
 func (s *schedule) delay(d dice) time.Duration {
-	return d.upTo(oneOf(d, 10*hop, s.retry, s.retry, s.duration))
+	return d.upTo(oneOf(d, 10*hop, s.RetryPeriod, s.RetryPeriod, s.LeaseDuration))
 }
 
 func (s *schedule) drawFault(d dice) fate {
 	return oneOf(d,
 		fate{there: s.delay(d)},
 		fate{back: s.delay(d)},
-		fate{back: s.renewDeadline - d.upTo(s.renewDeadline/2)},
+		fate{back: s.RenewDeadline - d.upTo(s.RenewDeadline/2)},
 		fate{unanswered: true},
 		fate{unanswered: true, there: s.delay(d), err: oneOf[error](d, nil, errReset, errUnavailable)},
 		fate{dropped: true},
@@ -138,10 +140,10 @@ func (s *schedule) drawFault(d dice) fate {
 	)
 }
 
-func (s *schedule) drawFate(via simStore, _ *request) (f fate) {
+func (s *schedule) drawFate(via simStore, _ *election.Request) (f fate) {
 	d := s.diceFor(via.name + via.lock.name)
 	switch pod := s.pods[via.pod[0]-'a']; {
-	case !s.stormy():
+	case !s.faultsActive():
 	case time.Now().Before(pod.outageUntil):
 		f = pod.outage
 	case d.chance(s.flakiness):
@@ -152,11 +154,11 @@ func (s *schedule) drawFate(via simStore, _ *request) (f fate) {
 	return f
 }
 
-// drawWatchFate makes faults that outlast the storm, as a watch's can.
+// drawWatchFate makes faults that can last beyond faultsEndAt, as those of a real watch can.
 func (s *schedule) drawWatchFate(via simStore) watchFate {
 	d := s.diceFor(via.name + via.lock.name + "watch")
 	lag := d.upTo(2 * hop)
-	if !s.stormy() || d.chance(0.5) {
+	if !s.faultsActive() || d.chance(0.5) {
 		return watchFate{lag: lag}
 	}
 	return oneOf(d,
@@ -171,15 +173,15 @@ func (s *schedule) run() {
 	for _, pod := range s.pods {
 		s.kubelets.Go(func() { s.keepRunning(pod) })
 	}
-	for time.Sleep(s.delay(s.dice)); s.stormy(); time.Sleep(s.delay(s.dice)) {
-		s.strike()
+	for time.Sleep(s.delay(s.dice)); s.faultsActive(); time.Sleep(s.delay(s.dice)) {
+		s.injectFault()
 	}
 
 	// Faults take one lease duration to end. The last late write, which a silent
 	// watch hides for a while, then has to expire.
-	time.Sleep(time.Until(s.calmAt.Add(s.duration)))
+	time.Sleep(time.Until(s.faultsEndAt.Add(s.LeaseDuration)))
 	s.sayf("all faults have ended")
-	for limit := time.Now().Add(s.duration + 2*s.silence()); !s.led(); time.Sleep(s.retry) {
+	for limit := time.Now().Add(s.LeaseDuration + 2*s.MaxSilence()); !s.hasLeader(); time.Sleep(s.RetryPeriod) {
 		if time.Now().After(limit) {
 			s.locked(func() { s.violated("nobody leads") })
 			break
@@ -211,21 +213,21 @@ func (s *schedule) running(pod *pod) (p *process) {
 	return p
 }
 
-func (s *schedule) led() bool {
+func (s *schedule) hasLeader() bool {
 	return slices.ContainsFunc(s.pods, func(pod *pod) bool {
 		p := s.running(pod)
-		return p != nil && p.Status().Remaining > s.slack()-time.Second
+		return p != nil && p.Status().Remaining > s.Slack()-time.Second
 	})
 }
 
-// strike brings about one fault, most often at the holder of the Lease.
-func (s *schedule) strike() {
+// injectFault causes one fault, most often at the holder of the Lease.
+func (s *schedule) injectFault() {
 	d := s.dice
 	victim := oneOf(d, s.pods...)
 	if aimed, holder := d.chance(0.5), s.holder(s.lease); aimed && holder != "" {
 		victim = s.pods[holder[0]-'a']
 	}
-	p, length, fault := s.running(victim), d.upTo(s.duration*5/4), s.drawFault(d)
+	p, length, fault := s.running(victim), d.upTo(s.LeaseDuration*5/4), s.drawFault(d)
 	cutOff := func(pods ...*pod) {
 		s.locked(func() {
 			for _, pod := range pods {
@@ -244,7 +246,7 @@ func (s *schedule) strike() {
 		p.kill()
 	case kind == 3:
 		s.sayf("%s is paused for %v", p.name, length)
-		until := earliest(time.Now().Add(length), s.calmAt.Add(s.duration))
+		until := earliest(time.Now().Add(length), s.faultsEndAt.Add(s.LeaseDuration))
 		s.goroutines.Go(func() { p.pause(until) })
 	case kind < 6:
 		s.sayf("pod %s has an outage of %v: %v", victim.name, length, fault)
@@ -258,15 +260,15 @@ func (s *schedule) strike() {
 		p.stop()
 	case kind == 8:
 		s.sayf("the Lease gets a label")
-		s.edit(func(*record) {})
+		s.edit(func(*election.Record) {})
 	default:
-		s.meddle(d.chance(0.5))
+		s.editByHand(d.chance(0.5))
 	}
 }
 
-// meddle deletes or blanks the Lease by hand, within what is promised: once, and
-// with no standby about that has yet to see it.
-func (s *schedule) meddle(deletes bool) {
+// editByHand deletes or blanks the Lease by hand, as far as the guarantees allow
+// that: only once, and only when every running standby has seen the Lease.
+func (s *schedule) editByHand(deletes bool) {
 	for _, pod := range s.pods {
 		if p := s.running(pod); p != nil && !pod.old && !p.hasSeenLease() {
 			return
@@ -274,41 +276,38 @@ func (s *schedule) meddle(deletes bool) {
 	}
 	var allowed bool
 	s.locked(func() {
-		if allowed = s.meddledAt.IsZero() && s.lease.holder != "" && time.Now().After(s.createsUntil); allowed {
-			s.meddledAt = time.Now()
+		if allowed = s.editedByHandAt.IsZero() && s.lease.Holder != "" && time.Now().After(s.createsUntil); allowed {
+			s.editedByHandAt = time.Now()
 		}
 	})
 	switch {
 	case allowed && deletes:
 		s.sayf("the Lease is deleted by hand")
-		s.edit(func(r *record) { *r = record{} })
+		s.edit(func(r *election.Record) { *r = election.Record{} })
 	case allowed:
 		s.sayf("the Lease is blanked by hand")
-		s.edit(func(r *record) { r.holder = "" })
+		s.edit(func(r *election.Record) { r.Holder = "" })
 	}
 }
 
-func (p *process) hasSeenLease() bool {
-	select {
-	case p.turn <- struct{}{}:
-		defer func() { <-p.turn }()
-		return len(p.Elector.locks) > 0 && p.Elector.locks[0].view.everSeen
-	default:
-		return false
+func (p *process) hasSeenLease() (seen bool) {
+	if p.pauses.Load() == 0 {
+		p.driver.Update(func(s driver.State) { seen = len(s.Locks()) > 0 && s.Locks()[0].View().EverExisted })
 	}
+	return seen
 }
 
-// keepRunning is the pod's kubelet.
+// keepRunning restarts the pod's process whenever it exits, as a kubelet does.
 func (s *schedule) keepRunning(pod *pod) {
 	d := s.diceFor(pod.name)
 	for life := 1; ; life++ {
-		time.Sleep(d.upTo(oneOf(d, 4*hop, s.retry)))
-		var meddledAt time.Time
-		s.locked(func() { meddledAt = s.meddledAt })
-		time.Sleep(time.Until(meddledAt.Add(s.duration)))
+		time.Sleep(d.upTo(oneOf(d, 4*hop, s.RetryPeriod)))
+		var editedByHandAt time.Time
+		s.locked(func() { editedByHandAt = s.editedByHandAt })
+		time.Sleep(time.Until(editedByHandAt.Add(s.LeaseDuration)))
 
 		p := s.spawn(fmt.Sprintf("%s.%d", pod.name, life))
-		p.jitter = func() float64 { return s.diceFor(p.name).Float64() }
+		p.random = func() float64 { return s.diceFor(p.name).Float64() }
 		if pod.inPlace {
 			p.opts.StateDir = filepath.Join(s.stateDir, pod.name)
 		}
@@ -325,7 +324,7 @@ func (s *schedule) keepRunning(pod *pod) {
 		}
 		s.sayf("%s starts", p.name)
 		p.exit(s.operate(p, pod.rejoins))
-		p.releaseStateDir()
+		p.stateDir.SimulateExit()
 		s.locked(func() { pod.running = nil })
 	}
 }
@@ -358,12 +357,12 @@ func (s *schedule) work(p *process, term lifecycle.Term) {
 	d := s.diceFor(p.name + "work")
 	for working := true; working; {
 		select {
-		case <-time.After(d.upTo(2 * s.retry)):
+		case <-time.After(d.upTo(2 * s.RetryPeriod)):
 		case <-term.Lost():
 			working = false
 		case <-p.ctx.Done():
 			working = false
 		}
-		p.write(term, d.upTo(oneOf(d, hop, s.margin()-1)))
+		p.write(term, d.upTo(oneOf(d, hop, s.Margin()-1)))
 	}
 }

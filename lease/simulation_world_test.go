@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -14,24 +15,27 @@ import (
 	"github.com/go-logr/logr"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/lease/internal/driver"
+	"github.com/stepdown/stepdown/lease/internal/election"
+	"github.com/stepdown/stepdown/lease/internal/pacing"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // hop is the time from a process to the server when all is well.
 const hop = time.Millisecond
 
-// A world is real Electors around an API server in memory. It checks, whatever
-// a test does to them, that there is one writer at a time.
+// A world runs real Electors against simulated locks on a simulated network. Whatever
+// a test does to them, it checks that there is only one writer at a time.
 type world struct {
 	t *testing.T
-	timings
+	pacing.Timings
 	opts          Options
 	began         time.Time
 	goroutines    sync.WaitGroup
 	lease, legacy *simLock
 
 	mu        sync.Mutex
-	fate      func(simStore, *request) fate
+	fate      func(simStore, *election.Request) fate
 	watchFate func(simStore) watchFate
 	requests  map[string]int
 	// createsUntil is when the last create that is on its way will arrive.
@@ -44,7 +48,7 @@ type world struct {
 	transcript []func() string
 }
 
-// A process is one life of a replica.
+// A process is one run of a replica, from its start to its exit.
 type process struct {
 	*Elector
 	world     *world
@@ -52,6 +56,8 @@ type process struct {
 	locks     []*simLock
 	ctx       context.Context
 	stop      context.CancelFunc
+	// pauses is positive while the process is paused.
+	pauses atomic.Int32
 
 	// Guarded by the world's mutex.
 	dead, exitedCleanly bool
@@ -62,7 +68,7 @@ func inWorld(t *testing.T, opts Options, test func(*testing.T, *world)) {
 	synctest.Test(t, func(t *testing.T) {
 		opts.Namespace, opts.Name = "ns", "operator"
 		w := &world{
-			t: t, timings: opts.timings(opts.Profile), opts: opts, began: time.Now(),
+			t: t, Timings: opts.timings(opts.Profile), opts: opts, began: time.Now(),
 			lease:    &simLock{name: "Lease", changed: make(chan struct{})},
 			legacy:   &simLock{name: "ConfigMap", changed: make(chan struct{}), forLife: opts.LegacyStyle == ForLife},
 			requests: map[string]int{}, processes: map[string]*process{}, lost: map[string]bool{},
@@ -77,7 +83,7 @@ func (w *world) end() {
 	for _, p := range w.processes {
 		p.kill()
 		_ = p.Close(p.ctx)
-		p.releaseStateDir()
+		p.stateDir.SimulateExit()
 	}
 	w.goroutines.Wait()
 	synctest.Wait()
@@ -98,13 +104,13 @@ func (w *world) locked(f func()) {
 
 // heal makes the network perfect.
 func (w *world) heal() {
-	w.setFate(func(simStore, *request) fate { return fate{there: hop, back: hop} })
+	w.setFate(func(simStore, *election.Request) fate { return fate{there: hop, back: hop} })
 	w.locked(func() { w.watchFate = func(simStore) watchFate { return watchFate{lag: hop} } })
 }
 
-func (w *world) setFate(f func(simStore, *request) fate) { w.locked(func() { w.fate = f }) }
+func (w *world) setFate(f func(simStore, *election.Request) fate) { w.locked(func() { w.fate = f }) }
 
-// say adds a line to the transcript. Most are never read, so it formats none.
+// say adds a line to the transcript. The line is formatted only if the test fails.
 func (w *world) say(line func() string) {
 	at := time.Since(w.began)
 	w.transcript = append(w.transcript, func() string { return fmt.Sprintf("%9.3fs  %s", at.Seconds(), line()) })
@@ -114,7 +120,7 @@ func (w *world) sayf(format string, args ...any) {
 	w.locked(func() { w.say(func() string { return fmt.Sprintf(format, args...) }) })
 }
 
-// violated needs the world's mutex.
+// violated fails the test. The caller must hold the world's mutex.
 func (w *world) violated(format string, args ...any) {
 	text := fmt.Sprintf(format, args...)
 	w.say(func() string { return "VIOLATION: " + text })
@@ -126,7 +132,7 @@ func (w *world) spawn(name string) *process {
 	p := &process{Elector: newElector(w.opts, name), world: w, name: name, locks: []*simLock{w.lease, w.legacy}}
 	p.pod, _, _ = strings.Cut(name, ".")
 	p.ctx, p.stop = context.WithCancel(klog.NewContext(context.Background(), logr.Discard()))
-	p.survey = func(context.Context) (timings, error) { return w.timings, nil }
+	p.inspect = func(context.Context) (pacing.Timings, error) { return w.Timings, nil }
 	p.Elector.connect = p.connect
 	w.locked(func() { w.processes[name] = p })
 	return p
@@ -152,34 +158,23 @@ func (p *process) campaign() (lifecycle.Term, error) {
 	return term, nil
 }
 
-// kill is SIGKILL: nothing more leaves the process.
+// kill acts like SIGKILL: no more requests leave the process.
 func (p *process) kill() {
 	p.world.locked(func() { p.dead = true })
 	p.stop()
 }
 
-// pause is SIGSTOP. What is on the wire goes on.
+// pause acts like SIGSTOP, by holding the Elector's mutex. Requests that have been
+// sent still arrive.
 func (p *process) pause(until time.Time) {
-	p.turn <- struct{}{}
-	time.Sleep(time.Until(until))
-	<-p.turn
-}
-
-// releaseStateDir does what the kernel does for a process that has died.
-func (p *process) releaseStateDir() {
-	if p.stateDir != nil {
-		p.stateDir.die()
-	}
-}
-
-func (s *stateDir) die() {
-	heldLocks.Delete(s.lock)
-	_ = s.lock.Unlock()
+	p.pauses.Add(1)
+	defer p.pauses.Add(-1)
+	p.driver.Update(func(driver.State) { time.Sleep(time.Until(until)) })
 }
 
 // write sends a guarded write that takes d to land, even if it is cancelled.
 func (p *process) write(term lifecycle.Term, d time.Duration) {
-	answered, err := p.admit(&write{cancel: func(error) {}})
+	finished, err := (&guard{elector: p.Elector}).admit(&write{cancel: func(error) {}})
 	if _, refused := errors.AsType[*RefusedError](err); refused {
 		return
 	}
@@ -191,7 +186,7 @@ func (p *process) write(term lifecycle.Term, d time.Duration) {
 				w.violated("a write of %s landed in the term of %s", term.Identity(), last.Identity())
 			}
 		})
-		answered()
+		finished()
 	})
 }
 
@@ -217,33 +212,34 @@ func (w *world) checkEnded(index int, when string) {
 	})
 }
 
-// checkClaim judges a write that has replaced the claim on a lock.
-func (w *world) checkClaim(s simStore, req *request) {
-	l, holder := s.lock, s.lock.claimed.holder
-	if s.exitedCleanly && req.claim.holder != "" && !w.lost[req.by] {
-		w.violated("%s took the %s after its clean exit", req.by, l.name)
+// checkClaim checks that a write which has replaced the claim on a lock had the
+// right to do so.
+func (w *world) checkClaim(s simStore, req *election.Request) {
+	l, holder := s.lock, s.lock.claimed.Holder
+	if s.exitedCleanly && req.Claim.Holder != "" && !w.lost[req.Sender] {
+		w.violated("%s took the %s after its clean exit", req.Sender, l.name)
 	}
 	owner := w.owner(holder)
-	if owner == nil || holder == req.claim.holder {
+	if owner == nil || holder == req.Claim.Holder {
 		return
 	}
 	if last := len(w.terms) - 1; last >= 0 && w.terms[last].Identity() == holder {
-		w.checkEnded(last, fmt.Sprintf("%s came to %s the %s", req.by, req.verb, l.name))
+		w.checkEnded(last, fmt.Sprintf("%s came to %s the %s", req.Sender, req.Verb, l.name))
 	}
 	proven := owner == s.process || owner.pod == s.pod && s.opts.StateDir != ""
-	if early := time.Until(l.claimedAt.Add(l.claimed.duration)); early > 0 && !proven {
-		w.violated("%s came to %s the %s of %s %v early", req.by, req.verb, l.name, holder, early)
+	if early := time.Until(l.claimedAt.Add(l.claimed.Duration)); early > 0 && !proven {
+		w.violated("%s came to %s the %s of %s %v early", req.Sender, req.Verb, l.name, holder, early)
 	}
 }
 
-// checkDeadline holds a term to one renew deadline from when its last claim on l
-// landed, since a standby counts from then. A leader that overstays rarely meets
-// its successor, but it has spent the margin for skew and for writes on the wire.
+// checkDeadline checks that a term has ended one renew deadline after its last claim
+// on l landed. A leader that goes on for longer rarely overlaps with its successor in
+// a simulation, but it uses up the margin for clock drift and for writes in flight.
 func (w *world) checkDeadline(l *simLock, holder string) {
 	if l.deadline != nil {
 		l.deadline.Stop()
 	}
-	l.deadline = time.AfterFunc(w.renewDeadline, func() {
+	l.deadline = time.AfterFunc(w.RenewDeadline, func() {
 		w.locked(func() {
 			if last := len(w.terms) - 1; last >= 0 && w.terms[last].Identity() == holder && !w.owner(holder).dead {
 				w.checkEnded(last, fmt.Sprintf("its last claim on the %s was a renew deadline old", l.name))
@@ -262,24 +258,24 @@ func (p *process) exit(released error) {
 		// A successor in the same place does not wait for a dead process's writes.
 		p.dead = p.dead || p.opts.StateDir != ""
 		for _, l := range p.locks {
-			if p.exitedCleanly && w.owner(l.holder) == p && !w.lost[l.holder] {
-				w.violated("%s exited cleanly and left the %s held", l.holder, l.name)
+			if p.exitedCleanly && w.owner(l.Holder) == p && !w.lost[l.Holder] {
+				w.violated("%s exited cleanly and left the %s held", l.Holder, l.name)
 			}
 		}
 	})
 }
 
 // edit changes the Lease as a person with kubectl would.
-func (w *world) edit(change func(*record)) {
+func (w *world) edit(change func(*election.Record)) {
 	w.locked(func() {
-		r := w.lease.record
+		r := w.lease.Record
 		change(&r)
 		w.lease.store(r)
 	})
 }
 
 func (w *world) holder(l *simLock) (holder string) {
-	w.locked(func() { holder = l.holder })
+	w.locked(func() { holder = l.Holder })
 	return holder
 }
 

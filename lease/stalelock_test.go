@@ -11,16 +11,19 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+
+	"github.com/stepdown/stepdown/lease/internal/check"
+	"github.com/stepdown/stepdown/lease/internal/fakeapi"
 )
 
 func TestRemoveStaleLock(t *testing.T) {
-	renew := func(s *apiServer) {
-		s.put(legacyPath, oldLock(oldRecord("x"+time.Now().String(), 30)))
+	renew := func(s *fakeapi.Server) {
+		s.Put(legacyPath, oldLock(oldRecord("x"+time.Now().String(), 30)))
 	}
-	failFor := func(d time.Duration) func(*apiServer) {
-		return func(s *apiServer) {
+	failFor := func(d time.Duration) func(*fakeapi.Server) {
+		return func(s *fakeapi.Server) {
 			until := time.Now().Add(d)
-			s.intercept = func(w http.ResponseWriter, _ *http.Request) bool {
+			s.Intercept = func(w http.ResponseWriter, _ *http.Request) bool {
 				if time.Now().Before(until) {
 					w.WriteHeader(http.StatusInternalServerError)
 				}
@@ -30,7 +33,7 @@ func TestRemoveStaleLock(t *testing.T) {
 	}
 	for name, c := range map[string]struct {
 		lock         *corev1.ConfigMap
-		meanwhile    func(*apiServer)
+		meanwhile    func(*fakeapi.Server)
 		takes        time.Duration
 		kept         bool
 		err          string
@@ -49,14 +52,14 @@ func TestRemoveStaleLock(t *testing.T) {
 		},
 		"renewed once": {
 			lock: oldLock(oldRecord("x", 30)), takes: 50 * time.Second,
-			meanwhile: func(s *apiServer) { time.AfterFunc(19500*time.Millisecond, func() { renew(s) }) },
+			meanwhile: func(s *fakeapi.Server) { time.AfterFunc(19500*time.Millisecond, func() { renew(s) }) },
 		},
 		"taken just before the delete": {
 			lock: oldLock(""), takes: 31 * time.Second,
-			meanwhile: func(s *apiServer) {
-				s.intercept = func(_ http.ResponseWriter, req *http.Request) bool {
+			meanwhile: func(s *fakeapi.Server) {
+				s.Intercept = func(_ http.ResponseWriter, req *http.Request) bool {
 					if req.Method == http.MethodDelete {
-						s.locked(func() { s.intercept = nil })
+						s.Locked(func() { s.Intercept = nil })
 						renew(s)
 					}
 					return false
@@ -67,36 +70,36 @@ func TestRemoveStaleLock(t *testing.T) {
 		"errors that last": {lock: oldLock(""), meanwhile: failFor(time.Hour), takes: time.Minute, kept: true, err: "requests have failed for 1m0s", errorsLogged: 61},
 	} {
 		t.Run(name, func(t *testing.T) {
-			withAPIServer(t, func(t *testing.T, s *apiServer) {
+			fakeapi.Run(t, func(t *testing.T, s *fakeapi.Server) {
 				if c.lock != nil {
-					s.put(legacyPath, c.lock)
+					s.Put(legacyPath, c.lock)
 				}
 				if c.meanwhile != nil {
 					c.meanwhile(s)
 				}
-				var log journal
-				ctx, cancel := context.WithTimeout(log.into(t.Context()), 5*time.Minute)
+				var log check.Log
+				ctx, cancel := context.WithTimeout(log.Into(t.Context()), 5*time.Minute)
 				defer cancel()
 				began := time.Now()
-				wantError(t, RemoveStaleLock(ctx, corev1client.NewForConfigOrDie(s.config()).ConfigMaps("ns"), "old"), c.err)
-				want(t, "time", time.Since(began), c.takes)
-				want(t, "kept", get[*corev1.ConfigMap](s, legacyPath) != nil, c.kept)
-				want(t, "errors logged", len(log.matching("Request for the lock failed")), c.errorsLogged)
+				check.Error(t, RemoveStaleLock(ctx, corev1client.NewForConfigOrDie(s.Config()).ConfigMaps("ns"), "old"), c.err)
+				check.Equal(t, "time", time.Since(began), c.takes)
+				check.Equal(t, "kept", fakeapi.Get[*corev1.ConfigMap](s, legacyPath) != nil, c.kept)
+				check.Equal(t, "errors logged", len(log.Matching("Request for the lock failed")), c.errorsLogged)
 			})
 		})
 	}
 }
 
 func TestRemoveStaleLockBoundsTheServersText(t *testing.T) {
-	withAPIServer(t, func(t *testing.T, s *apiServer) {
-		s.intercept = func(w http.ResponseWriter, _ *http.Request) bool {
+	fakeapi.Run(t, func(t *testing.T, s *fakeapi.Server) {
+		s.Intercept = func(w http.ResponseWriter, _ *http.Request) bool {
 			w.Header().Set("Content-Type", "application/json")
 			w.WriteHeader(http.StatusBadRequest)
-			_, _ = w.Write(encode(new(apierrors.NewBadRequest(strings.Repeat("x", 100_000)).Status())))
+			_, _ = w.Write(fakeapi.Encode(new(apierrors.NewBadRequest(strings.Repeat("x", 100_000)).Status())))
 			return true
 		}
-		err := RemoveStaleLock(new(journal).into(t.Context()), corev1client.NewForConfigOrDie(s.config()).ConfigMaps("ns"), "old")
-		want(t, "is short", len(err.Error()) < 2048, true)
-		want(t, "keeps its kind", apierrors.IsBadRequest(err), true)
+		err := RemoveStaleLock(new(check.Log).Into(t.Context()), corev1client.NewForConfigOrDie(s.Config()).ConfigMaps("ns"), "old")
+		check.Equal(t, "is short", len(err.Error()) < 2048, true)
+		check.Equal(t, "keeps its kind", apierrors.IsBadRequest(err), true)
 	})
 }

@@ -3,21 +3,20 @@ package lease
 import (
 	"fmt"
 	"time"
+
+	"github.com/stepdown/stepdown/lease/internal/clip"
+	"github.com/stepdown/stepdown/lease/internal/driver"
 )
 
-const (
-	// A turn takes microseconds.
-	wedgedTurn = 500 * time.Millisecond
-	// wedgedRequest is how far past its timeout a request may run.
-	wedgedRequest = 30 * time.Second
-)
+// statusTimeout is how long Status waits for an update, which takes microseconds.
+const statusTimeout = time.Second
 
 // Status is a snapshot of an [Elector].
 type Status struct {
-	// Lease is its namespace and name.
+	// Lease is the Lease's namespace and name.
 	Lease string
-	// Holder is the last one seen, cut short if it is very long. It is text from
-	// the cluster.
+	// Holder is the last holder that was seen, shortened if it is very long. It is
+	// text from the cluster, so escape it before showing it.
 	Holder string
 	// Identity is that of this process's campaign, or else of its last term.
 	Identity string
@@ -27,44 +26,35 @@ type Status struct {
 	Remaining time.Duration
 
 	// Wedged is nil unless the Elector itself is stuck, so that a restart would
-	// help. An API server that is away does not count.
+	// help. An unreachable API server does not count.
 	Wedged error
 }
 
-// Status makes no request, and does not wait for an Elector that is wedged.
+// Status makes no request, and returns within a second even if the Elector is stuck.
 func (e *Elector) Status() Status {
-	status := Status{Lease: e.leaseName()}
-	if !e.tryTurn() {
-		status.Wedged = fmt.Errorf("the elector has not answered for %v", 2*wedgedTurn)
-		return status
-	}
-	e.takeTurn(func(now time.Time) {
-		if len(e.locks) > 0 {
-			status.Holder = clip(e.locks[0].view.holder)
-		}
-		if status.Identity = e.candidate; e.candidate == "" && e.term != nil {
-			status.Identity = e.term.identity
-		}
-		if status.Leading = e.leading(); status.Leading {
-			status.Remaining = e.deadline().Sub(now)
-		}
-		for req := range e.inFlight {
-			if age := now.Sub(req.sent); age > e.timings.attemptTimeout()+wedgedRequest {
-				status.Wedged = fmt.Errorf("a request to %s the lock has ignored its timeout for %v", req.verb, age.Round(time.Second))
+	result := make(chan Status, 1)
+	go func() {
+		status := Status{Lease: e.opts.leaseName()}
+		e.driver.Update(func(s driver.State) {
+			status.Identity, status.Leading, status.Wedged = s.Identity(), s.Leading(), s.StuckRequest()
+			if locks := s.Locks(); len(locks) > 0 {
+				status.Holder = clip.Name(locks[0].View().Holder)
 			}
-		}
-	}, true)
-	return status
-}
+			if status.Leading {
+				status.Remaining = s.Deadline().Sub(s.Now)
+			}
+		})
+		result <- status
+	}()
 
-// tryTurn waits twice, since one timer also runs out if the process is paused.
-func (e *Elector) tryTurn() bool {
+	// Wait in two halves. A single timer would also run out if the whole process
+	// were paused, and the Elector would be reported as stuck when it is not.
 	for range 2 {
 		select {
-		case e.turn <- struct{}{}:
-			return true
-		case <-time.After(wedgedTurn):
+		case status := <-result:
+			return status
+		case <-time.After(statusTimeout / 2):
 		}
 	}
-	return false
+	return Status{Lease: e.opts.leaseName(), Wedged: fmt.Errorf("the elector has not answered for %v", statusTimeout)}
 }

@@ -7,28 +7,32 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/stepdown/stepdown/lease/internal/check"
+	"github.com/stepdown/stepdown/lease/internal/election"
+	"github.com/stepdown/stepdown/lease/internal/store"
 )
 
 func TestStatus(t *testing.T) {
 	inWorld(t, plain, func(t *testing.T, w *world) {
 		a, b := w.spawn("a"), w.spawn("b")
-		want(t, "before a campaign", a.Status(), Status{Lease: "ns/operator"})
+		check.Equal(t, "before a campaign", a.Status(), Status{Lease: "ns/operator"})
 		term := a.mustWin()
 		id := term.Identity()
 		b.standBy()
 		time.Sleep(time.Second - 2*hop)
-		want(t, "leader", a.Status(), Status{Lease: "ns/operator", Holder: id, Identity: id, Leading: true, Remaining: 9 * time.Second})
+		check.Equal(t, "leader", a.Status(), Status{Lease: "ns/operator", Holder: id, Identity: id, Leading: true, Remaining: 9 * time.Second})
 		if s := b.Status(); s.Holder != id || s.Leading || !strings.HasPrefix(s.Identity, "b_") {
 			t.Errorf("the standby's status is %+v", s)
 		}
 
 		w.outage(outages["stalled"])
 		time.Sleep(5 * time.Minute)
-		want(t, "in an outage", a.Status(), Status{Lease: "ns/operator", Holder: id, Identity: id})
+		check.Equal(t, "in an outage", a.Status(), Status{Lease: "ns/operator", Holder: id, Identity: id})
 
 		go a.pause(time.Now().Add(2 * time.Second))
 		time.Sleep(hop)
-		wantError(t, a.Status().Wedged, "has not answered")
+		check.Error(t, a.Status().Wedged, "has not answered")
 	})
 }
 
@@ -36,19 +40,22 @@ func TestStatusReportsARequestThatIgnoresItsTimeout(t *testing.T) {
 	inWorld(t, plain, func(t *testing.T, w *world) {
 		a, unstick := w.spawn("a"), make(chan struct{})
 		defer close(unstick)
-		a.Elector.connect = func(context.Context) (*connection, error) {
-			return &connection{stores: []store{stuckStore(unstick)}}, nil
+		a.Elector.connect = func(context.Context) (*store.Connection, error) {
+			return &store.Connection{Stores: []store.Store{stuckStore(unstick)}}, nil
 		}
 		a.standBy()
 		time.Sleep(time.Minute)
-		wantError(t, a.Status().Wedged, "a request to read the lock has ignored its timeout")
+		check.Error(t, a.Status().Wedged, "a request to read the lock has ignored its timeout")
 	})
 }
 
 type stuckStore chan struct{}
 
-func (s stuckStore) do(context.Context, *request) (record, error) { <-s; return record{}, errReset }
-func (s stuckStore) watch(context.Context, func(record)) error    { <-s; return errReset }
+func (s stuckStore) Do(context.Context, *election.Request) (election.Record, error) {
+	<-s
+	return election.Record{}, errReset
+}
+func (s stuckStore) Watch(context.Context, func(election.Record)) error { <-s; return errReset }
 
 func TestMetrics(t *testing.T) {
 	inWorld(t, plain, func(t *testing.T, w *world) {
@@ -57,15 +64,15 @@ func TestMetrics(t *testing.T) {
 		wantMetrics := func(values map[string]float64) {
 			t.Helper()
 			families, err := registry.Gather()
-			must(t, err)
+			check.NoError(t, err)
 			got := map[string]float64{}
 			for _, family := range families {
 				m := family.GetMetric()[1]
-				want(t, "label", m.GetLabel()[0].GetName()+"="+m.GetLabel()[0].GetValue(), "name=operator")
+				check.Equal(t, "label", m.GetLabel()[0].GetName()+"="+m.GetLabel()[0].GetValue(), "name=operator")
 				got[family.GetName()] = m.GetGauge().GetValue() + m.GetCounter().GetValue() + float64(m.GetHistogram().GetSampleCount())
 			}
 			for name, value := range values {
-				want(t, name, got[name], value)
+				check.Equal(t, name, got[name], value)
 			}
 		}
 

@@ -7,163 +7,138 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/stepdown/stepdown/lease/internal/clip"
+	"github.com/stepdown/stepdown/lease/internal/driver"
+	"github.com/stepdown/stepdown/lease/internal/election"
 )
 
-// progressInterval is how often a release says which writes it is waiting for.
+// progressInterval is how often a release logs which writes it is waiting for.
 const progressInterval = 5 * time.Second
 
-var (
-	errReleased  = errors.New("the lease was released")
-	errAbandoned = errors.New("the lease was abandoned")
-)
+var errAbandoned = errors.New("the lease was abandoned")
 
-// A term implements lifecycle.Term.
+// A term implements [lifecycle.Term]. Its state decides what is allowed, and the
+// term adds what has side effects: waiting, cancelling, logs, metrics and Events.
 type term struct {
-	elector  *Elector
-	identity string
-	lost     chan struct{}
+	elector *Elector
+	lost    chan struct{}
 
-	// Guarded by the elector's turn, which makes closing the guard atomic with
-	// admitting a write.
-	opened, closing bool
-	err             error
-	writes          map[*write]struct{}
-	expiry          time.Time // when standbys may take over, once ended
+	// Access these only in a driver update.
+	state *election.Term
+	// writes are the guarded writes in flight.
+	writes map[*write]struct{}
 }
 
-func (e *Elector) leading() bool { return e.term != nil && e.term.err == nil }
-
-func (e *Elector) beginTerm() *term {
-	e.term = &term{elector: e, identity: e.candidate, lost: make(chan struct{}), writes: map[*write]struct{}{}}
-	e.candidate = ""
-	e.metrics.terms.Inc()
-	e.note("Lease acquired", "identity", e.term.identity)
-	e.recordEvent(e.term.identity, "became leader")
-	return e.term
+func newTerm(e *Elector, state *election.Term) *term {
+	return &term{elector: e, state: state, lost: make(chan struct{}), writes: map[*write]struct{}{}}
 }
 
-// noticeLoss ends the term if any of its locks is no longer held.
-func (e *Elector) noticeLoss(now time.Time) {
-	if !e.leading() {
-		return
-	}
-	i := slices.IndexFunc(e.locks, func(l *lock) bool { return l.state != holding })
-	if i < 0 {
-		return
-	}
-	t, err := e.term, fmt.Errorf("lost the %s: %w", e.locks[i].name, e.locks[i].loss)
-	t.abandon(now, err)
-	close(t.lost)
-	e.metrics.losses.Inc()
-	e.after = append(e.after, func() { e.logger.Error(err, "Lease lost", "identity", t.identity) })
-}
+// Identity needs no update, because an identity never changes.
+func (t *term) Identity() string { return t.state.Identity() }
 
-// abandon ends the term and leaves its locks as they are.
-func (t *term) abandon(now time.Time, cause error) {
-	e := t.elector
-	t.err, t.expiry = cause, e.deadline().Add(e.timings.margin())
-	for _, l := range e.locks {
-		l.abandon()
-	}
-	for w := range t.writes {
-		w.cancel(fmt.Errorf("%w, and the write may or may not have landed: %w", cause, context.Canceled))
-		// A cancelled write can still land. A successor in this process owes it
-		// the same margin as one anywhere else.
-		e.quietUntil = now.Add(e.timings.margin())
-	}
-	e.recordEvent(t.identity, "stopped leading")
-}
-
-// deadline is when the current term ends unless it is renewed.
-func (e *Elector) deadline() time.Time {
-	deadline := e.locks[0].deadline()
-	for _, l := range e.locks[1:] {
-		deadline = earliest(deadline, l.deadline())
-	}
-	return deadline
-}
-
-func (t *term) Identity() string      { return t.identity }
 func (t *term) Lost() <-chan struct{} { return t.lost }
 
 func (t *term) Open() {
-	t.elector.update(func(time.Time) { t.opened = true })
+	t.elector.driver.Update(func(driver.State) { t.state.Open() })
 }
 
 func (t *term) Err() (err error) {
-	t.elector.update(func(time.Time) { err = t.err })
+	t.elector.driver.Update(func(driver.State) { err = t.state.Err() })
 	return err
 }
 
+// Grace is the time left until a standby can take over, but at least minMargin and
+// at most the margin.
 func (t *term) Grace() (grace time.Duration) {
-	e := t.elector
-	e.update(func(now time.Time) {
-		grace = e.timings.margin()
-		if t.err != nil {
-			grace = min(max(t.expiry.Sub(now), minMargin), grace)
+	t.elector.driver.Update(func(s driver.State) {
+		grace = s.Timings().Margin()
+		if t.state.Err() != nil {
+			grace = min(max(t.state.TakeoverAt().Sub(s.Now), minMargin), grace)
 		}
 	})
 	return grace
 }
 
-func (t *term) Abandon() {
-	t.elector.update(func(now time.Time) {
-		if t.err == nil {
-			t.abandon(now, errAbandoned)
-			t.elector.note("Lease abandoned, and left to expire", "identity", t.identity)
-		}
-	})
-}
+func (t *term) Abandon() { t.elector.driver.Update(t.abandon) }
+
+func (t *term) abandon(s driver.State) { t.state.Abandon(s.Now, errAbandoned) }
 
 func (t *term) Release(ctx context.Context) error {
 	if err := t.drain(ctx); err != nil {
 		t.Abandon()
 		return err
 	}
-	e := t.elector
-	err := e.awaitUnwound(ctx)
-	e.update(func(time.Time) {
+	err := t.elector.driver.AwaitRelease(ctx)
+	t.elector.driver.Update(func(s driver.State) {
 		if err == nil {
-			e.note("Lease released", "identity", t.identity)
+			s.LogInfo("Lease released", "identity", t.Identity())
 		}
-		e.recordEvent(t.identity, "stopped leading")
+		t.postEvent(s, "stopped leading")
 	})
 	return err
 }
 
-// drain closes the guard, and begins the release once every write is answered.
+// drain closes the guard, and waits until no write is in flight. If it returns nil,
+// the term has ended and the release of its locks has begun.
 func (t *term) drain(ctx context.Context) (err error) {
-	e := t.elector
-	drained := func(time.Time) bool {
-		t.closing = true
-		if err = t.err; err == nil && len(t.writes) == 0 {
-			t.err = errReleased
-			e.unwind()
-		}
-		return t.err != nil
+	d := t.elector.driver
+	ended := func(driver.State) bool {
+		err = t.state.Err() // an error only if something else ended the term
+		t.state.Release()
+		return t.state.Err() != nil
 	}
 	for {
 		interval, cancel := context.WithTimeout(ctx, progressInterval)
-		done := e.await(interval, drained)
+		done := d.Await(interval, ended)
 		cancel()
 		if done {
 			return err
 		}
-		unanswered := t.unanswered()
-		if ctx.Err() != nil {
-			return fmt.Errorf("the lease is left to expire, because writes are unanswered: %s", unanswered)
+		d.Update(func(s driver.State) {
+			if ctx.Err() != nil {
+				err = fmt.Errorf("the lease is left to expire, because writes are unanswered: %s", t.describeWrites())
+			} else {
+				s.LogInfo("Waiting for writes in flight", "writes", t.describeWrites())
+			}
+		})
+		if err != nil {
+			return err
 		}
-		e.logger.Info("Waiting for writes in flight", "writes", unanswered)
 	}
 }
 
-func (t *term) unanswered() string {
+func (t *term) describeWrites() string {
 	var names []string
-	t.elector.update(func(time.Time) {
-		for w := range t.writes {
-			names = append(names, w.method+" "+w.path)
-		}
-	})
+	for w := range t.writes {
+		names = append(names, w.method+" "+w.path)
+	}
 	slices.Sort(names)
-	return clipTo(strings.Join(names, ", "), 1024)
+	return clip.Message(strings.Join(names, ", "))
+}
+
+// reportStart runs in the update in which the term begins.
+func (t *term) reportStart(s driver.State) {
+	t.elector.metrics.terms.Inc()
+	s.LogInfo("Lease acquired", "identity", t.Identity())
+	t.postEvent(s, "became leader")
+}
+
+// reportEnd runs in the update in which the term ends.
+func (t *term) reportEnd(s driver.State) {
+	if t.state.Released() {
+		return // Release reports it, once the locks are free
+	}
+	cause := t.state.Err()
+	for w := range t.writes {
+		w.cancel(fmt.Errorf("%w, and the write may or may not have landed: %w", cause, context.Canceled))
+	}
+	t.postEvent(s, "stopped leading")
+	if t.state.Lost() {
+		close(t.lost)
+		t.elector.metrics.losses.Inc()
+		s.LogError(cause, "Lease lost", "identity", t.Identity())
+	} else {
+		s.LogInfo("Lease abandoned, and left to expire", "identity", t.Identity())
+	}
 }

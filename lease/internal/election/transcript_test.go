@@ -1,18 +1,29 @@
-package lease
+package election_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"net"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/stepdown/stepdown/lease/internal/check"
+	"github.com/stepdown/stepdown/lease/internal/election"
+	"github.com/stepdown/stepdown/lease/internal/pacing"
 )
 
-// Each line of a transcript is a time and an event. What follows an arrow is the
-// machine's doing, and is compared; the rest is done to it. The timings are 15 s,
-// 10 s and 2 s. A record is a version, a holder and perhaps a duration.
-func TestMachine(t *testing.T) {
+// TestTranscripts runs one candidate and its pacer through scripted events. Each line
+// has a time and an event. A line with an arrow is what the candidate is expected to
+// do, and any other line is done to it. "#2 ok" answers the second request. A record
+// is written as a version, a holder and perhaps a duration. The timings are 15 s,
+// 10 s and 2 s.
+func TestTranscripts(t *testing.T) {
 	const (
 		standby = `
 			0s     -> #1 read
@@ -64,16 +75,16 @@ func TestMachine(t *testing.T) {
 			0s     -> #3 read
 			0s     #3 v2 rival
 			4s     nothing`,
-		"a record that names the candidate is no victory": acquiring + `
+		"a record that names the candidate does not win the lock": acquiring + `
 			0.1s   watch v2 me
 			1s     -> #3 acquire on v2, reconnecting
 			1s     #3 ok
 			1s     -> holding`,
-		"an answer after the deadline is no victory": acquiring + `
+		"an answer after the deadline does not win the lock": acquiring + `
 			0s     sleep
 			10s    #2 ok
 			10s    -> #3 acquire on v2`,
-		"an answer that a rival has overtaken is no victory": acquiring + `
+		"an answer that a rival has overtaken does not win the lock": acquiring + `
 			0.1s   watch v3 rival
 			0.2s   #2 ok`,
 		"the deadline runs from the sending": leader + `
@@ -101,14 +112,14 @@ func TestMachine(t *testing.T) {
 			2.025s -> #4 renew on v2
 			2.025s #4 timeout
 			2.075s -> #5 renew on v2, reconnecting`,
-		"Retry-After is honoured until the last chance": leader + `
+		"Retry-After is honoured until the last attempt": leader + `
 			2s     -> #3 renew on v2
 			2s     #3 throttled
 			3s     -> #4 renew on v2
 			3s     sleep
 			9s     #4 throttled
 			9.6s   -> #5 renew on v2, reconnecting`,
-		"old trouble does not spoil the last chance": leader + `
+		"old trouble does not spoil the last attempt": leader + `
 			2s     -> #3 renew on v2
 			2s     sleep
 			9.6s   nothing
@@ -118,7 +129,7 @@ func TestMachine(t *testing.T) {
 			9.7s   -> #5 read
 			9.7s   #5 v3 me
 			9.7s   -> #6 renew on v3`,
-		"an old Retry-After does not spoil the last chance": leader + `
+		"an old Retry-After does not spoil the last attempt": leader + `
 			2s     -> #3 renew on v2
 			2s     sleep
 			9.6s   nothing
@@ -167,19 +178,19 @@ func TestMachine(t *testing.T) {
 			2s     #4 conflict
 			2s     -> #5 release on v3
 			2s     #5 ok
-			2s     -> settled`,
+			2s     -> released`,
 		"a release leaves a successor alone": leader + `
 			1s     release
 			1s     -> #3 release on v2
 			1s     #3 conflict
 			1s     -> #4 read
 			1s     #4 v3 rival
-			1s     -> settled`,
+			1s     -> released`,
 		"an unanswered acquisition that may yet land is fenced": acquiring + `
 			0.5s   release
 			0.5s   -> #3 fence on v1
 			0.5s   #3 ok
-			0.5s   -> settled`,
+			0.5s   -> released`,
 		"an acquisition that conflicted with itself is released": acquiring + `
 			0s     #2 conflict
 			0s     -> #3 read
@@ -187,10 +198,10 @@ func TestMachine(t *testing.T) {
 			0s     -> #4 read
 			0s     #4 v2 me
 			0s     -> #5 release on v2`,
-		"an acquisition that was never sent needs no settling": acquiring + `
+		"an acquisition that was never sent needs no release": acquiring + `
 			0s     #2 refused
 			0s     release
-			0s     -> settled`,
+			0s     -> released`,
 		"an unanswered create is fenced by a free lock": creating + `
 			0s     release
 			1s     -> #3 release on nothing, reconnecting`,
@@ -201,7 +212,7 @@ func TestMachine(t *testing.T) {
 			1s     #4 v1 rival
 			2s     watch v2 missing
 			3s     release
-			3s     -> settled`,
+			3s     -> released`,
 		"a lagging watch does not make a create forgotten": creating + `
 			0.1s   watch v1 rival
 			0.2s   release
@@ -226,13 +237,10 @@ func TestMachine(t *testing.T) {
 			0s     release
 			1s     -> #3 read, reconnecting
 			1s     #3 missing
-			1s     -> settled`,
+			1s     -> released`,
 	} {
 		t.Run(name, func(t *testing.T) {
-			timings, _ := Kubernetes.timings()
-			m := newMachine(timings, strings.HasPrefix(name, "for life"), func() float64 { return 0 }, func(id string) bool { return id == "dead" })
-			m.become("me", false)
-			p := player{machine: m, t: t}
+			p := newPlayer(t, strings.HasPrefix(name, "for life"))
 			var lines []string
 			for line := range strings.Lines(strings.TrimSpace(transcript)) {
 				fields := strings.Fields(line)
@@ -247,22 +255,39 @@ func TestMachine(t *testing.T) {
 
 var origin = time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
 
-// A player drives a machine as an Elector does.
+var failures = map[string]error{
+	"conflict":  apierrors.NewConflict(schema.GroupResource{}, "lock", errors.New("modified")),
+	"refused":   &net.OpError{Op: "dial", Err: errors.New("connection refused")},
+	"throttled": apierrors.NewTooManyRequests("throttled", 1),
+	"timeout":   context.DeadlineExceeded,
+}
+
+// A player does for a transcript what the driver does for a real server.
 type player struct {
-	*machine
 	t         *testing.T
+	candidate *election.Candidate
+	pacer     *pacing.Pacer
+	term      *election.Term
+	releasing bool
+
 	now, wake time.Duration
 	// asleep skips the timers before the next event, as a paused process does.
 	asleep bool
-	held   bool
-	sent   []*request
+	sent   []*election.Request
 	played []string
 }
 
-// play returns the line in the form in which it is recorded.
+func newPlayer(t *testing.T, forLife bool) *player {
+	timings := pacing.Timings{Timings: election.Timings{LeaseDuration: 15 * time.Second, RenewDeadline: 10 * time.Second}, RetryPeriod: 2 * time.Second}
+	c := election.NewCandidate(timings.Timings, []election.LockConfig{{Name: "lock", ForLife: forLife}}, []string{"dead"})
+	return &player{t: t, candidate: c, pacer: pacing.New(c.Locks()[0], timings, func() float64 { return 0 })}
+}
+
+// play advances the clock, applies the event unless it is an expectation, and returns
+// the line in the form in which the player records it.
 func (p *player) play(when string, event []string) string {
 	at, err := time.ParseDuration(when)
-	must(p.t, err)
+	check.NoError(p.t, err)
 	text := strings.Join(event, " ")
 	for !p.asleep && p.wake <= at {
 		p.now = p.wake
@@ -280,28 +305,30 @@ func (p *player) note(format string, args ...any) {
 }
 
 func (p *player) step(change func(time.Time)) {
-	now := origin.Add(p.now)
-	p.expire(now)
+	now, c := origin.Add(p.now), p.candidate
+	c.Expire(now)
 	change(now)
-	switch {
-	case p.state == holding && !p.held:
+	c.Advance(now)
+	switch won := c.BeginTerm(now); {
+	case won != nil:
+		p.term = won
 		p.note("-> holding")
-	case p.state == observing && p.held:
-		p.note("-> lost: %v", p.loss)
-	case p.state == settling && !p.owing():
-		p.note("-> settled")
-		p.abandon()
+	case p.term != nil && p.term.Lost():
+		p.note("-> lost: %v", errors.Unwrap(p.term.Err()))
+		p.term = nil
+	case p.releasing && !c.Releasing():
+		p.note("-> released")
+		p.releasing = false
 	}
-	p.held = p.state == holding
 
-	req, wake := p.next(now)
-	for ; req != nil; req, wake = p.next(now) {
-		p.sent = append(p.sent, req)
-		text := string(req.verb)
-		if req.verb != verbRead {
-			text += map[bool]string{true: " on v" + req.base.version, false: " on nothing"}[req.base.exists]
+	attempt, wake := p.pacer.Next(now)
+	for ; attempt != nil; attempt, wake = p.pacer.Next(now) {
+		p.sent = append(p.sent, attempt.Request)
+		text := string(attempt.Verb)
+		if attempt.Verb != election.Read {
+			text += map[bool]string{true: " on v" + attempt.Base.Version, false: " on nothing"}[attempt.Base.Exists]
 		}
-		if req.reconnect {
+		if attempt.Reconnect {
 			text += ", reconnecting"
 		}
 		p.note("-> #%d %s", len(p.sent), text)
@@ -314,49 +341,61 @@ func (p *player) apply(now time.Time, event []string) {
 	switch event[0] {
 	case "sleep", "nothing":
 	case "acquire":
-		p.acquire()
+		check.NoError(p.t, p.candidate.Campaign("me"))
 	case "release":
-		p.release()
+		if p.releasing = true; p.term != nil {
+			p.term.Release()
+		} else {
+			p.candidate.Withdraw()
+		}
 	case "polling":
-		p.watching(false)
+		p.pacer.WatchFailed(nil)
 	case "watch":
-		p.watched(now, parseRecord(strings.Join(event[1:], " ")))
+		p.pacer.Watched(now, parseRecord(strings.Join(event[1:], " ")))
 	default:
 		n, _ := strconv.Atoi(event[0][1:])
 		if n > len(p.sent) {
 			p.t.Fatalf("request %d was not sent:\n%s", n, strings.Join(p.played, "\n"))
 		}
-		req, r := p.sent[n-1], record{}
-		err := map[string]error{"conflict": errConflict, "refused": errRefused, "throttled": errThrottled, "timeout": context.DeadlineExceeded}[event[1]]
-		if event[1] == "ok" {
-			base, _ := strconv.Atoi(req.base.version)
-			r = record{claim: req.written(), exists: true, version: strconv.Itoa(base + 1)}
-		} else if err == nil {
-			r = parseRecord(strings.Join(event[1:], " "))
+		p.answer(now, p.sent[n-1], strings.Join(event[1:], " "))
+	}
+}
+
+func (p *player) answer(now time.Time, req *election.Request, result string) {
+	switch err := failures[result]; {
+	case err != nil:
+		p.pacer.Failed(now, req, err)
+	case result == "ok":
+		base, _ := strconv.Atoi(req.Base.Version)
+		r := election.Record{Claim: req.Claim, Exists: true, Version: strconv.Itoa(base + 1)}
+		if req.Verb == election.Fence {
+			r.Claim = req.Base.Claim
 		}
-		p.answered(now, req, r, err)
+		p.pacer.Answered(now, req, r)
+	default:
+		p.pacer.Answered(now, req, parseRecord(result))
 	}
 }
 
 // parseRecord makes each version a renewal, unless it is marked as relabelled.
-func parseRecord(text string) (r record) {
-	r.exists, r.duration = true, 15*time.Second
+func parseRecord(text string) (r election.Record) {
+	r.Exists, r.Duration = true, 15*time.Second
 	for word := range strings.FieldsSeq(text) {
 		switch duration, err := time.ParseDuration(word); {
 		case word == "missing":
-			return record{version: r.version}
+			return election.Record{Version: r.Version}
 		case word == "released":
-			r.duration = releasedDuration
+			r.Duration = election.ReleasedDuration
 		case word == "relabelled":
-			r.renewed--
+			r.Renewed--
 		case word == "blank":
 		case word[0] == 'v':
-			r.version = word[1:]
-			r.renewed, _ = strconv.ParseInt(r.version, 10, 64)
+			r.Version = word[1:]
+			r.Renewed, _ = strconv.ParseInt(r.Version, 10, 64)
 		case err == nil:
-			r.duration = duration
+			r.Duration = duration
 		default:
-			r.holder = word
+			r.Holder = word
 		}
 	}
 	return r

@@ -1,17 +1,20 @@
-package lease
+package election_test
 
 import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/stepdown/stepdown/lease/internal/check"
+	"github.com/stepdown/stepdown/lease/internal/election"
 )
 
 func TestViewCountsExpiry(t *testing.T) {
 	for _, c := range []struct {
-		seen     string // one record a second, from zero
-		freeAt   time.Duration
-		heldBy   string
-		obstacle string
+		seen   string // one record a second, from zero
+		freeAt time.Duration
+		heldBy string
+		reason string
 	}{
 		{"missing", 0, "", ""},
 		{"v1 blank", 0, "", ""},
@@ -32,24 +35,24 @@ func TestViewCountsExpiry(t *testing.T) {
 		{"v1 released, missing", 21 * time.Second, "", "deleted"},
 	} {
 		t.Run(c.seen, func(t *testing.T) {
-			v := view{fallback: 20 * time.Second}
+			v := election.View{DefaultDuration: 20 * time.Second}
 			for i, text := range strings.Split(c.seen, ",") {
-				v.adopt(origin.Add(time.Duration(i)*time.Second), parseRecord(text))
+				v.Observe(origin.Add(time.Duration(i)*time.Second), parseRecord(text))
 			}
-			want(t, "free at", v.freeAt.Sub(origin), c.freeAt)
-			want(t, "held by", v.heldBy, c.heldBy)
-			if !strings.Contains(v.obstacle(), c.obstacle) {
-				t.Errorf("the obstacle is %q, want %q", v.obstacle(), c.obstacle)
+			check.Equal(t, "free at", v.FreeAt.Sub(origin), c.freeAt)
+			check.Equal(t, "held by", v.HeldBy, c.heldBy)
+			if !strings.Contains(v.WhyNotFree(), c.reason) {
+				t.Errorf("the reason is %q, want %q", v.WhyNotFree(), c.reason)
 			}
 		})
 	}
 }
 
 func TestViewDoesNotAttributeABlankAcrossTerms(t *testing.T) {
-	v, blanked := view{}, parseRecord("v3 blank")
-	blanked.transitions++
-	v.adopt(origin, parseRecord("v1 dead"))
-	v.adopt(origin, blanked)
-	want(t, "held by", v.heldBy, "")
-	want(t, "wait", v.freeAt.Sub(origin), 15*time.Second)
+	v, blanked := election.View{}, parseRecord("v3 blank")
+	blanked.Transitions++
+	v.Observe(origin, parseRecord("v1 dead"))
+	v.Observe(origin, blanked)
+	check.Equal(t, "held by", v.HeldBy, "")
+	check.Equal(t, "wait", v.FreeAt.Sub(origin), 15*time.Second)
 }

@@ -1,0 +1,238 @@
+package election
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+)
+
+// A Candidate is one process's part in an election: its locks, its campaigns and
+// its terms. The zero Candidate has no locks, and admits no writes.
+//
+// Call [Candidate.Expire] before a batch of other calls, and [Candidate.Advance]
+// after it.
+type Candidate struct {
+	timings Timings
+	ids     identities
+	// locks are in the order in which they are taken.
+	locks []*Lock
+
+	// At most one of campaigning and releasing is set, and neither during a term.
+	campaigning, releasing bool
+	// term is the current term, or else the last one.
+	term *Term
+
+	// quietUntil is the end of the quiet period, in which a write of the last term
+	// may still land. Until then the locks may be taken again, but no term begins
+	// and no lock is released.
+	quietUntil time.Time
+}
+
+// A LockConfig describes one of the locks that a term needs.
+type LockConfig struct {
+	// Name is the kind and name of the object, for messages.
+	Name string
+	// ForLife is set for a leader-for-life lock, which is released by deleting it.
+	ForLife bool
+}
+
+// NewCandidate returns a Candidate that takes the given locks in order. dead are
+// the identities of processes that are proven to have exited.
+func NewCandidate(timings Timings, locks []LockConfig, dead []string) *Candidate {
+	c := &Candidate{timings: timings, ids: identities{ended: dead}}
+	for _, config := range locks {
+		c.locks = append(c.locks, &Lock{
+			name: config.Name, timings: timings, ids: &c.ids, stale: true,
+			view: View{DefaultDuration: timings.RecordedDuration(), ForLife: config.ForLife},
+		})
+	}
+	return c
+}
+
+// Timings returns what the Candidate was made with.
+func (c *Candidate) Timings() Timings { return c.timings }
+
+// Locks returns the locks in the order in which they are taken.
+func (c *Candidate) Locks() []*Lock { return c.locks }
+
+// Identity is that of the campaign under way, or else that of the last term.
+func (c *Candidate) Identity() string {
+	switch {
+	case c.campaigning:
+		return c.ids.current
+	case c.term != nil:
+		return c.term.identity
+	default:
+		return ""
+	}
+}
+
+// Leading reports whether a term is under way.
+func (c *Candidate) Leading() bool { return c.term != nil && c.term.err == nil }
+
+// Releasing reports whether a release has begun and not yet finished.
+func (c *Candidate) Releasing() bool { return c.releasing }
+
+// QuietUntil is the end of the latest quiet period.
+func (c *Candidate) QuietUntil() time.Time { return c.quietUntil }
+
+// Deadline is when the current term ends, unless its locks are renewed.
+func (c *Candidate) Deadline() time.Time {
+	return slices.MinFunc(c.locks, func(a, b *Lock) int { return a.Deadline().Compare(b.Deadline()) }).Deadline()
+}
+
+// Campaign starts to take the locks under an identity that has never been used.
+// The caller promises that all the work of the last term has stopped, so a lock
+// that still names that term is taken at once.
+func (c *Candidate) Campaign(identity string) error {
+	if c.Leading() {
+		return errors.New("the last term has not ended: release or abandon it first")
+	}
+	if c.term != nil {
+		c.ids.markEnded(c.term.identity)
+	}
+	if c.releasing {
+		c.ids.unreleased = appendBounded(c.ids.unreleased, c.ids.current)
+	} else {
+		c.ids.unreleased = nil
+	}
+	c.observeOnly()
+	c.ids.current, c.campaigning, c.releasing = identity, true, false
+	return nil
+}
+
+// Withdraw ends a campaign that has not begun a term, and starts to release
+// whatever the campaign has taken.
+func (c *Candidate) Withdraw() {
+	c.ids.markEnded(c.ids.current)
+	c.campaigning, c.releasing = false, true
+	for _, l := range c.locks {
+		if l.state == Acquiring {
+			l.state = Observing
+		}
+	}
+}
+
+// WaitingFor returns the lock that keeps the campaign from winning, or nil if all
+// the locks are held.
+func (c *Candidate) WaitingFor() *Lock {
+	if l := c.findLock(func(l *Lock) bool { return !l.view.Known }); l != nil {
+		return l
+	}
+	return c.findLock(func(l *Lock) bool { return l.state != Holding })
+}
+
+// BeginTerm turns the campaign into a term. It returns nil unless every lock is
+// held and the quiet period is over.
+func (c *Candidate) BeginTerm(now time.Time) *Term {
+	c.Expire(now)
+	if !c.campaigning || c.WaitingFor() != nil || now.Before(c.quietUntil) {
+		return nil
+	}
+	c.campaigning, c.term = false, &Term{candidate: c, identity: c.ids.current}
+	return c.term
+}
+
+// Admit decides whether the program may send a write now. If it may, the write
+// counts as in flight in the returned term until [Term.WriteFinished]. Otherwise
+// the error says why not.
+func (c *Candidate) Admit(now time.Time) (*Term, error) {
+	c.Expire(now)
+	switch t := c.term; {
+	case t == nil:
+		return nil, errors.New("this process has not been elected")
+	case t.err != nil:
+		return nil, t.err
+	case t.draining:
+		return nil, errors.New("this process is stepping down")
+	case !t.opened:
+		return nil, errors.New("the term has not been opened yet")
+	default:
+		t.inFlight++
+		return t, nil
+	}
+}
+
+// Expire ends each hold whose deadline has passed, and ends the term if any of
+// its locks is no longer held.
+func (c *Candidate) Expire(now time.Time) {
+	for _, l := range c.locks {
+		l.expire(now)
+	}
+	if l := c.WaitingFor(); l != nil && c.Leading() {
+		c.term.lost = true
+		c.term.Abandon(now, fmt.Errorf("lost the %s: %w", l.name, l.loss))
+	}
+}
+
+// Advance moves a campaign or a release on to its next lock.
+func (c *Candidate) Advance(now time.Time) {
+	c.Expire(now)
+	switch {
+	case c.campaigning:
+		c.acquireInOrder()
+	case c.releasing:
+		c.releaseInReverse(now)
+	}
+}
+
+// acquireInOrder tries for a lock only while all the locks before it are held. It
+// writes nothing until every lock has been read and found usable.
+func (c *Candidate) acquireInOrder() {
+	allowed := c.findLock(func(l *Lock) bool { return !l.view.Known || l.view.Unusable != nil }) == nil
+	for _, l := range c.locks {
+		switch {
+		case !allowed:
+			l.state = Observing
+		case l.state == Observing:
+			l.state = Acquiring
+		}
+		allowed = allowed && l.state == Holding
+	}
+}
+
+// releaseInReverse releases a lock only when all the locks after it are released,
+// and the quiet period is over. A lock that is waiting its turn is still renewed.
+func (c *Candidate) releaseInReverse(now time.Time) {
+	for _, l := range slices.Backward(c.locks) {
+		if l.NeedsRelease() {
+			if !now.Before(c.quietUntil) {
+				l.state = Releasing
+			}
+			return
+		}
+		l.state = Observing
+	}
+	c.releasing = false
+}
+
+// GiveUpRelease stops a release that has not finished. It returns the last of the
+// locks that are left to expire, or nil if there is none.
+func (c *Candidate) GiveUpRelease() (unreleased *Lock) {
+	if !c.releasing {
+		return nil
+	}
+	for _, l := range c.locks {
+		if l.NeedsRelease() {
+			unreleased = l
+		}
+	}
+	c.observeOnly()
+	c.releasing = false
+	return unreleased
+}
+
+// observeOnly stops all writes to the locks, and leaves them as they are.
+func (c *Candidate) observeOnly() {
+	for _, l := range c.locks {
+		l.state = Observing
+	}
+}
+
+func (c *Candidate) findLock(match func(*Lock) bool) *Lock {
+	if i := slices.IndexFunc(c.locks, match); i >= 0 {
+		return c.locks[i]
+	}
+	return nil
+}

@@ -1,0 +1,81 @@
+// Package election decides who may write. It makes every decision that the
+// safety of the leader election depends on. It does no I/O, reads no clock and
+// starts no goroutine: its caller tells it the time and what the API server
+// said, and asks it what to send. It is not safe for concurrent use.
+//
+// # The problem
+//
+// Several replicas want to write to the cluster, and only one may at a time.
+// They share nothing but an object on the API server, the lock. Any request can
+// be delayed or lost, or be applied without its sender hearing so. A replica can
+// freeze or crash at any moment, and replicas disagree on the time of day.
+//
+// # The idea
+//
+// Holding the lock is a promise that runs out. The leader keeps renewing its
+// claim, and stops writing when it has failed to renew for one renew deadline. A
+// standby takes the lock when it has seen no renewal for one lease duration,
+// which is longer. Each measures on its own monotonic clock, and nobody compares
+// the timestamps in the lock with anything.
+//
+//	          sends a renewal                   stops writing
+//	leader    |--------- renew deadline ---------|-- margin --|
+//	standby      |---------------- lease duration ---------------|
+//	             sees the renewal                                may take over
+//
+// # The invariant
+//
+// A term is one unbroken period in which a candidate holds the lock. When a term
+// begins, no earlier term can send another write, and each write that an earlier
+// term did send has been answered, or has had the margin in which to land. The
+// exception is a process that is proven dead, whose writes get no margin.
+//
+// # Why it holds
+//
+//  1. Every write to the lock is a compare-and-swap on the state that its sender
+//     last saw ([Lock.NewRequest]). So when two candidates try at once, only one
+//     succeeds, and a takeover fails if a renewal has landed in the meantime.
+//  2. A candidate holds the lock only once a write of its own is answered with
+//     success, and only until one renew deadline after it sent that write
+//     ([Lock.Answered]). Nobody can have seen the write before it was sent, so no
+//     standby started counting earlier than the leader did.
+//  3. A candidate tries to take the lock in three cases only ([Lock.Free]): the
+//     claim has not changed for its lease duration, its holder released it, or
+//     its holder is known never to write again. A lock that someone deleted or
+//     cleared by hand does not count as released ([View.Observe]).
+//  4. Each of the program's writes must be admitted by the term, which checks the
+//     deadline at that moment ([Candidate.Admit]). So it does not matter if a
+//     timer is late or a loop ignores its context. A term that has ended never
+//     resumes.
+//  5. A leader releases the lock only after it has stopped admitting writes, and
+//     every admitted write has finished ([Term.Release]).
+//  6. A term that is lost or abandoned may leave writes in flight. Other replicas
+//     give those the margin, by 2 and 3. The same process could take its own lock
+//     back at once, so it observes a quiet period of one margin, in which it
+//     neither begins a term nor releases a lock ([Term.Abandon]).
+//  7. Each campaign has a new identity, so a late answer or a late write from one
+//     campaign cannot be mistaken for part of the next ([Candidate.Campaign]).
+//
+// This assumes that the API server's compare-and-swap works, and that the margin
+// covers both the drift between two clocks over one lease duration and the time
+// that a write spends on its way to the server.
+//
+// Nothing above depends on when requests are sent, or how often. Package pacing
+// decides that, and a mistake there can cost a term but cannot add a writer.
+//
+// # Two locks
+//
+// During a migration, a candidate also needs the legacy lock that older releases
+// use. The rules above apply to each lock, and a term lasts only while both are
+// held. Every candidate takes the Lease first and releases it last, so that two
+// candidates do not end up with one lock each ([Candidate.Advance]).
+//
+// # Leaving nothing behind
+//
+// A write to the lock that got no answer may still land, and would then leave
+// the lock with a process that has exited. That is safe, but the successor would
+// wait a whole lease duration. So releasing a lock includes changing it in a way
+// that makes any such write conflict ([Lock.NeedsRelease]).
+//
+// Read candidate.go and term.go first, then lock.go and view.go.
+package election

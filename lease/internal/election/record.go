@@ -1,0 +1,52 @@
+package election
+
+import (
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// ReleasedDuration, together with an empty holder, marks a lock that its holder
+// released. client-go writes the same.
+const ReleasedDuration = time.Second
+
+// A Claim is the part of a lock that candidates write.
+type Claim struct {
+	Holder   string
+	Duration time.Duration
+	// Acquired and Renewed are Unix times in microseconds, from the holder's
+	// clock. They only serve to make each renewal differ from the last.
+	Acquired, Renewed int64
+	// Transitions counts the changes of holder.
+	Transitions int32
+}
+
+// A Record is one state of a lock, which is a Lease or a legacy ConfigMap.
+type Record struct {
+	Claim
+	Exists bool
+	UID    types.UID
+	// Version is the resourceVersion. It is empty if a read found no object.
+	Version string
+
+	// Pinned, if set, says why the lock is held whatever its claim says and however
+	// much time passes. A leader-for-life lock is pinned while its owner Pod runs.
+	Pinned string
+
+	// Unusable, if set, says why the object must never be used as a lock.
+	Unusable error
+
+	// Object is the API object. A write starts from a copy of it, so that the
+	// labels and annotations of others survive.
+	Object runtime.Object
+}
+
+// Key identifies the state that a compare-and-swap on r expects. It includes the
+// UID, because a lock can be deleted and created again.
+func (r Record) Key() string {
+	if !r.Exists {
+		return ""
+	}
+	return string(r.UID) + "/" + r.Version
+}

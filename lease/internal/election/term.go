@@ -1,0 +1,76 @@
+package election
+
+import (
+	"errors"
+	"time"
+)
+
+var errReleased = errors.New("the lease was released")
+
+// A Term is one unbroken period in which a [Candidate] holds all its locks. It
+// admits writes from Open until Release is first called, or until it ends.
+type Term struct {
+	candidate *Candidate
+	identity  string
+
+	opened, draining bool
+	// inFlight counts the writes that were admitted and have not finished.
+	inFlight int
+
+	// err is nil until the term ends, and never changes after that.
+	err  error
+	lost bool
+	// takeoverAt is set if the term ends without a release.
+	takeoverAt time.Time
+}
+
+// Identity is the name that the locks know this term by.
+func (t *Term) Identity() string { return t.identity }
+
+// Err is nil while the term lasts, and then says why it ended.
+func (t *Term) Err() error { return t.err }
+
+// Lost reports whether the term ended because a lock expired or was taken.
+func (t *Term) Lost() bool { return t.lost }
+
+// Released reports whether the term ended through [Term.Release].
+func (t *Term) Released() bool { return errors.Is(t.err, errReleased) }
+
+// TakeoverAt is the earliest time at which a standby can take over from a term
+// that was lost or abandoned.
+func (t *Term) TakeoverAt() time.Time { return t.takeoverAt }
+
+// Open lets the term admit writes. The program calls it once its caches reflect
+// the previous leader's writes.
+func (t *Term) Open() { t.opened = true }
+
+// WriteFinished records that a write which [Candidate.Admit] let through has been
+// answered, or has failed.
+func (t *Term) WriteFinished() { t.inFlight-- }
+
+// Release stops admitting writes. If none is in flight, it also ends the term and
+// starts to release the locks. Otherwise the term goes on and its locks are
+// renewed, and the caller tries again when a write has finished.
+func (t *Term) Release() {
+	t.draining = true
+	if t.err == nil && t.inFlight == 0 {
+		t.err, t.candidate.releasing = errReleased, true
+	}
+}
+
+// Abandon ends the term, stops renewing its locks and leaves them to expire. The
+// caller should cancel the writes in flight. It does nothing to a term that has
+// already ended.
+func (t *Term) Abandon(now time.Time, cause error) {
+	if t.err != nil {
+		return
+	}
+	c := t.candidate
+	t.err, t.takeoverAt = cause, c.Deadline().Add(c.timings.Margin())
+	c.observeOnly()
+	if t.inFlight > 0 {
+		// A cancelled write can still land. The next term in this process must give
+		// it the same margin as a successor in another process would.
+		c.quietUntil = now.Add(c.timings.Margin())
+	}
+}

@@ -1,0 +1,37 @@
+package pacing
+
+import (
+	"time"
+
+	"github.com/stepdown/stepdown/lease/internal/election"
+)
+
+// Timings are the three configured durations. All other intervals derive from
+// them.
+type Timings struct {
+	election.Timings
+	// RetryPeriod is the time between renewals.
+	RetryPeriod time.Duration
+}
+
+// Slack is the time from when a renewal is due until the term would end.
+func (t Timings) Slack() time.Duration { return t.RenewDeadline - t.RetryPeriod }
+
+// ToleratedOutage is the longest API outage that cannot end a term. It ends just
+// before the last attempt to renew goes out.
+func (t Timings) ToleratedOutage() time.Duration { return max(0, t.Slack()-500*time.Millisecond) }
+
+// lastAttemptLead is how long before the deadline the last attempt goes out.
+func (t Timings) lastAttemptLead() time.Duration { return min(400*time.Millisecond, t.Slack()/2) }
+
+// HedgeDelay is how long a request may go unanswered before a second one is sent
+// on a new connection, unless the server has been slow lately.
+func (t Timings) HedgeDelay() time.Duration {
+	return min(max(t.RetryPeriod/2, min(time.Second, t.Slack()/3)), 5*time.Second)
+}
+
+// RequestTimeout limits each request.
+func (t Timings) RequestTimeout() time.Duration { return min(t.RenewDeadline/2, 30*time.Second) }
+
+// MaxSilence is how long it takes to be sure that two renewals were missed.
+func (t Timings) MaxSilence() time.Duration { return 2*t.RetryPeriod + t.RetryPeriod/4 }
