@@ -38,6 +38,7 @@ type goroutine struct {
 	// Guarded by runner.mu.
 	isReady bool
 	problem error // the last reason that it reported for not being ready
+	early   earlyStop
 }
 
 func newGoroutine(s *stage, spec spec) *goroutine {

@@ -104,6 +104,7 @@ func (r *Runner) lead(term Term) {
 		r.setPhase(names.PhaseStandby)
 	}
 
+	writers.includeEarlyStops()
 	// A write loop that has not stopped may still write. In that case, let the
 	// lease expire instead of handing it to a successor.
 	if !writers.stop() || isLost(term) {

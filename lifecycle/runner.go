@@ -205,6 +205,7 @@ var errDuplicate = errors.New("duplicate name: give each goroutine its own")
 // package scope offers. It never ends.
 func (r *Runner) newContext() context.Context {
 	ctx := scope.WithCacheProblems(context.WithoutCancel(r.runCtx), &r.cacheProblems)
+	ctx = scope.WithStopBeforeRelease(ctx, r.stopBeforeRelease)
 	if _, off := r.opts.Elector.(noElection); off {
 		return ctx
 	}

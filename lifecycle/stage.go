@@ -117,6 +117,14 @@ func (s *stage) remove(g *goroutine) {
 	s.runner.mu.Lock()
 	defer s.runner.mu.Unlock()
 	delete(s.runner.running, g.name)
+	s.countDown()
+	if g.early.writers != nil {
+		g.early.writers.countDown()
+	}
+}
+
+// countDown records that one goroutine has been collected. runner.mu must be held.
+func (s *stage) countDown() {
 	if s.live--; s.live == 0 && s.ctx.Err() != nil {
 		close(s.collected)
 	}
@@ -188,7 +196,7 @@ func (s *stage) outstanding() []string {
 	defer s.runner.mu.Unlock()
 	var names []string
 	for name, g := range s.runner.running {
-		if g.stage == s {
+		if g.stage == s || g.early.writers == s {
 			names = append(names, name)
 		}
 	}
