@@ -14,13 +14,14 @@ import (
 
 // metricsHandler serves /metrics, and lets a shutdown wait for one last scrape.
 type metricsHandler struct {
-	gatherer prometheus.Gatherer
-	waiting  atomic.Bool // true once waitForScrape has been called
-	served   chan struct{}
+	gatherer  prometheus.Gatherer
+	customize func(*promhttp.HandlerOpts) // may be nil
+	waiting   atomic.Bool                 // true once waitForScrape has been called
+	served    chan struct{}
 }
 
-func newMetricsHandler(gatherer prometheus.Gatherer) *metricsHandler {
-	return &metricsHandler{gatherer: gatherer, served: make(chan struct{}, 1)}
+func newMetricsHandler(gatherer prometheus.Gatherer, customize func(*promhttp.HandlerOpts)) *metricsHandler {
+	return &metricsHandler{gatherer: gatherer, customize: customize, served: make(chan struct{}, 1)}
 }
 
 func (s *metricsHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -28,12 +29,16 @@ func (s *metricsHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	// values.
 	final := s.waiting.Load() && r.Method == http.MethodGet
 
-	promhttp.HandlerFor(s.gatherer, promhttp.HandlerOpts{
+	opts := promhttp.HandlerOpts{
 		// Serve the other metrics if one collector fails, so that it is still visible
 		// which replica leads.
 		ErrorHandling: promhttp.ContinueOnError,
 		ErrorLog:      log.New(scrapeLog{r.Context()}, "", 0),
-	}).ServeHTTP(w, r)
+	}
+	if s.customize != nil {
+		s.customize(&opts)
+	}
+	promhttp.HandlerFor(s.gatherer, opts).ServeHTTP(w, r)
 
 	if final && r.Context().Err() == nil {
 		select {

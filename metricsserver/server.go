@@ -53,11 +53,13 @@ func newServer(status func() lifecycle.Status, elector elector, opts Options) (*
 		opts:     opts,
 		registry: newRegistry(status, opts.Version),
 		pages:    http.NewServeMux(),
-		bind:     net.Listen,
-		ready:    newChecks("lifecycle", func(*http.Request) error { return status().Unready }),
-		live:     newChecks("lifecycle", func(*http.Request) error { return status().Wedged }),
+		bind: func(network, address string) (net.Listener, error) {
+			return opts.ListenConfig.Listen(context.Background(), network, address)
+		},
+		ready: newChecks("lifecycle", func(*http.Request) error { return status().Unready }),
+		live:  newChecks("lifecycle", func(*http.Request) error { return status().Wedged }),
 	}
-	s.metrics = newMetricsHandler(mergedGatherer{s.registry, opts.Gatherer})
+	s.metrics = newMetricsHandler(mergedGatherer{s.registry, opts.Gatherer}, opts.HandlerOpts)
 	s.pages.Handle("/metrics", s.metrics)
 	s.pages.Handle("/debug/lifecycle", lifecyclePage{status, elector})
 	if opts.Pprof {
@@ -204,7 +206,10 @@ func (s *Server) protectedPages() http.Handler {
 }
 
 func (s *Server) routeProbes(mux *http.ServeMux) {
-	s.ready.route(mux, "readyz")
-	s.live.route(mux, "livez")
-	s.live.route(mux, "healthz")
+	probes := map[string]*checks{"/readyz": s.ready, "/livez": s.live, "/healthz": s.live}
+	probes[s.opts.ReadyPath], probes[s.opts.LivePath] = s.ready, s.live
+	delete(probes, "")
+	for path, probe := range probes {
+		probe.route(mux, path[1:])
+	}
 }
