@@ -77,23 +77,32 @@ func isInterruption(err error) bool {
 	return refused || errors.Is(err, context.Canceled)
 }
 
-// The API server reports these failures of etcd and of webhooks as a plain 500,
-// so only the message identifies them.
-var transientMessages = []string{"rpc error", "etcdserver:", "connection refused", "connection reset", "context deadline exceeded"}
+// The API server answers 500 to these, but the same request can never succeed.
+var permanentServerErrors = []string{"request is too large", "larger than max", "denied the request"}
 
-// These also come from etcd, but a retry of the same request can never succeed.
-var tooLargeMessages = []string{"request is too large", "larger than max"}
+// An API server answers 403 with these while it starts, until its authorizer and
+// its admission plugins have synced. It does the same just after a role or a quota
+// has been created.
+var transientDenials = []string{`forbidden: User "`, "not yet ready to handle request", "status unknown for quota"}
+
+func isTransientStatus(status *apierrors.StatusError) bool {
+	switch code := status.Status().Code; code {
+	case http.StatusConflict, http.StatusRequestTimeout, http.StatusTooManyRequests:
+		return true
+	case http.StatusUnauthorized: // The token may be about to be reloaded.
+		return true
+	case http.StatusForbidden:
+		return containsAny(status, transientDenials)
+	default:
+		// Failures of etcd and of webhooks arrive as a plain 500, in too many
+		// wordings to list.
+		return code >= http.StatusInternalServerError && !containsAny(status, permanentServerErrors)
+	}
+}
 
 func isTransient(err error) bool {
 	if status, ok := errors.AsType[*apierrors.StatusError](err); ok {
-		switch status.Status().Code {
-		case http.StatusConflict, http.StatusRequestTimeout, http.StatusTooManyRequests,
-			http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
-			return true
-		case http.StatusInternalServerError:
-			return apierrors.IsServerTimeout(err) || containsAny(status, transientMessages) && !containsAny(status, tooLargeMessages)
-		}
-		return false
+		return isTransientStatus(status)
 	}
 	if _, ok := errors.AsType[*net.OpError](err); ok {
 		return true

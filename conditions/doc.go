@@ -3,10 +3,12 @@
 //
 // It sorts errors into three kinds:
 //
-//   - A transient error is a conflict, an AlreadyExists (which a stale cache
-//     causes), a timeout, a 429, an unavailable server, a broken connection, or
-//     an error from etcd. The work is retried for about ten seconds, and the
-//     operator is reported as Degraded only if it still fails.
+//   - A transient error is one that a healthy cluster returns now and then: a
+//     conflict, an AlreadyExists (which a stale cache causes), a timeout, a 429,
+//     a broken connection, a server error such as a failure of etcd or of a
+//     webhook, or a 401 or RBAC denial (which a starting API server returns).
+//     The work is retried for about ten seconds, and the operator is reported as
+//     Degraded only if it still fails.
 //   - An interruption is a cancelled context, or a write that the guard refused.
 //     It does not show whether the work would have succeeded, so it changes no
 //     condition.

@@ -2,6 +2,7 @@ package conditions
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -27,6 +28,8 @@ func newBackoff() wait.Backoff {
 // can complete, and there is always at least one attempt. To keep retrying during
 // a shutdown, as a final status update should, pass the finishing context as
 // stop.
+//
+// If stop has a deadline, the context that work receives has it too.
 func Retry(stop context.Context, work func(context.Context) error) error {
 	return retry(stop, work, func(attempt int, _ classification) bool { return attempt < maxAttempts })
 }
@@ -36,11 +39,18 @@ func Retry(stop context.Context, work func(context.Context) error) error {
 // transient.
 func retry(stop context.Context, work func(context.Context) error, shouldRetry func(attempt int, c classification) bool) error {
 	ctx := lifecycle.Finishing(stop)
+	if deadline, ok := stop.Deadline(); ok {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, deadline)
+		defer cancel()
+	}
+
 	backoff := newBackoff()
 	for attempt := 1; ; attempt++ {
 		err := work(ctx)
-		if err != nil && ctx.Err() != nil {
-			// The end of the context may have caused the error, so do not classify it.
+		if err != nil && errors.Is(ctx.Err(), context.Canceled) {
+			// The cancellation may have caused the error, so do not classify it.
+			// Missing the caller's deadline, in contrast, is a failure of the work.
 			return err
 		}
 		if c := classify(err); !shouldRetry(attempt, c) || len(c.transient) == 0 || c.interrupted || stop.Err() != nil {

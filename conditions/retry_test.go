@@ -72,3 +72,37 @@ func TestRetryThroughAStepDown(t *testing.T) {
 		}
 	})
 }
+
+func TestAnAttemptKeepsTheCallersDeadline(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var tracker Tracker
+		slow := func(ctx context.Context) error {
+			select {
+			case <-ctx.Done():
+				return ctx.Err()
+			case <-time.After(time.Hour):
+				return nil
+			}
+		}
+		runner := lifecycle.New(lifecycle.Options{})
+		runner.Lead("loop", func(ctx context.Context) error {
+			defer runner.Stop("done")
+			do := func(ctx context.Context, work func(context.Context) error) error { return tracker.Do(ctx, "key", work) }
+			for _, call := range []func(context.Context, func(context.Context) error) error{Retry, do, do} {
+				ctx, cancel := context.WithTimeout(ctx, degradeAfter)
+				began, err := time.Now(), call(ctx, slow)
+				cancel()
+				if took := time.Since(began); !errors.Is(err, context.DeadlineExceeded) || took != degradeAfter {
+					t.Errorf("got %v after %v, want the deadline's error after %v", err, took, degradeAfter)
+				}
+			}
+			return nil
+		})
+		if err := runner.Run(t.Context()); err != nil {
+			t.Error(err)
+		}
+		if tracker.failed["key"] == "" {
+			t.Error("work that always misses its deadline did not degrade")
+		}
+	})
+}
