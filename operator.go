@@ -25,6 +25,9 @@ type Operator struct {
 	// Config is the configuration to use for all of the operator's clients. Clients
 	// made from it can write only while this process is the leader, and informers
 	// made from them can catch up after an election.
+	//
+	// To add a transport wrapper, call Config.Wrap. Assigning to
+	// Config.WrapTransport would remove the guard, so it makes Run fail.
 	Config *rest.Config
 
 	// Namespace is the namespace in which the operator runs.
@@ -37,6 +40,13 @@ type Operator struct {
 	// Metrics is the metrics server. You can add checks, handlers and collectors to
 	// it.
 	Metrics *metricsserver.Server
+
+	wrappers wrapperCheck
+}
+
+// A guardingElector is a *lease.Elector, or a program's own type that embeds one.
+type guardingElector interface {
+	Guard(*rest.Config) *rest.Config
 }
 
 // New validates opts and returns an Operator. It starts no goroutine and sends no
@@ -59,12 +69,17 @@ func New(opts Options) (*Operator, error) {
 		if op.Elector, err = newElector(opts); err != nil {
 			return nil, err
 		}
-		op.Config = op.Elector.Guard(op.Config)
-		opts.Lifecycle.Elector, opts.Metrics.Elector = op.Elector, cmp.Or(opts.Metrics.Elector, op.Elector)
+		opts.Lifecycle.Elector = op.Elector
 	} else if opts.Lifecycle.Elector == nil {
 		klog.Background().Info("Leader election is off, so only one replica may run")
+	} else {
+		op.Elector, _ = opts.Lifecycle.Elector.(*lease.Elector)
 	}
-	op.Config = informers.Tap(op.Config)
+	if elector, ok := opts.Lifecycle.Elector.(guardingElector); ok {
+		op.Config = elector.Guard(op.Config)
+	}
+	opts.Metrics.Elector = cmp.Or(opts.Metrics.Elector, op.Elector)
+	op.Config = op.wrappers.mark(informers.Tap(op.Config))
 
 	opts.Lifecycle.Version = cmp.Or(opts.Lifecycle.Version, opts.Version)
 	op.Runner = lifecycle.New(opts.Lifecycle)
@@ -103,7 +118,14 @@ func (op *Operator) serveMetrics(opts Options) (err error) {
 	if op.Metrics, err = metricsserver.New(op.Runner, m); err != nil {
 		return err
 	}
-	op.Serve(names.Metrics, op.Metrics.Run)
+	op.Serve(names.Metrics, func(ctx context.Context, report func(error)) error {
+		// Servers start first, so this runs after the program has set itself up, and
+		// before anything else can write.
+		if err := op.wrappers.verify(op.Config); err != nil {
+			return err
+		}
+		return op.Metrics.Run(ctx, report)
+	})
 	return nil
 }
 

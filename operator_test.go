@@ -136,3 +136,54 @@ func write(t *testing.T, name, content string) (path string) {
 	}
 	return path
 }
+
+func TestASuppliedElectorGuardsTheConfig(t *testing.T) {
+	type embedding struct{ *lease.Elector }
+	opts := offline(t)
+	elector, err := lease.New(opts.Config, lease.Options{Namespace: "shop", Name: "own"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, supplied := range []lifecycle.Elector{elector, embedding{elector}} {
+		opts.LeaderElect, opts.Lifecycle.Elector = new(false), supplied
+		op, err := New(opts)
+		if err != nil {
+			t.Fatal(err)
+		}
+		err = kubernetes.NewForConfigOrDie(op.Config).CoreV1().Pods("shop").Delete(t.Context(), "web", metav1.DeleteOptions{})
+		if refused, ok := errors.AsType[*lease.RefusedError](err); !ok || refused.Lease != "shop/own" {
+			t.Errorf("%T: a write before the election got %v, want a refusal by shop/own", supplied, err)
+		}
+		if supplied == elector && (op.Elector != elector || op.Metrics.Register(elector) == nil) {
+			t.Error("the supplied elector is not the Operator's, or its metrics are not served")
+		}
+	}
+}
+
+func TestLosingTheTransportWrappersFailsTheStart(t *testing.T) {
+	wrapper := func(next http.RoundTripper) http.RoundTripper { return struct{ http.RoundTripper }{next} }
+	for name, tc := range map[string]struct {
+		change func(*Operator)
+		works  bool
+	}{
+		"wrapped":  {func(op *Operator) { op.Config.Wrap(wrapper) }, true},
+		"copied":   {func(op *Operator) { op.Config = rest.CopyConfig(op.Config) }, true},
+		"assigned": {func(op *Operator) { op.Config.WrapTransport = wrapper }, false},
+		"cleared":  {func(op *Operator) { op.Config.WrapTransport = nil }, false},
+		"replaced": {func(op *Operator) { op.Config = &rest.Config{} }, false},
+	} {
+		opts := offline(t)
+		opts.LeaderElect = new(false)
+		op, err := New(opts)
+		if err != nil {
+			t.Fatal(err)
+		}
+		tc.change(op)
+		worked := false
+		op.Lead("loop", func(context.Context) error { worked = true; op.Stop("done"); return nil })
+		err = op.Run(t.Context())
+		if named := errors.Is(err, lifecycle.ErrUsage) && strings.Contains(err.Error(), "Config.Wrap"); worked != tc.works || named == tc.works {
+			t.Errorf("%s: the loop ran: %v, and Run returned %v", name, worked, err)
+		}
+	}
+}

@@ -39,6 +39,9 @@ type Options struct {
 
 	// LeaderElect turns leader election on or off. Nil means on. If it is off, the
 	// write loops run without a Lease, and writes are not guarded.
+	//
+	// To use an Elector of your own, set this to false and set Lifecycle.Elector.
+	// If that is a *lease.Elector, or embeds one, it guards Operator.Config.
 	LeaderElect *bool
 
 	// Lease, Lifecycle and Metrics are passed to their packages. New fills in their
