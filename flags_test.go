@@ -18,7 +18,7 @@ func TestEveryFlagSetsItsOption(t *testing.T) {
 	fs := flag.NewFlagSet("", flag.ContinueOnError)
 	got.AddFlags(fs)
 	err := fs.Parse(strings.Fields(`--kubeconfig=k --namespace=n --logging-format=json -v=2
-		--shutdown-timeout=1s --shutdown-linger=2s --signal-debounce=3s --restart-on-change=a --restart-on-change=b
+		--shutdown-timeout=1s --shutdown-linger=2s --work-warn-after=20s --work-timeout=21s --signal-debounce=3s --restart-on-change=a --restart-on-change=b
 		--leader-elect=false --leader-elect-resource-name=web --leader-elect-resource-namespace=locks
 		--leader-elect-profile=openshift --leader-elect-lease-duration=4s --leader-elect-renew-deadline=5s
 		--leader-elect-retry-period=6s --leader-elect-acquire-timeout=7s --leader-elect-state-dir=d --leader-elect-rejoin
@@ -27,7 +27,7 @@ func TestEveryFlagSetsItsOption(t *testing.T) {
 		--metrics-client-ca=ca --metrics-pprof --metrics-final-scrape=8s`))
 	want := Options{
 		Name: "web", Kubeconfig: "k", Namespace: "n", LogFormat: "json", Verbosity: 2, LeaderElect: new(false), RestartOnChange: []string{"a", "b"},
-		Lifecycle: lifecycle.Options{ShutdownTimeout: time.Second, Linger: 2 * time.Second, SignalDebounce: 3 * time.Second, Rejoin: true},
+		Lifecycle: lifecycle.Options{ShutdownTimeout: time.Second, Linger: 2 * time.Second, WorkWarnAfter: 20 * time.Second, WorkTimeout: 21 * time.Second, SignalDebounce: 3 * time.Second, Rejoin: true},
 		Lease: lease.Options{
 			Namespace: "locks", Profile: lease.OpenShift, StateDir: "d", LegacyConfigMap: "old", LegacyStyle: lease.ForLife,
 			LeaseDuration: 4 * time.Second, RenewDeadline: 5 * time.Second, RetryPeriod: 6 * time.Second, AcquireTimeout: 7 * time.Second,

@@ -36,7 +36,6 @@ func Go(ctx context.Context, name string, run func(context.Context) error) (done
 	if child.role == names.RoleInit {
 		child.role = names.RoleWrite
 	}
-	parent.hasChildren.Store(true)
 	return parent.stage.launch(ctx, child).done
 }
 

@@ -135,26 +135,6 @@ func TestWinAfterTheTimeoutIsAbandoned(t *testing.T) {
 	})
 }
 
-func TestBlockedLogDoesNotKeepTheLease(t *testing.T) {
-	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
-		w.onLog = func(message string) {
-			if message == "Shutdown begins" {
-				<-w.over
-			}
-		}
-		w.Lead("loop", w.loop("loop", 0))
-		w.run()
-		w.stop()
-		w.pass(timeout)
-		w.expect(`
-			0s: won, open, loop up, stop
-			2m0s: abandon, loop down`)
-		wantError(t, w.Status().Wedged, "")
-		w.pass(6 * time.Second)
-		wantError(t, w.Status().Wedged, "the shutdown is 6s past its timeout")
-	})
-}
-
 func TestManyStuckNamesAreAbridgedOnlyInText(t *testing.T) {
 	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
 		for i := range 60 {

@@ -33,7 +33,14 @@ type goroutine struct {
 	ready   chan struct{} // closed when the next stage need not wait for it
 	done    chan struct{} // closed when it has been collected
 
-	hasChildren atomic.Bool
+	// parent is the goroutine that called Go, or nil.
+	parent *goroutine
+
+	// users counts the goroutines that depend on this one's context: itself, and
+	// each child for as long as that child's context is in use. freeContext is
+	// called when the last of them has returned.
+	users       atomic.Int64
+	freeContext func()
 
 	// Guarded by runner.mu.
 	isReady bool
@@ -45,23 +52,47 @@ func newGoroutine(s *stage, spec spec) *goroutine {
 	return &goroutine{spec: spec, stage: s, started: time.Now(), ready: make(chan struct{}), done: make(chan struct{})}
 }
 
+// bindToStage returns a context that ends with parent, and also with the stage.
+// The caller of Go may pass one that does not, such as the result of
+// context.WithoutCancel.
+func (g *goroutine) bindToStage(parent context.Context) context.Context {
+	g.users.Store(1)
+	// A parent that has no users left has freed its context already.
+	if p, ok := goroutineFrom(parent); ok && p.stage == g.stage && p.addUser() {
+		g.parent = p
+	}
+	if parent.Done() == g.stage.ctx.Done() {
+		return parent
+	}
+	ctx, cancel := withStop(parent)
+	detach := context.AfterFunc(g.stage.ctx, cancel)
+	g.freeContext = func() { detach(); cancel() }
+	return ctx
+}
+
+func (g *goroutine) addUser() bool {
+	for n := g.users.Load(); n > 0; n = g.users.Load() {
+		if g.users.CompareAndSwap(n, n+1) {
+			return true
+		}
+	}
+	return false
+}
+
+// dropUser frees the context once nothing uses it. Otherwise the stage would keep
+// the context of every short-lived goroutine until the end of the term.
+func (g *goroutine) dropUser() {
+	for ; g != nil && g.users.Add(-1) == 0; g = g.parent {
+		if g.freeContext != nil {
+			g.freeContext()
+		}
+	}
+}
+
 // run calls the goroutine's body, and collects the goroutine however the body
 // ends: by returning, by panicking, or through runtime.Goexit.
-func (g *goroutine) run(parent context.Context) {
-	ctx := parent
-	if parent.Done() != g.stage.ctx.Done() {
-		// The caller of Go passed a context that it derived itself, perhaps with
-		// context.WithoutCancel. Make sure that it still ends with the stage.
-		var cancel context.CancelFunc
-		ctx, cancel = withStop(parent)
-		detach := context.AfterFunc(g.stage.ctx, cancel)
-		defer func() {
-			if !g.hasChildren.Load() { // its children still use this context
-				detach()
-				cancel()
-			}
-		}()
-	}
+func (g *goroutine) run(parent, ctx context.Context) {
+	defer g.dropUser()
 	ctx = context.WithValue(ctx, goroutineKey{}, g)
 	ctx = klog.NewContext(ctx, g.stage.runner.logger().WithName(g.name))
 	ctx = pprof.WithLabels(ctx, pprof.Labels(nameLabel, g.name))
@@ -71,10 +102,7 @@ func (g *goroutine) run(parent context.Context) {
 	defer func() {
 		if value := recover(); value != nil {
 			err = fmt.Errorf("%w: %v", errPanic, value)
-			klog.FromContext(ctx).Error(err, "Goroutine panicked", "name", g.name, "stack", string(debug.Stack()))
-			for _, handle := range utilruntime.PanicHandlers {
-				handle(ctx, value)
-			}
+			g.reportPanic(ctx, value, err)
 		}
 		g.collect(g.failure(parent, err))
 	}()
@@ -116,21 +144,48 @@ type joinedError interface {
 	Unwrap() []error
 }
 
-// collect records and logs how the goroutine ended, and removes it from its
-// stage.
-func (g *goroutine) collect(err error) {
+// recordFailure fails the run if err calls for that, and reports whether it did.
+func (g *goroutine) recordFailure(err error) bool {
 	s, r := g.stage, g.stage.runner
-	logger := r.logger().WithValues("name", g.name, "role", g.role, "took", g.stopDuration())
-	switch {
-	case err == nil:
-		logger.Info("Goroutine collected")
-	case r.opts.Rejoin && s.term != nil && isLost(s.term) && !errors.Is(err, errPanic):
+	if err == nil {
+		return false
+	}
+	if r.opts.Rejoin && s.term != nil && isLost(s.term) && !errors.Is(err, errPanic) {
 		// Losing the lease probably caused the error, and the next term starts the
 		// loop again, so the process need not fail.
-		logger.Info("Goroutine collected", "err", err)
-	default:
-		r.fail(fmt.Errorf("%s: %w", g.name, err))
-		logger.Error(err, "Goroutine collected")
+		return false
+	}
+	r.fail(fmt.Errorf("%s: %w", g.name, err))
+	return true
+}
+
+func (g *goroutine) reportPanic(ctx context.Context, value any, err error) {
+	// The default panic handler logs, so do not let it hold up the shutdown.
+	defer time.AfterFunc(logBlockedAfter, func() { g.stage.runner.Stop(g.name + ": " + err.Error()) }).Stop()
+
+	stack := string(debug.Stack())
+	g.stage.runner.log(func(l klog.Logger) {
+		l.WithName(g.name).Error(err, "Goroutine panicked", "name", g.name, "stack", stack)
+	})
+	for _, handle := range utilruntime.PanicHandlers {
+		handle(ctx, value)
+	}
+}
+
+// collect records and logs how the goroutine ended, and removes it from its stage.
+func (g *goroutine) collect(err error) {
+	const message = "Goroutine collected"
+	s, r := g.stage, g.stage.runner
+	fields := []any{"name", g.name, "role", g.role, "took", g.stopDuration()}
+	switch {
+	case g.recordFailure(err):
+		r.log(func(l klog.Logger) { l.Error(err, message, fields...) })
+	case err != nil:
+		r.log(func(l klog.Logger) { l.Info(message, append(fields, "err", err)...) })
+	case s.shouldStop():
+		r.log(func(l klog.Logger) { l.Info(message, fields...) })
+	case r.logger().V(routineVerbosity).Enabled():
+		r.log(func(l klog.Logger) { l.V(routineVerbosity).Info(message, fields...) })
 	}
 	s.remove(g)
 	g.report(nil)

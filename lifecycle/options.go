@@ -10,6 +10,7 @@ import (
 const (
 	defaultShutdownTimeout = 2 * time.Minute
 	defaultCatchUpTimeout  = 2 * time.Minute
+	defaultWorkWarnAfter   = time.Minute
 )
 
 // ErrUsage marks an error as a mistake in flags or options. [Exit] exits with
@@ -35,6 +36,15 @@ type Options struct {
 	// Zero means two minutes.
 	CatchUpTimeout time.Duration
 
+	// WorkWarnAfter is how long one item of work may run before it is reported as
+	// stuck: see [Track]. Zero means one minute.
+	WorkWarnAfter time.Duration
+
+	// WorkTimeout is how long one item of work may run before the Runner shuts down
+	// and fails, so that another replica can lead. That shutdown takes at most ten
+	// seconds. Zero means no limit.
+	WorkTimeout time.Duration
+
 	// Linger keeps servers and caches running for this long after the process
 	// becomes unready, so that a Service has time to stop routing to it. It does
 	// not delay the release of the lease.
@@ -44,6 +54,10 @@ type Options struct {
 	// first TERM or INT. After that time, a second signal exits immediately.
 	SignalDebounce time.Duration
 
+	// IgnoreHangup stops [Runner.Main] from shutting down on HUP. Set it if the
+	// program uses that signal itself, for example to reload its configuration.
+	IgnoreHangup bool
+
 	// Version appears in the last line that [Runner.Main] logs.
 	Version string
 }
@@ -51,6 +65,7 @@ type Options struct {
 func (o Options) withDefaults() Options {
 	o.ShutdownTimeout = cmp.Or(o.ShutdownTimeout, defaultShutdownTimeout)
 	o.CatchUpTimeout = cmp.Or(o.CatchUpTimeout, defaultCatchUpTimeout)
+	o.WorkWarnAfter = cmp.Or(o.WorkWarnAfter, defaultWorkWarnAfter)
 	if o.Elector == nil {
 		o.Elector = noElection{}
 	}
@@ -69,6 +84,8 @@ func (o Options) Validate() error {
 	}
 	notNegative("shutdown timeout", o.ShutdownTimeout)
 	notNegative("catch-up timeout", o.CatchUpTimeout)
+	notNegative("time before work counts as stuck", o.WorkWarnAfter)
+	notNegative("work timeout", o.WorkTimeout)
 	notNegative("linger time", o.Linger)
 	notNegative("signal debounce", o.SignalDebounce)
 	if o.Linger > 0 && o.Linger >= o.ShutdownTimeout {

@@ -4,8 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime/pprof"
 	"time"
+
+	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/names"
 )
@@ -14,6 +15,10 @@ import (
 // backing off ignores its context for up to a minute, and nothing is lost by
 // exiting without it.
 const cacheStopTimeout = 3 * time.Second
+
+// maxOverrun is how long Run waits after the shutdown timeout for the stacks of
+// stuck goroutines to be logged.
+const maxOverrun = logBlockedAfter + time.Second
 
 // Run starts every registered goroutine, waits for a reason to stop, and then
 // stops them in reverse order. Shutdown begins when ctx ends, when [Runner.Stop]
@@ -40,13 +45,35 @@ func (r *Runner) Run(ctx context.Context) error {
 	}
 	defer context.AfterFunc(ctx, r.stopIfRunContextEnded)()
 
-	r.order()
-
-	r.deadline.expire()
-	r.setPhase(names.PhaseStopped)
+	if r.runOrder() {
+		r.deadline.expire()
+		r.setPhase(names.PhaseStopped)
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return errors.Join(r.errs...)
+}
+
+// runOrder calls order, and reports whether it returned. order bounds its own
+// waits, but it cannot interrupt an Elector that ignores its context.
+func (r *Runner) runOrder() bool {
+	returned := make(chan struct{})
+	go func() {
+		defer close(returned)
+		r.order()
+	}()
+	select {
+	case <-returned:
+		return true
+	case <-r.deadline.final.Done():
+	}
+	select {
+	case <-returned:
+		return true
+	case <-time.After(maxOverrun):
+		r.fail(errors.New("the shutdown did not finish after its timeout: the elector or the log is blocked"))
+		return false
+	}
 }
 
 // order is the start and stop order of the process. Stages start from top to
@@ -90,7 +117,11 @@ func (r *Runner) lead(term Term) {
 	defer r.watchTerm(term, writers)()
 
 	r.setPhase(names.PhaseCatchingUp)
-	if writers.start(names.RoleCatchUp) {
+	if r.logWriter.blocked() != nil {
+		r.declineTerm(writers)
+		return
+	}
+	if r.catchUp(writers) {
 		term.Open()
 		writers.open.Store(true)
 		r.setPhase(names.PhaseLeading)
@@ -104,117 +135,18 @@ func (r *Runner) lead(term Term) {
 		r.setPhase(names.PhaseStandby)
 	}
 
+	if !writers.open.Load() {
+		r.endUnusedTerm(writers)
+		return
+	}
 	writers.includeEarlyStops()
 	// A write loop that has not stopped may still write. In that case, let the
 	// lease expire instead of handing it to a successor.
-	if !writers.stop() || isLost(term) {
+	if !writers.stop() {
 		term.Abandon()
 		return
 	}
-	defer r.timeStep("release")()
-	if err := term.Release(r.deadline.final); err != nil && !isLost(term) {
-		r.fail(fmt.Errorf("release: %w", err))
-	}
-}
-
-// campaign blocks until this process wins a term, or returns nil when shutdown
-// begins. returned is false if the Elector was still blocked at the shutdown
-// timeout, for example in a credential plugin.
-func (r *Runner) campaign() (_ Term, returned bool) {
-	r.setPhase(names.PhaseStandby)
-	ctx, cancel := context.WithCancel(r.newContext())
-	defer cancel()
-
-	result := make(chan Term)
-	go pprof.Do(ctx, pprof.Labels(nameLabel, names.Elector), func(ctx context.Context) {
-		term, err := r.opts.Elector.Campaign(ctx)
-		if err != nil {
-			term = nil
-			if ctx.Err() == nil || !errors.Is(err, context.Canceled) {
-				r.fail(fmt.Errorf("campaign: %w", err))
-			}
-		}
-		select {
-		case result <- term:
-		case <-r.deadline.final.Done():
-			if term != nil {
-				term.Abandon()
-			}
-		}
-	})
-
-	select {
-	case term := <-result:
-		return term, true
-	case <-r.stopping.Done():
-	}
-	r.logShutdownOnce()
-	cancel()
-	select {
-	case term := <-result:
-		return term, true
-	case <-r.deadline.final.Done():
-		r.failStuck([]string{names.Elector})
-		return nil, false
-	}
-}
-
-// watchTerm stops the write loops if the term is lost or the shutdown times out.
-// It watches until the returned function is called. It must not log, because a
-// blocked log would then keep the term alive.
-func (r *Runner) watchTerm(term Term, writers *stage) (end func()) {
-	termEnded, done := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(done)
-		select {
-		case <-term.Lost():
-		case <-termEnded:
-		case <-r.deadline.final.Done():
-			if !isClosed(writers.collected) {
-				term.Abandon()
-				writers.cancel()
-			}
-			<-termEnded
-		}
-		if isLost(term) {
-			r.onLoss(term, writers)
-		}
-	}()
-	return func() {
-		close(termEnded)
-		<-done
-	}
-}
-
-// onLoss cancels the write loops after the lease is lost. Unless the process can
-// rejoin the election, it also begins a shutdown with a short timeout, because a
-// successor may start soon.
-func (r *Runner) onLoss(term Term, writers *stage) {
-	defer writers.cancelFinishing()
-	defer writers.cancel()
-
-	grace := term.Grace()
-	if r.opts.Rejoin && !r.isStopping() {
-		writers.cancel()
-		writers.cancelFinishing()
-		select {
-		case <-writers.collected:
-			return
-		case <-time.After(grace):
-			grace = 0
-		}
-	}
-	// Record the loss before the deferred calls cancel the loops. That makes the
-	// loss the cause of the shutdown, rather than an error that a loop returns
-	// because of it.
-	r.fail(term.Err())
-	r.deadline.limitTo(grace)
-}
-
-// isLost reports whether term was lost. It calls Err first, which checks the
-// clock and closes Lost if the renew deadline has passed.
-func isLost(term Term) bool {
-	return term.Err() != nil && isClosed(term.Lost())
+	r.release(term)
 }
 
 func isClosed(c <-chan struct{}) bool {
@@ -242,7 +174,9 @@ func (r *Runner) linger() {
 		return
 	}
 	defer r.timeStep("linger")()
-	r.logger().Info("Still serving while traffic moves to other replicas", "for", left.Round(time.Millisecond))
+	r.log(func(l klog.Logger) {
+		l.Info("Still serving while traffic moves to other replicas", "for", left.Round(time.Millisecond))
+	})
 	select {
 	case <-time.After(left):
 	case <-r.deadline.background.Done():

@@ -35,11 +35,20 @@ var terminationLog = "/dev/termination-log"
 // TERM or INT begins a graceful shutdown. A second signal exits immediately,
 // without releasing the lease, and the exit code is 128 plus the signal's number.
 // Otherwise Main passes Run's result to [Exit].
+//
+// HUP also begins a graceful shutdown, unless Options.IgnoreHangup is set or the
+// process was started with HUP ignored, as nohup does. It never counts as one of
+// the two signals. The process also survives if the reader of its standard output
+// or error goes away, which would otherwise kill it with the lease still held.
 func (r *Runner) Main(ctx context.Context) {
 	logger := klog.FromContext(ctx)
 	if r.opts.Version != "" {
 		logger = logger.WithValues("version", r.opts.Version)
 	}
+
+	// Notify, unlike Ignore, is not inherited by programs that this one starts.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	r.handleHangup()
 
 	signals := make(chan os.Signal, 2)
 	signal.Notify(signals, syscall.SIGTERM, os.Interrupt)
@@ -51,6 +60,19 @@ func (r *Runner) Main(ctx context.Context) {
 
 	err := r.Run(ctx)
 	exit(logger, exitCode(err), err)
+}
+
+// handleHangup keeps HUP apart from the other signals, because it often comes with
+// one: a closing terminal sends it twice, and systemd can send it after TERM.
+func (r *Runner) handleHangup() {
+	if signal.Ignored(syscall.SIGHUP) {
+		return
+	}
+	hangup := make(chan os.Signal, 1)
+	signal.Notify(hangup, syscall.SIGHUP)
+	if !r.opts.IgnoreHangup {
+		go func() { r.Stop("received signal: " + (<-hangup).String()) }()
+	}
 }
 
 // awaitSecondSignal begins shutdown on the first signal, and returns the next one

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -83,6 +84,8 @@ func play(script, terminationLog string) {
 		opts.SignalDebounce = time.Hour
 	case "short debounce":
 		opts.SignalDebounce = time.Nanosecond
+	case "ignore hangup":
+		opts.IgnoreHangup = true
 	case "blocked log":
 		ctx = klog.NewContext(ctx, textlogger.NewLogger(textlogger.NewConfig(textlogger.Output(blockedWriter{}))))
 	}
@@ -92,28 +95,30 @@ func play(script, terminationLog string) {
 }
 
 type process struct {
-	t          *testing.T
-	cmd        *exec.Cmd
-	endDrain   func() error
-	stderr     *bufio.Scanner
-	transcript strings.Builder
+	t           *testing.T
+	cmd         *exec.Cmd
+	endDrain    func() error
+	closeStderr func() error
+	stderr      *bufio.Scanner
+	transcript  strings.Builder
 }
 
-func startProcess(t *testing.T, script, terminationLog string) *process {
+func startProcess(t *testing.T, script, terminationLog string, launcher ...string) *process {
 	t.Helper()
 	self, err := os.Executable()
 	must(t, err)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute) // only a hang gets this far
 	t.Cleanup(cancel)
 
-	cmd := exec.CommandContext(ctx, self, script, terminationLog)
+	args := slices.Concat(launcher, []string{self, script, terminationLog})
+	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
 	cmd.Env = append(os.Environ(), childVariable+"=1", "GORACE=atexit_sleep_ms=0")
 	stdin, err := cmd.StdinPipe()
 	must(t, err)
 	stderr, err := cmd.StderrPipe()
 	must(t, err)
 	must(t, cmd.Start())
-	return &process{t: t, cmd: cmd, endDrain: stdin.Close, stderr: bufio.NewScanner(stderr)}
+	return &process{t: t, cmd: cmd, endDrain: stdin.Close, closeStderr: stderr.Close, stderr: bufio.NewScanner(stderr)}
 }
 
 func (p *process) next() bool {
@@ -173,6 +178,9 @@ func TestProcess(t *testing.T) {
 	}{
 		"TERM":                  {"", signals(sigterm, 0, true), 0, true, `cause="received signal: terminated"`, untouched},
 		"INT":                   {"", signals(sigint, 0, true), 0, true, `"Exiting" version="v1.2.3" code=0`, untouched},
+		"HUP":                   {"", signals(syscall.SIGHUP, 0, true), 0, true, `cause="received signal: hangup"`, untouched},
+		"HUP, ignored":          {"ignore hangup", hangUpThenTerminate, 0, true, `cause="received signal: terminated"`, untouched},
+		"TERM then HUP":         {"", signals(sigterm, syscall.SIGHUP, true), 0, true, "code=0", untouched},
 		"second TERM":           {"", signals(sigterm, sigterm, false), 143, false, "code=143", second + "terminated"},
 		"TERM then INT":         {"", signals(sigterm, sigint, false), 130, false, "code=130", second + "interrupt"},
 		"repeat in the window":  {"long debounce", repeatThenDrain, 0, true, "code=0", untouched},
@@ -204,6 +212,31 @@ func TestProcess(t *testing.T) {
 			must(t, err)
 			wantList(t, []string{string(cause)}, c.cause)
 		})
+	}
+}
+
+func hangUpThenTerminate(p *process) {
+	p.signalAfter("Working", syscall.SIGHUP)
+	// An ignored signal leaves no trace to wait for. The pause only gives a handler
+	// that should not be there the time to act first.
+	time.Sleep(100 * time.Millisecond)
+	p.signalAfter("Working", syscall.SIGTERM)
+	must(p.t, p.endDrain())
+}
+
+func TestHangupStaysIgnoredUnderNohup(t *testing.T) {
+	p := startProcess(t, "", filepath.Join(t.TempDir(), "absent"), "nohup")
+	hangUpThenTerminate(p)
+	_, log := p.wait()
+	wantContains(t, log, `cause="received signal: terminated"`)
+}
+
+func TestStepsDownAfterTheLogsReaderHasGone(t *testing.T) {
+	p := startProcess(t, "", filepath.Join(t.TempDir(), "absent"))
+	p.signalAfter("Working", 0)
+	must(t, errors.Join(p.closeStderr(), p.cmd.Process.Signal(syscall.SIGTERM), p.endDrain()))
+	if code, _ := p.wait(); code != 0 {
+		t.Errorf("the process ended with %v, want the exit code 0", p.cmd.ProcessState)
 	}
 }
 

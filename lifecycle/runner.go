@@ -45,6 +45,8 @@ type Runner struct {
 	opts     Options
 	deadline *deadline
 
+	logWriter     logWriter
+	stacks        stackCache
 	cacheProblems scope.CacheProblems
 
 	// stopping ends when shutdown begins.
@@ -61,6 +63,7 @@ type Runner struct {
 	specs     map[names.Role][]spec
 	names     map[string]bool
 	running   map[string]*goroutine
+	stuckWork map[*work]bool
 	phase     names.Phase
 	unreadyAt time.Time // when shutdown made a ready process unready
 	steps     map[string]time.Duration
@@ -70,13 +73,14 @@ type Runner struct {
 // New returns a Runner with nothing registered.
 func New(opts Options) *Runner {
 	r := &Runner{
-		opts:     opts.withDefaults(),
-		deadline: newDeadline(),
-		specs:    map[names.Role][]spec{},
-		names:    map[string]bool{},
-		running:  map[string]*goroutine{},
-		phase:    names.PhaseStarting,
-		steps:    map[string]time.Duration{},
+		opts:      opts.withDefaults(),
+		deadline:  newDeadline(),
+		specs:     map[names.Role][]spec{},
+		names:     map[string]bool{},
+		running:   map[string]*goroutine{},
+		stuckWork: map[*work]bool{},
+		phase:     names.PhaseStarting,
+		steps:     map[string]time.Duration{},
 	}
 	r.stopping, r.beginStop = context.WithCancelCause(context.Background())
 	return r
@@ -120,7 +124,7 @@ func (r *Runner) Background(name string, run func(context.Context) error) {
 // the write loops start when it has returned. It may write. It may also start
 // write loops with [Go], and those start immediately.
 func (r *Runner) Init(name string, run func(context.Context) error) {
-	r.register(spec{name, names.RoleInit, readyWhenDone(run)})
+	r.register(spec{name, names.RoleInit, readyWhenDone(tracked("leader init", run))})
 }
 
 // Lead registers a write loop, which runs only while this process is the leader.
@@ -175,7 +179,7 @@ func (r *Runner) register(specs ...spec) {
 		if err := r.add(s); err != nil {
 			err = fmt.Errorf("cannot register %s %q: %w", s.role, s.name, err)
 			// Log the error too, because Run may already have returned.
-			r.logger().Error(err, "Registration failed")
+			r.log(func(l klog.Logger) { l.Error(err, "Registration failed") })
 			r.fail(err)
 			return
 		}
@@ -212,15 +216,6 @@ func (r *Runner) newContext() context.Context {
 	return scope.WithElection(ctx)
 }
 
-func (r *Runner) logger() klog.Logger {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.runCtx == nil {
-		return klog.Background()
-	}
-	return klog.FromContext(r.runCtx)
-}
-
 // readyImmediately makes a body that the next stage does not wait for.
 func readyImmediately(run func(context.Context) error) body {
 	if run == nil {
@@ -238,4 +233,15 @@ func readyWhenDone(run func(context.Context) error) body {
 		return nil
 	}
 	return func(ctx context.Context, _ func(error)) error { return Task(run)(ctx) }
+}
+
+// tracked makes each call of run one item of work, as [Track] does.
+func tracked(item string, run func(context.Context) error) func(context.Context) error {
+	if run == nil {
+		return nil
+	}
+	return func(ctx context.Context) error {
+		defer Track(ctx, item)()
+		return run(ctx)
+	}
 }

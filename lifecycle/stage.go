@@ -7,12 +7,17 @@ import (
 	"sync/atomic"
 	"time"
 
+	"k8s.io/klog/v2"
+
 	"github.com/stepdown/stepdown/internal/names"
 )
 
 // progressInterval is how often a stage that is slow to stop logs which
 // goroutines it is waiting for.
 const progressInterval = 5 * time.Second
+
+// startProgressInterval is the same for a stage that is slow to start.
+const startProgressInterval = time.Minute
 
 // A stage is a set of named goroutines that are cancelled together and then
 // waited for. Every named goroutine belongs to exactly one stage.
@@ -62,11 +67,17 @@ func (s *stage) start(role names.Role) bool {
 		}
 		started = append(started, s.launch(s.ctx, spec))
 	}
+	progress := time.NewTicker(startProgressInterval)
+	defer progress.Stop()
 	for _, g := range started {
-		select {
-		case <-g.ready:
-		case <-s.ctx.Done():
-		case <-s.runner.stopping.Done():
+		for !isClosed(g.ready) && !s.shouldStop() {
+			select {
+			case <-g.ready:
+			case <-s.ctx.Done():
+			case <-s.runner.stopping.Done():
+			case <-progress.C:
+				s.runner.log(func(l klog.Logger) { l.Info("Waiting for a goroutine to become ready", "name", g.name, "role", g.role) })
+			}
 		}
 	}
 	return !s.shouldStop()
@@ -106,7 +117,7 @@ func (s *stage) launch(ctx context.Context, spec spec) *goroutine {
 		r.fail(fmt.Errorf("cannot start %q: %w", g.name, errDuplicate))
 	}
 	if admitted {
-		go g.run(ctx)
+		go g.run(ctx, g.bindToStage(ctx))
 	} else {
 		close(g.done)
 	}
@@ -165,7 +176,9 @@ func (s *stage) stopOrWarn(timeout time.Duration) {
 	limit, cancel := context.WithTimeout(s.finishing, timeout)
 	defer cancel()
 	if left := s.cancelAndWait(limit); len(left) > 0 && hadTime {
-		s.runner.logger().Info("Warning: not waiting for goroutines that ignore their cancellation", "stage", s.name, "outstanding", truncateNames(left))
+		s.runner.log(func(l klog.Logger) {
+			l.Info("Warning: not waiting for goroutines that ignore their cancellation", "stage", s.name, "outstanding", truncateNames(left))
+		})
 	}
 }
 
@@ -185,7 +198,8 @@ func (s *stage) cancelAndWait(limit context.Context) []string {
 		case <-limit.Done():
 			return s.outstanding()
 		case <-progress.C:
-			s.runner.logger().Info("Waiting for goroutines", "stage", s.name, "outstanding", truncateNames(s.outstanding()))
+			left := truncateNames(s.outstanding())
+			s.runner.log(func(l klog.Logger) { l.Info("Waiting for goroutines", "stage", s.name, "outstanding", left) })
 		}
 	}
 }

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"time"
 
+	"k8s.io/klog/v2"
+
 	"github.com/stepdown/stepdown/internal/names"
 )
 
@@ -33,6 +35,17 @@ type Status struct {
 	// Goroutines lists the goroutines that are still running, sorted by name.
 	Goroutines []Goroutine
 
+	// StuckWork lists the work that has run for too long, oldest first.
+	StuckWork []StuckWork
+
+	// CacheProblems lists what the caches cannot keep up to date, sorted by
+	// resource. A resource appears once for each informer that has the problem.
+	CacheProblems []CacheProblem
+
+	// LogBlocked is true while one of the Runner's own log lines is overdue. A
+	// standby does not campaign in that state.
+	LogBlocked bool
+
 	// Steps holds the time taken by each finished step of the shutdown:
 	// write-loops, release, elector, linger, background, caches, servers.
 	Steps map[string]time.Duration
@@ -51,6 +64,17 @@ type Goroutine struct {
 	Started time.Time
 }
 
+// A CacheProblem is the reason why a cache cannot keep one resource up to date.
+type CacheProblem struct {
+	Resource string
+
+	// Reason is a single word, such as Forbidden or NotFound.
+	Reason string
+
+	// Err has the details, usually in the API server's own words.
+	Err error
+}
+
 // Status returns the Runner's current state. It may be called at any time, from
 // any goroutine.
 func (r *Runner) Status() Status {
@@ -63,7 +87,17 @@ func (r *Runner) Status() Status {
 			problems[name] = cmp.Or(g.problem, errors.New("not ready yet"))
 		}
 	}
+	for w := range r.stuckWork {
+		status.StuckWork = append(status.StuckWork, w.StuckWork)
+	}
 	r.mu.Unlock()
+	for _, problem := range r.cacheProblems.List() {
+		status.CacheProblems = append(status.CacheProblems, CacheProblem(problem))
+	}
+	status.LogBlocked = r.logWriter.blocked() != nil
+	slices.SortFunc(status.StuckWork, func(a, b StuckWork) int {
+		return cmp.Or(a.Started.Compare(b.Started), cmp.Compare(a.Goroutine, b.Goroutine))
+	})
 	slices.SortFunc(status.Goroutines, func(a, b Goroutine) int { return cmp.Compare(a.Name, b.Name) })
 
 	switch phase {
@@ -109,7 +143,9 @@ func (r *Runner) setPhase(next names.Phase) {
 }
 
 func (r *Runner) logPhase(p names.Phase) {
-	r.logger().Info("Phase changed", "phase", p)
+	r.log(func(l klog.Logger) {
+		l.Info("Phase changed", "phase", p)
+	})
 }
 
 // logShutdownOnce logs the cause of the shutdown, if one has begun. Run's
@@ -120,7 +156,9 @@ func (r *Runner) logShutdownOnce() {
 		return
 	}
 	r.loggedShutdown = true
-	r.logger().Info("Shutdown begins", "cause", context.Cause(r.stopping).Error(), "timeout", r.opts.ShutdownTimeout)
+	r.log(func(l klog.Logger) {
+		l.Info("Shutdown begins", "cause", context.Cause(r.stopping).Error(), "timeout", r.opts.ShutdownTimeout)
+	})
 	r.logPhase(names.PhaseStopping)
 }
 

@@ -2,7 +2,6 @@ package lifecycle
 
 import (
 	"fmt"
-	"runtime/pprof"
 	"slices"
 	"strings"
 
@@ -34,25 +33,10 @@ func truncateNames(names []string) []string {
 func (r *Runner) failStuck(names []string) {
 	r.fail(&StuckError{Names: names})
 	r.logShutdownOnce()
-	logStacks(r.logger(), names)
-}
-
-// logStacks logs the stack of each named goroutine. A goroutine inherits its
-// parent's pprof labels, so this includes any unnamed goroutines that it started.
-func logStacks(logger klog.Logger, names []string) {
-	var profile strings.Builder
-	_ = pprof.Lookup("goroutine").WriteTo(&profile, 1) // a Builder cannot fail
-	_, body, _ := strings.Cut(profile.String(), "\n")
-	records := strings.Split(body, "\n\n")
-
+	stacks := dumpStacks()
 	for _, name := range names[:min(len(names), maxListedNames)] {
-		label := fmt.Sprintf("%q:%q", nameLabel, name)
-		var stacks []string
-		for _, record := range records {
-			if strings.Contains(record, label) {
-				stacks = append(stacks, record)
-			}
-		}
-		logger.Error(nil, "Goroutine is stuck", "name", name, "stack", strings.Join(stacks, "\n\n"))
+		r.log(func(l klog.Logger) {
+			l.Error(nil, "Goroutine is stuck", "name", name, "stack", stacks.withLabels(nameLabel, name))
+		})
 	}
 }

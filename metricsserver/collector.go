@@ -45,8 +45,9 @@ func newBuildInfo(version string) prometheus.Collector {
 // runnerCollector exports the Runner's status. It reads the status during each
 // scrape, so the values are never stale.
 type runnerCollector struct {
-	status                   func() lifecycle.Status
-	phase, goroutines, steps *prometheus.Desc
+	status                               func() lifecycle.Status
+	phase, goroutines, steps             *prometheus.Desc
+	stuckWork, cacheProblems, logBlocked *prometheus.Desc
 }
 
 func newRunnerCollector(status func() lifecycle.Status) runnerCollector {
@@ -55,6 +56,10 @@ func newRunnerCollector(status func() lifecycle.Status) runnerCollector {
 		phase:      prometheus.NewDesc("stepdown_phase", "1 for the phase that the process is in, and 0 for the others.", []string{"phase"}, nil),
 		goroutines: prometheus.NewDesc("stepdown_goroutines", "Named goroutines that have not been collected.", []string{"role"}, nil),
 		steps:      prometheus.NewDesc("stepdown_shutdown_step_seconds", "Time taken by each finished step of the shutdown.", []string{"step"}, nil),
+
+		stuckWork:     prometheus.NewDesc("stepdown_stuck_work_items", "Work items that have been running for too long.", nil, nil),
+		cacheProblems: prometheus.NewDesc("stepdown_cache_problems", "Informers that cannot keep a resource up to date.", []string{"resource", "reason"}, nil),
+		logBlocked:    prometheus.NewDesc("stepdown_log_blocked", "1 while a log line cannot be written.", nil, nil),
 	}
 }
 
@@ -62,6 +67,9 @@ func (c runnerCollector) Describe(descs chan<- *prometheus.Desc) {
 	descs <- c.phase
 	descs <- c.goroutines
 	descs <- c.steps
+	descs <- c.stuckWork
+	descs <- c.cacheProblems
+	descs <- c.logBlocked
 }
 
 func (c runnerCollector) Collect(metrics chan<- prometheus.Metric) {
@@ -82,6 +90,25 @@ func (c runnerCollector) Collect(metrics chan<- prometheus.Metric) {
 		for label, value := range values {
 			metrics <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, label)
 		}
+	}
+	c.collectProblems(status, metrics)
+}
+
+func (c runnerCollector) collectProblems(status lifecycle.Status, metrics chan<- prometheus.Metric) {
+	metrics <- prometheus.MustNewConstMetric(c.stuckWork, prometheus.GaugeValue, float64(len(status.StuckWork)))
+
+	var blocked float64
+	if status.LogBlocked {
+		blocked = 1
+	}
+	metrics <- prometheus.MustNewConstMetric(c.logBlocked, prometheus.GaugeValue, blocked)
+
+	informers := map[[2]string]float64{}
+	for _, problem := range status.CacheProblems {
+		informers[[2]string{oneLine(problem.Resource), oneLine(problem.Reason)}]++
+	}
+	for labels, count := range informers {
+		metrics <- prometheus.MustNewConstMetric(c.cacheProblems, prometheus.GaugeValue, count, labels[:]...)
 	}
 }
 

@@ -25,6 +25,22 @@ type processView struct {
 	Wedged     string          `json:"wedged,omitempty"`
 	Lease      *leaseView      `json:"lease,omitempty"`
 	Goroutines []goroutineView `json:"goroutines"`
+
+	LogBlocked    bool               `json:"logBlocked,omitempty"`
+	StuckWork     []stuckWorkView    `json:"stuckWork,omitempty"`
+	CacheProblems []cacheProblemView `json:"cacheProblems,omitempty"`
+}
+
+type stuckWorkView struct {
+	Goroutine string  `json:"goroutine"`
+	Item      string  `json:"item"`
+	Age       seconds `json:"ageSeconds"`
+}
+
+type cacheProblemView struct {
+	Resource string `json:"resource"`
+	Reason   string `json:"reason"`
+	Message  string `json:"message"`
 }
 
 type leaseView struct {
@@ -68,7 +84,7 @@ func (p lifecyclePage) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 func (p lifecyclePage) view() processView {
 	status := p.status()
-	view := processView{Phase: status.Phase, Goroutines: []goroutineView{}}
+	view := processView{Phase: status.Phase, Goroutines: []goroutineView{}, LogBlocked: status.LogBlocked}
 	if status.Unready != nil {
 		view.Unready = reason(status.Unready)
 	}
@@ -83,6 +99,16 @@ func (p lifecyclePage) view() processView {
 	}
 	for _, g := range status.Goroutines {
 		view.Goroutines = append(view.Goroutines, goroutineView{g.Name, g.Role, g.State, seconds(time.Since(g.Started).Seconds())})
+	}
+	for _, w := range status.StuckWork {
+		view.StuckWork = append(view.StuckWork, stuckWorkView{w.Goroutine, w.Item, seconds(time.Since(w.Started).Seconds())})
+	}
+	for _, problem := range status.CacheProblems {
+		shown := cacheProblemView{Resource: problem.Resource, Reason: problem.Reason}
+		if problem.Err != nil {
+			shown.Message = reason(problem.Err)
+		}
+		view.CacheProblems = append(view.CacheProblems, shown)
 	}
 	return view
 }
@@ -110,6 +136,23 @@ func (v processView) text() string {
 		row("Identity:", l.Identity)
 		if l.Leading {
 			row("Term left:", l.Remaining.String())
+		}
+	}
+	if v.LogBlocked {
+		row("Log:", "blocked")
+	}
+	if len(v.StuckWork) > 0 {
+		row()
+		row("STUCK WORK", "GOROUTINE", "AGE")
+		for _, w := range v.StuckWork {
+			row(w.Item, w.Goroutine, w.Age.String())
+		}
+	}
+	if len(v.CacheProblems) > 0 {
+		row()
+		row("CACHE PROBLEM", "REASON", "MESSAGE")
+		for _, problem := range v.CacheProblems {
+			row(problem.Resource, problem.Reason, problem.Message)
 		}
 	}
 	row()

@@ -1,6 +1,7 @@
 package metricsserver
 
 import (
+	"context"
 	"errors"
 	"net/http"
 	"net/http/httptest"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
 )
@@ -86,4 +88,29 @@ func TestAWedgeFailsLivenessAndIsShown(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestProblemsAppearOnThePageAndInTheMetrics(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newProcess(t, Options{})
+		p.runner.Lead("loop", lifecycle.Task(func(ctx context.Context) error {
+			problem := scope.CacheProblem{Resource: "widgets", Reason: "Forbidden", Err: errors.New("no\nway")}
+			defer scope.ReportCache(ctx, problem)()
+			defer scope.ReportCache(ctx, problem)()
+			defer lifecycle.Track(ctx, "ns/a\n")()
+			time.Sleep(3 * time.Minute)
+			return nil
+		}))
+		p.start()
+		time.Sleep(2 * time.Minute)
+		p.expect(metricsURL+"/metrics", 200, "stepdown_stuck_work_items 1", `stepdown_cache_problems{reason="Forbidden",resource="widgets"} 2`, "stepdown_log_blocked 0")
+		p.expect(metricsURL+"/debug/lifecycle", 200, `ns/a\n      loop       2m0s`, "widgets        Forbidden  no; way")
+		p.expect(metricsURL+"/debug/lifecycle?format=json", 200,
+			`"stuckWork":[{"goroutine":"loop","item":"ns/a\n","ageSeconds":120}]`, `{"resource":"widgets","reason":"Forbidden","message":"no; way"}`)
+
+		time.Sleep(2 * time.Minute)
+		if _, page := p.get(metricsURL+"/metrics", nil); strings.Contains(page, "stepdown_cache_problems") || !strings.Contains(page, "stepdown_stuck_work_items 0") {
+			t.Errorf("the problems outlived their causes:\n%s", page)
+		}
+	})
 }

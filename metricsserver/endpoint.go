@@ -23,10 +23,15 @@ const (
 	idleTimeout       = 90 * time.Second
 )
 
+// ownDrainTimeout is how long the metrics and probe servers wait for requests when
+// they stop. A stalled scraper must not hold up the exit.
+const ownDrainTimeout = 5 * time.Second
+
 // HTTP adapts an HTTP server, such as a webhook server, to
-// [lifecycle.Runner.Serve]. It listens on server.Addr, uses TLS if
-// server.TLSConfig is set, and stops in the same way as [Server.Run]. It does not
-// wait for hijacked connections.
+// [lifecycle.Runner.Serve]. It listens on server.Addr, and uses TLS if
+// server.TLSConfig is set. When it is stopped, it waits for the requests in
+// progress until [lifecycle.Finishing] ends. It does not wait for hijacked
+// connections.
 //
 // HTTP fills in some fields of server if they are not set. ErrorLog writes to the
 // context's logger, and BaseContext returns the finishing context. Unless
@@ -58,6 +63,9 @@ type endpoint struct {
 	server    *http.Server
 	listener  net.Listener
 	finishing context.Context
+
+	// drainTimeout, if set, ends the wait for requests before finishing does.
+	drainTimeout time.Duration
 }
 
 type listenFunc func(network, address string) (net.Listener, error)
@@ -81,7 +89,7 @@ func listen(ctx context.Context, server *http.Server, bind listenFunc) (*endpoin
 		server.IdleTimeout = cmp.Or(server.IdleTimeout, idleTimeout)
 	}
 	logger.Info("Listening", "address", listener.Addr().String(), "tls", server.TLSConfig != nil)
-	return &endpoint{server, listener, finishing}, nil
+	return &endpoint{server: server, listener: listener, finishing: finishing}, nil
 }
 
 // serve accepts requests until stop ends. It then waits for the requests in
@@ -102,7 +110,7 @@ func (e *endpoint) serve(stop context.Context) error {
 	case err = <-accepting:
 		_ = e.server.Close()
 	case <-stop.Done():
-		if e.server.Shutdown(e.finishing) != nil {
+		if e.drain() != nil {
 			klog.FromContext(e.finishing).Info("Warning: cutting off requests that did not finish in time")
 			_ = e.server.Close()
 		}
@@ -111,6 +119,15 @@ func (e *endpoint) serve(stop context.Context) error {
 		}
 	}
 	return fmt.Errorf("serving on %v: %w", e.listener.Addr(), err)
+}
+
+func (e *endpoint) drain() error {
+	if e.drainTimeout == 0 {
+		return e.server.Shutdown(e.finishing)
+	}
+	ctx, cancel := context.WithTimeout(e.finishing, e.drainTimeout)
+	defer cancel()
+	return e.server.Shutdown(ctx)
 }
 
 // errorLog forwards net/http's log lines to a structured logger. The lines can

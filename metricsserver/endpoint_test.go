@@ -22,7 +22,7 @@ func TestARequestInProgressIsFinished(t *testing.T) {
 		must(t, p.Handle("/slow", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			p.runner.Stop("test")
 			select {
-			case <-time.After(20 * time.Second):
+			case <-time.After(ownDrainTimeout - time.Second):
 				_, _ = io.WriteString(w, "finished")
 			case <-r.Context().Done():
 			}
@@ -37,8 +37,8 @@ func TestAStalledClientCannotHoldTheExit(t *testing.T) {
 		p, began := newProcess(t, Options{}).start(), time.Now()
 		conn := p.send(scrape + "\r\n")
 		p.stop()
-		if err := p.wait(); err != nil || time.Since(began) >= 2*time.Minute {
-			t.Errorf("got %v after %v, want nil within the timeout", err, time.Since(began))
+		if err := p.wait(); err != nil || time.Since(began) != ownDrainTimeout {
+			t.Errorf("got %v after %v, want nil after %v", err, time.Since(began), ownDrainTimeout)
 		}
 		if n, _ := io.Copy(io.Discard, conn); n > 0 || strings.Contains(p.log.String(), "ERROR") {
 			t.Errorf("want the client cut off quietly, but it read %d bytes, and the log is:\n%s", n, p.log)

@@ -116,9 +116,9 @@ func (s *Server) Register(collector prometheus.Collector) error {
 
 // Run listens on both addresses, calls report with nil, and serves until ctx
 // ends. It then waits for the final scrape, if one is configured, and for the
-// requests in progress. Requests that are still running when
-// [lifecycle.Finishing] ends are disconnected, and Run does not treat that as an
-// error.
+// requests in progress. Requests that are still running after five seconds, or
+// when [lifecycle.Finishing] ends, are disconnected. Run does not treat that as
+// an error.
 func (s *Server) Run(ctx context.Context, report func(error)) error {
 	// run.Group returns only the first actor's result, which is nil in a shutdown.
 	// Keep each endpoint's error in errs instead.
@@ -148,6 +148,7 @@ func (s *Server) Run(ctx context.Context, report func(error)) error {
 			return fmt.Errorf("%s address: %w", named.name, err)
 		}
 		defer endpoint.listener.Close() // in case the next address cannot be bound
+		endpoint.drainTimeout = ownDrainTimeout
 		add(func() { errs[i] = endpoint.serve(serving) })
 	}
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
@@ -19,6 +20,7 @@ import (
 // completed during a shutdown. Run does not wait for items that are still queued,
 // because the next leader queues them again from its own cache. If handle fails,
 // Run logs the error and requeues the item with backoff.
+// An item that takes too long is reported as stuck: see [lifecycle.Track].
 //
 // Run shuts queue down, and returns when every worker has stopped. A loop that
 // can run again in a later term must therefore create a new queue each time. To
@@ -61,6 +63,7 @@ func processNext[T comparable](ctx context.Context, queue workqueue.TypedRateLim
 		return false
 	}
 
+	defer lifecycle.Track(ctx, describe(item))()
 	switch err := handle(lifecycle.Finishing(ctx), item); {
 	case err == nil:
 		queue.Forget(item)
@@ -71,4 +74,16 @@ func processNext[T comparable](ctx context.Context, queue workqueue.TypedRateLim
 		queue.AddRateLimited(item)
 	}
 	return true
+}
+
+// describe names an item. It does not print what a pointer points to, which may
+// be large or secret, or may be changing in another goroutine.
+func describe[T comparable](item T) string {
+	if object, ok := any(item).(klog.KMetadata); ok {
+		return klog.KObj(object).String()
+	}
+	if reflect.ValueOf(item).Kind() == reflect.Pointer {
+		return fmt.Sprintf("%T", item)
+	}
+	return fmt.Sprint(item)
 }

@@ -140,3 +140,24 @@ func TestALastTermsQueueIsRefused(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestStuckItemsAreNamed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q := workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[string]())
+		q.Add("ns/a")
+		r := lifecycle.New(lifecycle.Options{})
+		r.Lead("mirror", func(ctx context.Context) error {
+			return workers.Run(ctx, q, 1, func(context.Context, string) error {
+				defer r.Stop("done")
+				time.Sleep(2 * time.Minute)
+				if stuck := r.Status().StuckWork; len(stuck) != 1 || stuck[0].Goroutine != "mirror/worker-0" || stuck[0].Item != "ns/a" {
+					t.Errorf("got the stuck work %+v, want ns/a on mirror/worker-0", stuck)
+				}
+				return nil
+			})
+		})
+		if err := r.Run(klog.NewContext(t.Context(), klog.Logger{})); err != nil {
+			t.Error(err)
+		}
+	})
+}

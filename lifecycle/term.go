@@ -1,0 +1,174 @@
+package lifecycle
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime/pprof"
+	"strings"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/names"
+)
+
+// unusedTermTimeout limits each wait that stands between a term that cannot be
+// used and its end.
+const unusedTermTimeout = 3 * time.Second
+
+// campaign blocks until this process wins a term, or returns nil when shutdown
+// begins. returned is false if the Elector was still blocked at the shutdown
+// timeout, for example in a credential plugin.
+func (r *Runner) campaign() (_ Term, returned bool) {
+	r.setPhase(names.PhaseStandby)
+	if !r.awaitLog() {
+		return nil, true
+	}
+	ctx, cancel := context.WithCancel(r.newContext())
+	defer cancel()
+
+	result := make(chan Term)
+	go pprof.Do(ctx, pprof.Labels(nameLabel, names.Elector), func(ctx context.Context) {
+		term, err := r.opts.Elector.Campaign(ctx)
+		if err != nil {
+			term = nil
+			if ctx.Err() == nil || !errors.Is(err, context.Canceled) {
+				r.fail(fmt.Errorf("campaign: %w", err))
+			}
+		}
+		select {
+		case result <- term:
+		case <-r.deadline.final.Done():
+			if term != nil {
+				term.Abandon()
+			}
+		}
+	})
+
+	select {
+	case term := <-result:
+		return term, true
+	case <-r.stopping.Done():
+	}
+	r.logShutdownOnce()
+	cancel()
+	select {
+	case term := <-result:
+		return term, true
+	case <-r.deadline.final.Done():
+		r.failStuck([]string{names.Elector})
+		return nil, false
+	}
+}
+
+// declineTerm gives a new term back because the log is blocked. The caches and the
+// write loops would block on their first log line, and hold the lease for nothing.
+// The replica campaigns again when the log has drained.
+func (r *Runner) declineTerm(writers *stage) {
+	r.log(func(l klog.Logger) {
+		l.Error(nil, "Giving up the term because the log is blocked: check whatever reads this process's output")
+	})
+	r.setPhase(names.PhaseStandby)
+	r.endUnusedTerm(writers)
+}
+
+// catchUp runs the caches' catch-up, and reports whether the guard may open. Each
+// cache gets a context with the catch-up timeout. The timer here is for a cache
+// that ignores its context, perhaps because it is blocked on the log.
+func (r *Runner) catchUp(writers *stage) bool {
+	timer := time.AfterFunc(r.opts.CatchUpTimeout+unusedTermTimeout, func() {
+		if !writers.shouldStop() {
+			r.fail(fmt.Errorf("%s: not caught up within %v", strings.Join(truncateNames(writers.outstanding()), ", "), r.opts.CatchUpTimeout))
+		}
+	})
+	defer timer.Stop()
+	return writers.start(names.RoleCatchUp)
+}
+
+// endUnusedTerm ends a term whose guard never opened. Nothing can have written in
+// it, so a goroutine that is slow to stop need not delay the release.
+func (r *Runner) endUnusedTerm(writers *stage) {
+	r.logShutdownOnce()
+	writers.cancel()
+	select {
+	case <-writers.collected:
+	case <-time.After(unusedTermTimeout):
+	case <-r.deadline.writers.Done():
+	}
+	// If the Elector blocks before it has begun to release, at least stop renewing.
+	backstop := time.AfterFunc(unusedTermTimeout, writers.term.Abandon)
+	r.release(writers.term)
+	backstop.Stop()
+	writers.stop()
+}
+
+// release frees the lease for a successor, unless it has been lost.
+func (r *Runner) release(term Term) {
+	if isLost(term) {
+		term.Abandon()
+		return
+	}
+	defer r.timeStep("release")()
+	if err := term.Release(r.deadline.final); err != nil && !isLost(term) {
+		r.fail(fmt.Errorf("release: %w", err))
+	}
+}
+
+// watchTerm stops the write loops if the term is lost or the shutdown times out.
+// It watches until the returned function is called. It must not log, because a
+// blocked log would then keep the term alive.
+func (r *Runner) watchTerm(term Term, writers *stage) (end func()) {
+	termEnded, done := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer close(done)
+		select {
+		case <-term.Lost():
+		case <-termEnded:
+		case <-r.deadline.final.Done():
+			if !isClosed(writers.collected) {
+				term.Abandon()
+				writers.cancel()
+			}
+			<-termEnded
+		}
+		if isLost(term) {
+			r.onLoss(term, writers)
+		}
+	}()
+	return func() {
+		close(termEnded)
+		<-done
+	}
+}
+
+// onLoss cancels the write loops after the lease is lost. Unless the process can
+// rejoin the election, it also begins a shutdown with a short timeout, because a
+// successor may start soon.
+func (r *Runner) onLoss(term Term, writers *stage) {
+	defer writers.cancelFinishing()
+	defer writers.cancel()
+
+	grace := term.Grace()
+	if r.opts.Rejoin && !r.isStopping() {
+		writers.cancel()
+		writers.cancelFinishing()
+		select {
+		case <-writers.collected:
+			return
+		case <-time.After(grace):
+			grace = 0
+		}
+	}
+	// Record the loss before the deferred calls cancel the loops. That makes the
+	// loss the cause of the shutdown, rather than an error that a loop returns
+	// because of it.
+	r.fail(term.Err())
+	r.deadline.limitTo(grace)
+}
+
+// isLost reports whether term was lost. It calls Err first, which checks the
+// clock and closes Lost if the renew deadline has passed.
+func isLost(term Term) bool {
+	return term.Err() != nil && isClosed(term.Lost())
+}
