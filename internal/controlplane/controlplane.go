@@ -31,21 +31,23 @@ type Options struct {
 	// GarbageCollector also runs kube-controller-manager, with that controller
 	// alone. It may become active a few seconds after Start returns.
 	GarbageCollector bool
+	// APIServerArgs are more flags for kube-apiserver.
+	APIServerArgs []string
 }
 
 // A ControlPlane is a running etcd and kube-apiserver. Its processes die with
-// the one that started them. Stop, StopAPIServer and StartAPIServer must not be
+// the one that started them. The methods that stop or restart them must not be
 // called concurrently with each other.
 type ControlPlane struct {
-	dir       string
-	programs  Programs
-	etcdURL   string
-	port      int
-	admin     *rest.Config
-	client    kubernetes.Interface
-	closeIdle func()
+	dir         string
+	programs    Programs
+	etcdAddress string
+	admin       *rest.Config
+	client      kubernetes.Interface
+	closeIdle   func()
 
-	etcd, apiServer, controllerManager *process.Process
+	etcd, controllerManager *process.Process
+	apiServer               *APIServer
 }
 
 // Start returns a control plane that is ready for requests. The context bounds
@@ -63,14 +65,16 @@ func Start(ctx context.Context, programs Programs, opts Options) (*ControlPlane,
 }
 
 func (cp *ControlPlane) start(ctx context.Context, opts Options) error {
+	etcd, etcdErr := loopback.FreeAddress()
+	address, err := loopback.FreeAddress()
+	if err := errors.Join(etcdErr, err); err != nil {
+		return err
+	}
+	cp.etcdAddress = etcd.String()
+	cp.apiServer = &APIServer{cp: cp, address: address, etcdAddress: cp.etcdAddress, args: opts.APIServerArgs}
 	if err := cp.startEtcd(ctx); err != nil {
 		return err
 	}
-	address, err := loopback.FreeAddress()
-	if err != nil {
-		return err
-	}
-	cp.port = address.Port
 	if err := cp.createCredentials(address.String()); err != nil {
 		return err
 	}
@@ -92,7 +96,10 @@ func (cp *ControlPlane) Client() kubernetes.Interface { return cp.client }
 
 // Stop kills the control plane and deletes its data.
 func (cp *ControlPlane) Stop() error {
-	for _, p := range []*process.Process{cp.controllerManager, cp.apiServer, cp.etcd} {
+	if cp.apiServer != nil {
+		cp.apiServer.kill()
+	}
+	for _, p := range []*process.Process{cp.controllerManager, cp.etcd} {
 		if p != nil {
 			p.Kill()
 		}
@@ -101,37 +108,18 @@ func (cp *ControlPlane) Stop() error {
 	return os.RemoveAll(cp.dir)
 }
 
-// StopAPIServer kills kube-apiserver and leaves etcd running.
-func (cp *ControlPlane) StopAPIServer() { cp.apiServer.Kill() }
+// StopAPIServer kills the first kube-apiserver and leaves etcd running.
+func (cp *ControlPlane) StopAPIServer() { cp.apiServer.kill() }
 
-// StartAPIServer brings kube-apiserver back after StopAPIServer, at the same
-// address and with the same credentials, and waits until it is ready.
-func (cp *ControlPlane) StartAPIServer(ctx context.Context) (err error) {
-	cp.apiServer, err = cp.run(exec.Command(cp.programs.APIServer,
-		"--etcd-servers="+cp.etcdURL,
-		"--bind-address=127.0.0.1",
-		"--advertise-address=127.0.0.1",
-		fmt.Sprintf("--secure-port=%d", cp.port),
-		"--endpoint-reconciler-type=none",
-		"--service-cluster-ip-range=10.0.0.0/24",
-		"--tls-cert-file="+certFile,
-		"--tls-private-key-file="+keyFile,
-		"--token-auth-file="+tokenFile,
-		"--authorization-mode=RBAC",
-		"--service-account-issuer=https://kubernetes.default.svc",
-		"--service-account-key-file="+signingKeyFile,
-		"--service-account-signing-key-file="+signingKeyFile,
-		// No controller creates the default ServiceAccount that this plugin asks of every Pod.
-		"--disable-admission-plugins=ServiceAccount",
-	))
-	if err != nil {
-		return err
-	}
-	return cp.awaitReady(ctx, cp.programs.APIServer, cp.apiServer, cp.ready)
-}
+// StartAPIServer brings it back after StopAPIServer, at the same address and with
+// the same credentials, and waits until it is ready.
+func (cp *ControlPlane) StartAPIServer(ctx context.Context) error { return cp.apiServer.start(ctx) }
+
+// Address returns the host and port of the first kube-apiserver.
+func (cp *ControlPlane) Address() string { return cp.apiServer.Address() }
 
 // awaitReady polls a server until it is ready, and gives up if it exits.
-func (cp *ControlPlane) awaitReady(ctx context.Context, program string, server *process.Process, ready func(context.Context) error) error {
+func (cp *ControlPlane) awaitReady(ctx context.Context, name string, server *process.Process, ready func(context.Context) error) error {
 	for {
 		err := ready(ctx)
 		if err == nil {
@@ -140,20 +128,11 @@ func (cp *ControlPlane) awaitReady(ctx context.Context, program string, server *
 		select {
 		case <-time.After(50 * time.Millisecond):
 		case <-server.Done():
-			return fmt.Errorf("%s exited:\n%s", program, cp.logTail(program))
+			return fmt.Errorf("%s exited:\n%s", name, cp.logTail(name))
 		case <-ctx.Done():
-			return fmt.Errorf("waiting for %s: %w (last answer: %w)", program, context.Cause(ctx), err)
+			return fmt.Errorf("waiting for %s: %w (last answer: %w)", name, context.Cause(ctx), err)
 		}
 	}
-}
-
-func (cp *ControlPlane) ready(ctx context.Context) error {
-	if err := cp.client.CoreV1().RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error(); err != nil {
-		return err
-	}
-	// Readiness does not wait for the built-in namespaces.
-	_, err := cp.client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceDefault, metav1.GetOptions{})
-	return err
 }
 
 func (cp *ControlPlane) startGarbageCollector() (err error) {
@@ -161,7 +140,7 @@ func (cp *ControlPlane) startGarbageCollector() (err error) {
 	if err := WriteKubeconfig(kubeconfig, cp.admin, metav1.NamespaceDefault); err != nil {
 		return err
 	}
-	cp.controllerManager, err = cp.run(exec.Command(cp.programs.ControllerManager,
+	cp.controllerManager, err = cp.run("kube-controller-manager", exec.Command(cp.programs.ControllerManager,
 		"--kubeconfig="+kubeconfig,
 		"--controllers=garbage-collector-controller",
 		"--leader-elect=false",
@@ -170,10 +149,10 @@ func (cp *ControlPlane) startGarbageCollector() (err error) {
 	return err
 }
 
-// run starts cmd in the control plane's directory, with a log file there. The
+// run starts cmd in the control plane's directory, with the log file of name. The
 // empty environment hides the caller's own cluster and HTTP proxies from it.
-func (cp *ControlPlane) run(cmd *exec.Cmd) (*process.Process, error) {
-	log, err := os.Create(cp.logPath(cmd.Path))
+func (cp *ControlPlane) run(name string, cmd *exec.Cmd) (*process.Process, error) {
+	log, err := os.Create(cp.logPath(name))
 	if err != nil {
 		return nil, err
 	}
@@ -182,11 +161,9 @@ func (cp *ControlPlane) run(cmd *exec.Cmd) (*process.Process, error) {
 	return process.Start(cmd)
 }
 
-func (cp *ControlPlane) logPath(program string) string {
-	return filepath.Join(cp.dir, filepath.Base(program)+".log")
-}
+func (cp *ControlPlane) logPath(name string) string { return filepath.Join(cp.dir, name+".log") }
 
-func (cp *ControlPlane) logTail(program string) []byte {
-	log, _ := os.ReadFile(cp.logPath(program))
+func (cp *ControlPlane) logTail(name string) []byte {
+	log, _ := os.ReadFile(cp.logPath(name))
 	return log[max(0, len(log)-2048):]
 }

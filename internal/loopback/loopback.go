@@ -1,5 +1,5 @@
-// Package loopback has what a server on 127.0.0.1 needs: a certificate, and a
-// port that can be given up and bound again.
+// Package loopback has what a server on 127.0.0.1 needs: a certificate, a port
+// that can be given up and bound again, and a relay to stand in front of it.
 package loopback
 
 import (

@@ -2,9 +2,13 @@ package proxy
 
 import (
 	"math"
-	"slices"
-	"sync"
+	"net/http"
+	"strconv"
 	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 )
 
 // UntilLifted is the duration of a hold that ends only when its fault is lifted.
@@ -17,8 +21,16 @@ type Fault struct {
 
 	holdRequest, holdAnswer, holdEvents time.Duration
 
-	dropAbandoned, throttle, resetRequest, resetAnswer bool
-	once                                               bool
+	dropAbandoned, passCancellation, resetRequest, resetAnswer bool
+
+	// failure is what the proxy answers in place of the server.
+	failure *metav1.Status
+	// deliver passes a request on although the proxy has answered it.
+	deliver bool
+	// dropEvent is the text by which the watch event to drop is known.
+	dropEvent string
+
+	once bool
 }
 
 // Stall is a network that has gone silent. Requests wait, and are dropped if
@@ -42,9 +54,38 @@ func Reset() Fault { return Fault{name: "reset", resetRequest: true} }
 
 // Throttle answers 429 with a Retry-After of one second, as priority and
 // fairness does, without passing the request on.
-func Throttle() Fault { return Fault{name: "429", throttle: true} }
+func Throttle() Fault {
+	f := Fail(http.StatusTooManyRequests, "Too many requests, please try again later.")
+	f.failure.Details = &metav1.StatusDetails{RetryAfterSeconds: 1}
+	return f
+}
+
+// Fail answers with a Status of this code and message, and no Retry-After. It
+// does not pass the request on.
+func Fail(code int, message string) Fault {
+	status := apierrors.NewGenericServerResponse(code, "", schema.GroupResource{}, "", "", 0, false).ErrStatus
+	status.APIVersion, status.Kind, status.Message = "v1", "Status", message
+	return Fault{name: strconv.Itoa(code), failure: &status}
+}
+
+// FailAndDeliver answers a write at once as Fail does, and passes it on after d.
+// That is what a balancer does when it gives up on a slow server.
+func FailAndDeliver(code int, message string, d time.Duration) Fault {
+	f := Fail(code, message)
+	f.name, f.deliver, f.holdRequest = f.name+", delivered", true, d
+	return f
+}
+
+// PassCancellation cancels a write at the server when its client gives up.
+// Without it, the proxy carries every write through to its answer.
+func PassCancellation() Fault { return Fault{name: "cancellable", passCancellation: true} }
+
+// DropEvent loses the next watch event that contains text, such as an object's
+// name. It also applies to watches that are already open.
+func DropEvent(text string) Fault { return Fault{name: "drop event", dropEvent: text} }
 
 // Lag delivers the events of watches, also of those already open, d late.
+// With [UntilLifted] and [Before], it silences the open watches and no new one.
 func Lag(d time.Duration) Fault { return Fault{name: "lag", holdEvents: d} }
 
 // Once returns a fault that meets only the first matching request, and no watch
@@ -56,79 +97,3 @@ func (f Fault) Once() Fault {
 
 // String returns the name under which the fault is recorded.
 func (f Fault) String() string { return f.name }
-
-type rule struct {
-	Fault
-	matches []Match
-	spent   bool
-	lifted  chan struct{}
-}
-
-// rules are the faults in force. The oldest that matches a request applies.
-type rules struct {
-	mu   sync.Mutex
-	list []*rule
-}
-
-func (rs *rules) add(f Fault, matches []Match) (lift func()) {
-	added := &rule{Fault: f, matches: matches, lifted: make(chan struct{})}
-	rs.mu.Lock()
-	defer rs.mu.Unlock()
-	rs.list = append(rs.list, added)
-	return func() { rs.lift(func(r *rule) bool { return r == added }) }
-}
-
-func (rs *rules) lift(which func(*rule) bool) {
-	rs.mu.Lock()
-	defer rs.mu.Unlock()
-	rs.list = slices.DeleteFunc(rs.list, func(r *rule) bool {
-		if !which(r) {
-			return false
-		}
-		close(r.lifted)
-		return true
-	})
-}
-
-// forRequest returns the rule that a new request meets, or one that does nothing.
-func (rs *rules) forRequest(req Request) *rule {
-	rs.mu.Lock()
-	defer rs.mu.Unlock()
-	for _, r := range rs.list {
-		onlyLags := r.holdEvents > 0 && r.holdRequest == 0
-		if !r.spent && !onlyLags && matchAll(req, r.matches) {
-			r.spent = r.once
-			return r
-		}
-	}
-	return &rule{}
-}
-
-// forEvents returns the rule that holds back a watch's events, or one that does nothing.
-func (rs *rules) forEvents(watch Request) *rule {
-	rs.mu.Lock()
-	defer rs.mu.Unlock()
-	for _, r := range rs.list {
-		if r.holdEvents > 0 && !r.once && matchAll(watch, r.matches) {
-			return r
-		}
-	}
-	return &rule{}
-}
-
-// hold waits until d has passed since start or the rule is lifted. It reports
-// false if cancel is closed first.
-func (r *rule) hold(start time.Time, d time.Duration, cancel <-chan struct{}) bool {
-	if d == 0 {
-		return true
-	}
-	timer := time.NewTimer(d - time.Since(start))
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-	case <-r.lifted:
-	case <-cancel:
-		return false
-	}
-	return true
-}

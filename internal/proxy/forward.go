@@ -3,12 +3,14 @@ package proxy
 import (
 	"bytes"
 	"context"
-	"errors"
+	"encoding/json"
+	"fmt"
 	"io"
 	"maps"
 	"net/http"
-	"sync"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 func (p *Proxy) handle(w http.ResponseWriter, req *http.Request) {
@@ -16,19 +18,23 @@ func (p *Proxy) handle(w http.ResponseWriter, req *http.Request) {
 		panic(http.ErrAbortHandler)
 	}
 	defer p.running.Done()
-	if !p.forward(w, req) {
+	conn := req.Context().Value(connectionKey{}).(*connection)
+	conn.retain()
+	defer conn.release()
+	if !p.forward(w, req, conn) {
 		panic(http.ErrAbortHandler)
 	}
 }
 
 // forward takes a request through its fault to the server and back. It reports
 // false if the stream is to be reset.
-func (p *Proxy) forward(w http.ResponseWriter, req *http.Request) bool {
+func (p *Proxy) forward(w http.ResponseWriter, req *http.Request, conn *connection) bool {
 	body, err := io.ReadAll(req.Body)
 	if err != nil {
 		return false
 	}
 	r := parse(p.name, req, body)
+	r.Connection = conn.id
 	fault := p.rules.forRequest(r)
 	r.Fault = fault.name
 	advance := p.recorder.add(r)
@@ -45,46 +51,70 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request) bool {
 
 	// A write that is on the wire lands whether or not its sender waits for it.
 	ctx := req.Context()
-	if Write(r) {
+	if Write(r) && !fault.passCancellation {
 		ctx = p.life
 	}
-	giveUp := ctx.Done()
-	if fault.dropAbandoned {
-		giveUp = req.Context().Done()
-	}
-	if !fault.hold(time.Now(), fault.holdRequest, giveUp) || fault.resetRequest {
-		return false
-	}
-	if fault.throttle {
-		w.Header().Set("Retry-After", "1")
-		http.Error(w, "Too many requests, please try again later.", http.StatusTooManyRequests)
-		return true
-	}
-
 	out, err := http.NewRequestWithContext(ctx, req.Method, p.upstream.Host+r.URI, bytes.NewReader(body))
 	if err != nil {
 		return false
 	}
 	out.Header = req.Header.Clone()
-	recorded := func() {}
-	if Write(r) {
-		// The answer is to be decoded.
-		out.Header.Del("Accept-Encoding")
-		p.writing.RLock()
-		recorded = sync.OnceFunc(p.writing.RUnlock)
-		defer recorded()
+
+	if fault.deliver {
+		conn.retain()
+		p.running.Go(func() {
+			defer conn.release()
+			if fault.hold(r.Arrived, fault.holdRequest, ctx.Done()) {
+				_, _, _ = p.exchange(conn, out, r, advance) //nolint:bodyclose // exchange closes the answer to a write
+			}
+		})
 	}
-	advance(func(r *Request) { r.Reached = time.Now() })
-	resp, err := p.transport.RoundTrip(out)
+	if fault.failure != nil {
+		return writeStatus(w, fault.failure) == nil
+	}
+	giveUp := ctx.Done()
+	if fault.dropAbandoned {
+		giveUp = req.Context().Done()
+	}
+	if !fault.hold(r.Arrived, fault.holdRequest, giveUp) || fault.resetRequest {
+		return false
+	}
+
+	resp, answer, err := p.exchange(conn, out, r, advance)
 	if err != nil {
 		return false
 	}
 	defer resp.Body.Close()
+	if !fault.hold(time.Now(), fault.holdAnswer, req.Context().Done()) || fault.resetAnswer {
+		return false
+	}
+	maps.Copy(w.Header(), resp.Header)
+	w.WriteHeader(resp.StatusCode)
+	if r.Verb == "watch" {
+		return p.stream(ctx, w, r, resp)
+	}
+	_, err = w.Write(answer)
+	return err == nil
+}
 
-	var answer []byte
+// exchange sends a request to the server, and records the outcome. It reads the
+// whole answer and closes it, unless the request is a watch.
+func (p *Proxy) exchange(conn *connection, out *http.Request, r Request, advance entry) (resp *http.Response, answer []byte, err error) {
+	if Write(r) || r.Verb == "watch" {
+		out.Header.Del("Accept-Encoding") // The proxy looks inside these answers.
+	}
+	if Write(r) {
+		p.writing.RLock()
+		defer p.writing.RUnlock()
+	}
+	advance(func(r *Request) { r.Reached = time.Now() })
+	if resp, err = conn.upstream.RoundTrip(out); err != nil {
+		return nil, nil, err
+	}
 	if r.Verb != "watch" {
+		defer resp.Body.Close()
 		if answer, err = io.ReadAll(resp.Body); err != nil {
-			return false
+			return nil, nil, err
 		}
 	}
 	answered := time.Now()
@@ -93,18 +123,16 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request) bool {
 		stored = decode(r.Resource, answer)
 	}
 	advance(func(r *Request) { r.Answered, r.Status, r.Stored = answered, resp.StatusCode, stored })
-	recorded()
-	if !fault.hold(answered, fault.holdAnswer, req.Context().Done()) || fault.resetAnswer {
-		return false
-	}
+	return resp, answer, nil
+}
 
-	maps.Copy(w.Header(), resp.Header)
-	w.WriteHeader(resp.StatusCode)
-	if r.Verb == "watch" {
-		return p.stream(ctx, w, r, resp.Body)
+func writeStatus(w http.ResponseWriter, status *metav1.Status) error {
+	if details := status.Details; details != nil && details.RetryAfterSeconds > 0 {
+		w.Header().Set("Retry-After", fmt.Sprint(details.RetryAfterSeconds))
 	}
-	_, err = w.Write(answer)
-	return err == nil
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(int(status.Code))
+	return json.NewEncoder(w).Encode(status)
 }
 
 // Flush returns once each write that has reached the server has its outcome in the
@@ -112,42 +140,4 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request) bool {
 func (p *Proxy) Flush() {
 	p.writing.Lock()
 	defer p.writing.Unlock()
-}
-
-// stream copies a watch's events to the client. It reads ahead, so that a lag
-// is counted from when the server sent each event and does not add up.
-func (p *Proxy) stream(ctx context.Context, w http.ResponseWriter, watch Request, events io.Reader) bool {
-	type chunk struct {
-		data []byte
-		err  error
-		at   time.Time
-	}
-	chunks := make(chan chunk, 1024)
-	p.running.Go(func() {
-		buffer := make([]byte, 32<<10)
-		for err := error(nil); err == nil; {
-			var n int
-			n, err = events.Read(buffer)
-			select {
-			case chunks <- chunk{bytes.Clone(buffer[:n]), err, time.Now()}:
-			case <-ctx.Done():
-				return
-			}
-		}
-	})
-
-	for http.NewResponseController(w).Flush() == nil {
-		select {
-		case <-ctx.Done():
-			return false
-		case c := <-chunks:
-			if fault := p.rules.forEvents(watch); !fault.hold(c.at, fault.holdEvents, ctx.Done()) {
-				return false
-			}
-			if _, err := w.Write(c.data); err != nil || c.err != nil {
-				return errors.Is(c.err, io.EOF)
-			}
-		}
-	}
-	return false
 }

@@ -1,6 +1,10 @@
 package proxy
 
-import "slices"
+import (
+	"slices"
+	"strings"
+	"time"
+)
 
 // A Match selects requests. Where several are given, all must hold.
 type Match func(Request) bool
@@ -35,8 +39,17 @@ func Object(namespace, name string) Match {
 // Not matches what match does not.
 func Not(match Match) Match { return func(r Request) bool { return !match(r) } }
 
-// Lease matches all Lease traffic.
-func Lease(r Request) bool { return r.Resource == "leases" }
+// Before matches requests that arrived before t.
+func Before(t time.Time) Match { return func(r Request) bool { return r.Arrived.Before(t) } }
+
+// After matches requests that arrived after t.
+func After(t time.Time) Match { return func(r Request) bool { return r.Arrived.After(t) } }
+
+// Lease matches the election's Lease traffic, and no [ConnectionCheck].
+func Lease(r Request) bool { return r.Resource == "leases" && !ConnectionCheck(r) }
+
+// ConnectionCheck matches the requests with which stepdown checks a data connection.
+func ConnectionCheck(r Request) bool { return strings.HasSuffix(r.UserAgent, "/connection-check") }
 
 // Write matches mutating requests.
 func Write(r Request) bool { return r.Verb != "get" && r.Verb != "list" && r.Verb != "watch" }

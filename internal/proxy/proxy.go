@@ -22,14 +22,14 @@ import (
 
 // A Proxy serves one client. Its methods are safe for concurrent use.
 type Proxy struct {
-	name      string
-	address   string
-	caData    []byte
-	upstream  *rest.Config
-	transport *http.Transport
-	recorder  *Recorder
-	rules     rules
-	server    *http.Server
+	name        string
+	address     string
+	caData      []byte
+	upstream    *rest.Config
+	upstreamTLS *tls.Config
+	recorder    *Recorder
+	rules       rules
+	server      *http.Server
 
 	// life ends when the proxy is closed.
 	life    context.Context
@@ -40,7 +40,8 @@ type Proxy struct {
 
 	mu       sync.Mutex
 	listener net.Listener
-	conns    map[net.Conn]struct{}
+	accepted int
+	conns    map[net.Conn]*connection
 }
 
 // Start starts a proxy to the server that upstream names. It records requests
@@ -63,20 +64,21 @@ func Start(name string, upstream *rest.Config, rec *Recorder) (*Proxy, error) {
 		return nil, err
 	}
 	p := &Proxy{
-		name:      name,
-		address:   listener.Addr().String(),
-		caData:    certificate,
-		upstream:  rest.CopyConfig(upstream),
-		transport: &http.Transport{TLSClientConfig: upstreamTLS, ForceAttemptHTTP2: true, DisableCompression: true},
-		recorder:  rec,
-		conns:     map[net.Conn]struct{}{},
+		name:        name,
+		address:     listener.Addr().String(),
+		caData:      certificate,
+		upstream:    rest.CopyConfig(upstream),
+		upstreamTLS: upstreamTLS,
+		recorder:    rec,
+		conns:       map[net.Conn]*connection{},
 	}
 	p.life, p.end = context.WithCancel(context.Background())
 	p.server = &http.Server{
-		Handler:   http.HandlerFunc(p.handle),
-		TLSConfig: &tls.Config{Certificates: []tls.Certificate{keyPair}, CurvePreferences: []tls.CurveID{tls.X25519}},
-		ConnState: p.track,
-		ErrorLog:  log.New(io.Discard, "", 0),
+		Handler:     http.HandlerFunc(p.handle),
+		TLSConfig:   &tls.Config{Certificates: []tls.Certificate{keyPair}, CurvePreferences: []tls.CurveID{tls.X25519}},
+		ConnContext: p.accept,
+		ConnState:   p.track,
+		ErrorLog:    log.New(io.Discard, "", 0),
 	}
 	p.serve(listener)
 	return p, nil
@@ -136,7 +138,6 @@ func (p *Proxy) Close() error {
 	p.mu.Unlock()
 	err := p.server.Close()
 	p.running.Wait()
-	p.transport.CloseIdleConnections()
 	if errors.Is(err, net.ErrClosed) {
 		return nil
 	}
@@ -149,20 +150,6 @@ func (p *Proxy) serve(listener net.Listener) {
 		defer listener.Close()
 		_ = p.server.ServeTLS(listener, "", "")
 	})
-}
-
-func (p *Proxy) track(conn net.Conn, state http.ConnState) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	switch {
-	case state == http.StateNew && p.listener == nil:
-		// It was accepted just before a refusal began.
-		_ = conn.(*tls.Conn).NetConn().Close()
-	case state == http.StateNew:
-		p.conns[conn] = struct{}{}
-	case state == http.StateClosed:
-		delete(p.conns, conn)
-	}
 }
 
 // admit counts a handler as running, unless the proxy is closed.

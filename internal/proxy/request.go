@@ -23,7 +23,10 @@ type Request struct {
 	// Resource is empty for a request that names none, such as discovery.
 	Resource, Subresource, Namespace, Name string
 	// URI is the path and the query.
-	URI string
+	URI       string
+	UserAgent string
+	// Connection numbers the connections of one client, from 1.
+	Connection int
 
 	// Arrived is when the proxy had the whole request.
 	Arrived time.Time
@@ -69,6 +72,9 @@ func (r Request) String() string {
 	if r.Sent.ConfigMap != nil {
 		s += fmt.Sprintf(" %.24v", r.Sent.ConfigMap.Data)
 	}
+	if ConnectionCheck(r) {
+		s += " (connection check)"
+	}
 	if r.Fault != "" {
 		s += " [" + r.Fault + "]"
 	}
@@ -82,7 +88,7 @@ func (r Request) String() string {
 }
 
 func parse(client string, req *http.Request, body []byte) Request {
-	r := Request{Client: client, URI: req.URL.RequestURI()}
+	r := Request{Client: client, URI: req.URL.RequestURI(), UserAgent: req.UserAgent(), Arrived: time.Now()}
 	var path []string
 	switch parts := strings.Split(strings.Trim(req.URL.Path, "/"), "/"); {
 	case parts[0] == "api" && len(parts) > 2:

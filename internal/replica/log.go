@@ -60,7 +60,7 @@ type log struct {
 	grew    chan struct{}
 }
 
-func (l *log) Write(p []byte) (int, error) {
+func (l *log) append(p []byte) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.partial = append(l.partial, p...)
@@ -73,7 +73,6 @@ func (l *log) Write(p []byte) (int, error) {
 	}
 	close(l.grew)
 	l.grew = make(chan struct{})
-	return len(p), nil
 }
 
 func (l *log) snapshot() (lines []Line, grew <-chan struct{}) {
@@ -123,7 +122,7 @@ func (r *Replica) WaitLine(ctx context.Context, from int, match func(Line) bool)
 		}
 		select {
 		case <-grew:
-		case <-r.process.Done():
+		case <-r.exited:
 		case <-ctx.Done():
 			return Line{}, fmt.Errorf("waiting for %s to log the line: %w", r.Name, context.Cause(ctx))
 		}

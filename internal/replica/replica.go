@@ -51,7 +51,10 @@ type Replica struct {
 	log      *log
 	home     string
 	process  *process.Process
-	crashed  atomic.Pointer[time.Time]
+	pipe     *pipe
+	// exited is closed once the process has exited and its log is complete.
+	exited  chan struct{}
+	crashed atomic.Pointer[time.Time]
 }
 
 // New starts a replica's proxy to server, but not yet its process, so that faults
@@ -63,7 +66,7 @@ func New(name string, spec Spec, server *rest.Config, recorder *proxy.Recorder) 
 		return nil, err
 	}
 	spec.Config, spec.Pod = p.Config(), cmp.Or(spec.Pod, name)
-	return &Replica{Name: name, Proxy: p, Spec: spec, recorder: recorder, log: &log{grew: make(chan struct{})}}, nil
+	return &Replica{Name: name, Proxy: p, Spec: spec, recorder: recorder, exited: make(chan struct{}), log: &log{grew: make(chan struct{})}}, nil
 }
 
 // Start starts the process.
@@ -72,7 +75,7 @@ func (r *Replica) Start() (err error) {
 		return err
 	}
 	cmd := exec.Command(r.Spec.Path, r.Spec.Args...)
-	cmd.Dir, cmd.Stdout, cmd.Stderr = r.home, r.log, r.log
+	cmd.Dir = r.home
 	// By default the race detector sleeps for a second before every exit.
 	cmd.Env = []string{"HOME=" + r.home, "POD_NAME=" + r.Spec.Pod, "GORACE=atexit_sleep_ms=0"}
 	if r.Spec.Config != nil {
@@ -83,8 +86,21 @@ func (r *Replica) Start() (err error) {
 		cmd.Env = append(cmd.Env, "KUBECONFIG="+kubeconfig)
 	}
 	cmd.Env = append(cmd.Env, r.Spec.Env...)
-	r.process, err = process.Start(cmd)
-	return err
+
+	if r.pipe, err = newPipe(r.log); err != nil {
+		return err
+	}
+	cmd.Stdout, cmd.Stderr = r.pipe.writer, r.pipe.writer
+	if r.process, err = process.Start(cmd); err != nil {
+		r.pipe.close()
+		return err
+	}
+	go func() {
+		<-r.process.Done()
+		r.pipe.close()
+		close(r.exited)
+	}()
+	return nil
 }
 
 // Signal sends sig to the process.
@@ -101,10 +117,10 @@ func (r *Replica) Started() bool { return r.process != nil }
 // Running reports whether the process has started and not exited.
 func (r *Replica) Running() bool { return r.Started() && !r.Exited() }
 
-// Exited reports whether the started process has exited.
+// Exited reports whether the process has exited.
 func (r *Replica) Exited() bool {
 	select {
-	case <-r.process.Done():
+	case <-r.exited:
 		return true
 	default:
 		return false
@@ -115,7 +131,7 @@ func (r *Replica) Exited() bool {
 // returns the exit code, or -1 if a signal ended the process.
 func (r *Replica) Wait(ctx context.Context) (int, error) {
 	select {
-	case <-r.process.Done():
+	case <-r.exited:
 		return r.process.ExitCode(), nil
 	case <-ctx.Done():
 		return 0, fmt.Errorf("waiting for %s to exit: %w", r.Name, context.Cause(ctx))
@@ -126,6 +142,7 @@ func (r *Replica) Wait(ctx context.Context) (int, error) {
 // state directory. It notes the time, after which an early takeover is legitimate.
 func (r *Replica) Crash() {
 	r.process.Kill()
+	<-r.exited
 	r.crashed.Store(new(time.Now()))
 }
 
@@ -143,6 +160,7 @@ func (r *Replica) Crashed() (at time.Time, ok bool) {
 func (r *Replica) Close() error {
 	if r.Started() {
 		r.process.Kill()
+		<-r.exited
 	}
 	err := errors.Join(os.RemoveAll(r.home), r.Proxy.Close())
 	if _, report, found := strings.Cut(r.Output(), "WARNING: DATA RACE"); found {

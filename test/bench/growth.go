@@ -60,7 +60,7 @@ func (b *bench) growth(ctx context.Context) (err error) {
 
 	have := 1 // the source that is mirrored
 	for _, s := range b.sizes {
-		if err := b.populate(ctx, d.Namespace, have, s.objects); err != nil {
+		if err := b.populate(ctx, d, have, s.objects); err != nil {
 			return err
 		}
 		have = s.objects

@@ -5,6 +5,7 @@ import (
 	"os"
 
 	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/internal/loopback"
 )
 
 // StartControlPlane finds or fetches the programs, and starts a control plane.
@@ -36,4 +37,35 @@ func StartControlPlane(ctx context.Context, opts controlplane.Options) (cp *cont
 		return err
 	})
 	return cp, err
+}
+
+// PrivateControlPlane starts a control plane for one test, which may then stop or
+// restore it. Pass it to [On].
+func PrivateControlPlane(t T, opts controlplane.Options) *controlplane.ControlPlane {
+	t.Helper()
+	cp, err := StartControlPlane(t.Context(), opts)
+	if err != nil {
+		t.Fatalf("%v", err)
+	}
+	t.Cleanup(func() {
+		if err := cp.Stop(); err != nil {
+			t.Errorf("%v", err)
+		}
+	})
+	return cp
+}
+
+// AddAPIServer starts another API server with these flags, for the rest of the
+// test. It returns the server, and a balancer that sends connections to it. The
+// replicas that are added from now on go through that balancer.
+func (s *Scenario) AddAPIServer(args ...string) (*controlplane.APIServer, *loopback.Relay) {
+	s.t.Helper()
+	server, err := s.ControlPlane.AddAPIServer(s.Context(), args...)
+	s.Must(err)
+	s.t.Cleanup(server.Stop)
+	balancer, err := loopback.NewRelay(server.Address())
+	s.Must(err)
+	s.t.Cleanup(balancer.Close)
+	s.Account.Host = "https://" + balancer.Address()
+	return server, balancer
 }

@@ -40,6 +40,29 @@ func TestControlPlane(t *testing.T) {
 		}
 	})
 
+	for name, args := range map[string][]string{
+		"a server with no watch cache": controlplane.NoWatchCache, "a server that lists from etcd": controlplane.ConsistentListsFromEtcd,
+	} {
+		t.Run(name+" serves the same data until its link to etcd freezes", func(t *testing.T) {
+			s := On(t, cp, DeploymentOptions{}, "")
+			server, _ := s.AddAPIServer(args...)
+			configMaps := kubernetes.NewForConfigOrDie(s.Account).CoreV1().ConfigMaps(s.Namespace)
+			read := func(ctx context.Context) error {
+				_, err := configMaps.Get(ctx, Source, metav1.GetOptions{})
+				return err
+			}
+			s.Eventually(read)
+			thaw := server.FreezeEtcd()
+			moment, cancel := context.WithTimeout(ctx, 500*time.Millisecond)
+			defer cancel()
+			if err := read(moment); err == nil {
+				t.Error("a read got through the frozen link")
+			}
+			thaw()
+			s.Eventually(read)
+		})
+	}
+
 	t.Run("an object whose owner is gone is collected", func(t *testing.T) {
 		configMaps := cp.Client().CoreV1().ConfigMaps("default")
 		orphan := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{
@@ -55,6 +78,18 @@ func TestControlPlane(t *testing.T) {
 		})
 		if err != nil {
 			t.Error(err)
+		}
+	})
+
+	t.Run("a restore undoes what came after the backup", func(t *testing.T) {
+		s := On(t, cp, DeploymentOptions{}, "")
+		restore, err := cp.BackUp(ctx)
+		s.Must(err)
+		s.Edit("later")
+		s.Must(restore(ctx))
+		left, err := cp.Client().CoreV1().ConfigMaps(s.Namespace).List(ctx, metav1.ListOptions{})
+		if err != nil || len(left.Items) != 1 || left.Items[0].Name != Source {
+			t.Errorf("got %v and %v, want only the first source", left, err)
 		}
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -42,11 +43,16 @@ type Deployment struct {
 	// Account is the replicas' ServiceAccount, with no proxy in between.
 	Account *rest.Config
 
+	// ControlPlane is where the deployment runs.
+	ControlPlane *controlplane.ControlPlane
+
 	outsiderProxy *proxy.Proxy
 
 	// editing is held for each edit, so that versions reach the server in order.
 	editing sync.Mutex
 	version int
+
+	populated atomic.Int64
 
 	mu       sync.Mutex
 	replicas []*replica.Replica
@@ -59,14 +65,14 @@ func NewDeployment(ctx context.Context, cp *controlplane.ControlPlane, opts Depl
 	if err != nil {
 		return nil, err
 	}
-	d := &Deployment{Namespace: home.Name, Target: home.Name + "-copies", Recorder: &proxy.Recorder{}}
+	d := &Deployment{Namespace: home.Name, Target: home.Name + "-copies", Recorder: &proxy.Recorder{}, ControlPlane: cp}
 	if _, err := namespaces.Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: d.Target}}, metav1.CreateOptions{}); err != nil {
 		return nil, err
 	}
 	if d.Account, err = cp.ServiceAccount(ctx, d.Namespace, account); err != nil {
 		return nil, err
 	}
-	if err := d.grant(ctx, cp.Client(), opts.LeaseVerbs); err != nil {
+	if err := d.grantMirrorJob(ctx, opts.LeaseVerbs); err != nil {
 		return nil, err
 	}
 

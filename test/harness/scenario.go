@@ -10,12 +10,13 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"github.com/stepdown/stepdown/internal/controlplane"
 	"github.com/stepdown/stepdown/internal/proxy"
 )
 
-// stepTimeout bounds each step, so that a hang fails its test with a report.
-const stepTimeout = 100 * time.Second
+const defaultStepTimeout = 100 * time.Second
 
 // A Scenario is a deployment that belongs to one test. Its steps wait for
 // events, and fail the test on any error. Whatever else the test asserts, the
@@ -27,8 +28,13 @@ type Scenario struct {
 	Args    []string
 	// LegacyLock names a ConfigMap that the checker is to take for a lock.
 	LegacyLock string
+	// StepTimeout bounds each step, so that a hang fails its test with a report.
+	StepTimeout time.Duration
+	// Unchecked turns the checker off. That is for programs that do not promise what
+	// it checks, and for an etcd restore, after which it cannot order the records.
+	Unchecked bool
 
-	t         *testing.T
+	t         T
 	stopChurn func()
 }
 
@@ -39,9 +45,9 @@ func New(t *testing.T, program Program, args ...string) *Scenario {
 }
 
 // On is New with a choice of control plane and options.
-func On(t *testing.T, cp *controlplane.ControlPlane, opts DeploymentOptions, program Program, args ...string) *Scenario {
+func On(t T, cp *controlplane.ControlPlane, opts DeploymentOptions, program Program, args ...string) *Scenario {
 	t.Helper()
-	s := &Scenario{Program: program, Args: args, t: t, stopChurn: func() {}}
+	s := &Scenario{Program: program, Args: args, t: t, StepTimeout: defaultStepTimeout, stopChurn: func() {}}
 	var err error
 	s.Deployment, err = NewDeployment(s.Context(), cp, opts)
 	s.Must(err)
@@ -52,7 +58,7 @@ func On(t *testing.T, cp *controlplane.ControlPlane, opts DeploymentOptions, pro
 
 // Context returns a context for one step.
 func (s *Scenario) Context() context.Context {
-	ctx, cancel := context.WithTimeout(s.t.Context(), stepTimeout)
+	ctx, cancel := context.WithTimeout(s.t.Context(), s.StepTimeout)
 	s.t.Cleanup(cancel)
 	return ctx
 }
@@ -61,7 +67,24 @@ func (s *Scenario) Context() context.Context {
 func (s *Scenario) Must(err error) {
 	s.t.Helper()
 	if err != nil {
-		s.t.Fatal(err)
+		s.t.Fatalf("%v", err)
+	}
+}
+
+// Eventually polls check until it returns nil. It is for changes that announce
+// themselves with no request and no log line.
+func (s *Scenario) Eventually(check func(context.Context) error) {
+	s.t.Helper()
+	var last error
+	err := wait.PollUntilContextCancel(s.Context(), 25*time.Millisecond, true, func(ctx context.Context) (bool, error) {
+		err := check(ctx)
+		if ctx.Err() == nil {
+			last = err
+		}
+		return err == nil, nil
+	})
+	if err != nil {
+		s.t.Fatalf("%v: %v", err, last)
 	}
 }
 
@@ -134,11 +157,11 @@ func (s *Scenario) Settle() {
 func (s *Scenario) finish() {
 	s.stopChurn()
 	if err := s.Close(); err != nil {
-		s.t.Error(err)
+		s.t.Errorf("%v", err)
 	}
 	h := s.History()
 	h.LegacyLock = s.LegacyLock
-	if err := h.Check(); err != nil {
+	if err := h.Check(); err != nil && !s.Unchecked {
 		s.t.Errorf("the checker found:\n%v", err)
 	}
 	if s.t.Failed() {
@@ -160,8 +183,10 @@ func (s *Scenario) report() {
 // show logs the end of text. The whole is kept if go test is given -artifacts.
 func (s *Scenario) show(name, text string, lines int) {
 	s.t.Logf("%s:\n%s", name, tail(text, lines))
-	if err := os.WriteFile(filepath.Join(s.t.ArtifactDir(), name), []byte(text), 0o600); err != nil {
-		s.t.Log(err)
+	if test, ok := s.t.(*testing.T); ok {
+		if err := os.WriteFile(filepath.Join(test.ArtifactDir(), name), []byte(text), 0o600); err != nil {
+			test.Log(err)
+		}
 	}
 }
 

@@ -1,12 +1,15 @@
 package harness
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"strconv"
 	"strings"
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -71,4 +74,22 @@ func (d *Deployment) Copy(r proxy.Request) bool {
 // AtLeast matches writes of this version or a later one.
 func AtLeast(version int) proxy.Match {
 	return func(r proxy.Request) bool { return Version(r.Sent) >= version }
+}
+
+// Populate adds n sources that have no targets, to fill the replicas' caches.
+// Their creation is not recorded.
+func (d *Deployment) Populate(ctx context.Context, n int) error {
+	configMaps := d.ControlPlane.Client().CoreV1().ConfigMaps(d.Namespace)
+	group, running := errgroup.WithContext(ctx)
+	group.SetLimit(16)
+	for i := 0; i < n && running.Err() == nil; i++ {
+		group.Go(func() error {
+			_, err := configMaps.Create(running, &corev1.ConfigMap{
+				ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprintf("idle-%06d", d.populated.Add(1)), Labels: map[string]string{SourceLabel: "true"}},
+				Data:       map[string]string{"filling": strings.Repeat("x", 256)},
+			}, metav1.CreateOptions{})
+			return err
+		})
+	}
+	return cmp.Or(group.Wait(), ctx.Err())
 }

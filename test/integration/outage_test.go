@@ -189,15 +189,7 @@ func TestSaturatedRateLimiterDoesNotDelayRenewals(t *testing.T) {
 func TestAPIServerRestart(t *testing.T) {
 	t.Parallel()
 	pace(t)
-	cp, err := harness.StartControlPlane(t.Context(), controlplane.Options{})
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() {
-		if err := cp.Stop(); err != nil {
-			t.Error(err)
-		}
-	})
+	cp := harness.PrivateControlPlane(t, controlplane.Options{})
 	// The server is away for less than the renew deadline of these two, and
 	// for more than that of the third.
 	var all []*harness.Scenario

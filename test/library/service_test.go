@@ -3,13 +3,9 @@ package library
 import (
 	"context"
 	"fmt"
-	"io"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
-	"sync"
-	"sync/atomic"
 	"testing"
 
 	"k8s.io/client-go/util/cert"
@@ -27,46 +23,19 @@ type service struct {
 	url      string
 	caBundle []byte
 	certDir  string
-	endpoint atomic.Pointer[net.TCPAddr]
+	relay    *loopback.Relay
 }
 
 func newService(t *testing.T, s *harness.Scenario) *service {
-	listener, err := loopback.Listen()
+	relay, err := loopback.NewRelay("")
 	s.Must(err)
+	t.Cleanup(relay.Close)
 	certificate, key, err := cert.GenerateSelfSignedCertKey("127.0.0.1", nil, nil)
 	s.Must(err)
-	svc := &service{t: t, s: s, url: "https://" + listener.Addr().String(), caBundle: certificate, certDir: t.TempDir()}
+	svc := &service{t: t, s: s, url: "https://" + relay.Address(), relay: relay, caBundle: certificate, certDir: t.TempDir()}
 	s.Must(os.WriteFile(filepath.Join(svc.certDir, "tls.crt"), certificate, 0o600))
 	s.Must(os.WriteFile(filepath.Join(svc.certDir, "tls.key"), key, 0o600))
-
-	var serving sync.WaitGroup
-	t.Cleanup(serving.Wait)
-	context.AfterFunc(t.Context(), func() { _ = listener.Close() })
-	serving.Go(func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			serving.Go(func() { svc.forward(conn) })
-		}
-	})
 	return svc
-}
-
-func (svc *service) forward(client net.Conn) {
-	defer client.Close()
-	endpoint := svc.endpoint.Load()
-	if endpoint == nil {
-		return
-	}
-	server, err := net.DialTCP("tcp", nil, endpoint)
-	if err != nil {
-		return
-	}
-	defer server.Close()
-	defer context.AfterFunc(svc.t.Context(), func() { _ = server.Close() })()
-	go func() {
-		_, _ = io.Copy(server, client)
-		_ = server.CloseWrite()
-	}()
-	_, _ = io.Copy(client, server)
 }
 
 // start returns a replica once it is ready, and a way to make it the endpoint.
@@ -82,5 +51,5 @@ func (svc *service) start(name string, args ...string) (_ *harness.Actor, route 
 		}
 		return err
 	})
-	return r, func() { svc.endpoint.Store(address) }
+	return r, func() { svc.relay.Route(address.String()) }
 }
