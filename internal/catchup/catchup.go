@@ -9,11 +9,12 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/internal/sleep"
-	"github.com/stepdown/stepdown/lifecycle"
 )
 
 const (
@@ -32,25 +33,24 @@ func All(ctx context.Context, informers []*Informer) error {
 	if err := AwaitSync(ctx, informers, func(error) {}); err != nil {
 		return err
 	}
-	identity, _ := lifecycle.Leading(ctx)
-	errs := make([]error, len(informers))
-	var group sync.WaitGroup
-	for n, i := range informers {
+	group, ctx := errgroup.WithContext(ctx)
+	for _, i := range informers {
 		// Without an election there is no predecessor, and the client may be a fake.
-		if !i.IsStopped() && (identity != "" || i.feed.Load() != nil) {
-			group.Go(func() {
-				if err := i.catchUp(ctx); err != nil {
-					errs[n] = fmt.Errorf("cannot catch up on %s: %w", i, err)
-				}
-			})
+		if i.IsStopped() || !scope.HasElection(ctx) && i.endpoint.Load() == nil {
+			continue
 		}
+		group.Go(func() error {
+			if err := i.catchUp(ctx); err != nil {
+				return fmt.Errorf("cannot catch up on %s: %w", i, err)
+			}
+			return nil
+		})
 	}
-	group.Wait()
-	return errors.Join(errs...)
+	return group.Wait()
 }
 
 func (i *Informer) catchUp(ctx context.Context) error {
-	f, store := i.feed.Load(), i.GetStore()
+	f, store := i.endpoint.Load(), i.GetStore()
 	if f == nil {
 		return errUntapped
 	}
@@ -70,7 +70,7 @@ func (i *Informer) catchUp(ctx context.Context) error {
 
 // race takes the first of three proofs that a large store reflects the version
 // present. Each is enough alone.
-func (i *Informer) race(ctx context.Context, f *feed, present string) error {
+func (i *Informer) race(ctx context.Context, f *listEndpoint, present string) error {
 	ctx, settle := context.WithCancel(ctx)
 	var shortcuts sync.WaitGroup
 	var proven atomic.Bool
@@ -105,10 +105,10 @@ func (i *Informer) race(ctx context.Context, f *feed, present string) error {
 
 // compare lists the collection, and waits for the store to match it. options
 // apply to the first attempt only.
-func (i *Informer) compare(ctx context.Context, f *feed, options url.Values) error {
+func (i *Informer) compare(ctx context.Context, f *listEndpoint, options url.Values) error {
 	var reason error
-	for backoff := firstRetry; ctx.Err() == nil; backoff, options = min(2*backoff, lastRetry), nil {
-		g := &gap{store: i.GetStore()}
+	for backoff := newBackoff(0); ctx.Err() == nil; options = nil {
+		g := &diff{store: i.GetStore()}
 		var err error
 		switch g.version, err = f.list(ctx, options, g.add); {
 		case err == nil:
@@ -119,7 +119,7 @@ func (i *Informer) compare(ctx context.Context, f *feed, options url.Values) err
 		case ctx.Err() == nil:
 			reason = err
 			klog.FromContext(ctx).Error(err, "Cannot list for catch-up", "resource", f.String())
-			pause := backoff
+			pause := backoff.Step()
 			if answer, ok := errors.AsType[*refused](err); ok {
 				pause = max(pause, answer.retryAfter)
 			}
@@ -133,7 +133,7 @@ func (i *Informer) compare(ctx context.Context, f *feed, options url.Values) err
 //
 // It polls, since a store has no event for a bookmark, and a handler that is
 // added to a running informer is first sent every object.
-func (i *Informer) await(ctx context.Context, g *gap) bool {
+func (i *Informer) await(ctx context.Context, g *diff) bool {
 	began, remindAfter := time.Now(), reminderInterval
 	for !g.closed() && !i.IsStopped() {
 		waited := time.Since(began)

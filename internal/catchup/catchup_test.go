@@ -246,7 +246,7 @@ func TestUntappedInformerCannotCatchUp(t *testing.T) {
 	})
 }
 
-func TestFeedNames(t *testing.T) {
+func TestEndpointNames(t *testing.T) {
 	for path, want := range map[string]string{
 		"/api/v1/nodes":                              "nodes",
 		"/api/v1/namespaces":                         "namespaces",
@@ -255,7 +255,7 @@ func TestFeedNames(t *testing.T) {
 		"/apis/apps/v1/namespaces/apis/deployments":  "deployments.apps in namespace apis",
 		"/clusters/east/apis/example.com/v1/widgets": "widgets.example.com",
 	} {
-		if got := newFeed(nil, &url.URL{Path: path}).String(); got != want {
+		if got := newListEndpoint(nil, &url.URL{Path: path}).String(); got != want {
 			t.Errorf("%s is called %q, want %q", path, got, want)
 		}
 	}

@@ -33,11 +33,11 @@ var errNoList = errors.New("its first list has not arrived")
 type Informer struct {
 	cache.SharedIndexInformer
 
-	onError cache.WatchErrorHandlerWithContext
-	feed    atomic.Pointer[feed]  // nil until a request passes the tap
-	problem atomic.Pointer[error] // why the last request failed, if it did
-	resting atomic.Bool           // between a failure and the next request
-	fed     atomic.Bool           // once any request has succeeded
+	onError  cache.WatchErrorHandlerWithContext
+	endpoint atomic.Pointer[listEndpoint] // nil until a request passes the tap
+	problem  atomic.Pointer[error]        // why the last request failed, if it did
+	resting  atomic.Bool                  // between a failure and the next request
+	fed      atomic.Bool                  // once any request has succeeded
 }
 
 type informerKey struct{}
@@ -68,7 +68,7 @@ func (i *Informer) Kind() string {
 
 // String names the resource, as well as it is known.
 func (i *Informer) String() string {
-	if f := i.feed.Load(); f != nil {
+	if f := i.endpoint.Load(); f != nil {
 		return f.String()
 	}
 	return i.Kind()
@@ -91,9 +91,9 @@ func (i *Informer) failed(ctx context.Context, reflector *cache.Reflector, err e
 	i.onError(ctx, reflector, err)
 }
 
-// Barren reports whether all of the informer's requests have failed and none is
+// NeverListed reports whether all of the informer's requests have failed and none is
 // under way, so that whatever it comes to hold will have been read after this call.
-func (i *Informer) Barren() bool { return i.resting.Load() && !i.fed.Load() && !i.HasSynced() }
+func (i *Informer) NeverListed() bool { return i.resting.Load() && !i.fed.Load() && !i.HasSynced() }
 
 // Unsynced says why each of the informers has not synced, or is nil if all have.
 func Unsynced(informers []*Informer) error {

@@ -42,7 +42,7 @@ func TestSaysWhyItCannotSyncAndRecovers(t *testing.T) {
 				err := AwaitSync(ctx, informers, func(reason error) { reported = reason })
 				wantText(t, reported, "configmaps in namespace shop", tc.reason)
 				wantText(t, err, tc.reason)
-				if synctest.Wait(); !informers[0].Barren() {
+				if synctest.Wait(); !informers[0].NeverListed() {
 					t.Error("an informer that has read nothing is not barren")
 				}
 
@@ -59,7 +59,7 @@ func TestSaysWhyItCannotSyncAndRecovers(t *testing.T) {
 }
 
 // Its store may yet be filled with what it read before.
-func TestInformerThatHasHadAnAnswerIsNotBarren(t *testing.T) {
+func TestInformerThatHasHadAnAnswerHasListed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newServer()
 		s.interceptWith(func(*http.Request) (*http.Response, error) {
@@ -68,8 +68,8 @@ func TestInformerThatHasHadAnAnswerIsNotBarren(t *testing.T) {
 		})
 		informer := run(t, s.informer())
 		time.Sleep(time.Minute)
-		if synctest.Wait(); informer.HasSynced() || informer.Barren() {
-			t.Errorf("synced is %v and barren is %v, want neither", informer.HasSynced(), informer.Barren())
+		if synctest.Wait(); informer.HasSynced() || informer.NeverListed() {
+			t.Errorf("synced is %v and barren is %v, want neither", informer.HasSynced(), informer.NeverListed())
 		}
 	})
 }

@@ -7,21 +7,31 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"slices"
 
 	"google.golang.org/protobuf/encoding/protowire"
 	"k8s.io/client-go/tools/cache"
 )
 
-// A visitor is given the store key and the resourceVersion of a listed object.
+// A visitor is called with the store key and the resourceVersion of each listed
+// object.
 type visitor func(key, version string)
 
-// Field numbers from apimachinery's generated.proto files, which never change.
+// A page is the metadata of one list response.
+type page struct {
+	version string
+	// next is the continue token, which is empty on the last page.
+	next string
+}
+
+// These field numbers come from apimachinery's generated.proto files. They are
+// part of the wire format, so they never change.
 const (
 	unknownRaw = 2
 
-	listMetadata, listItem = 1, 2
-	listMetaVersion        = 2
+	listMetadata, listItem            = 1, 2
+	listMetaVersion, listMetaContinue = 2, 3
 
 	itemMetadata                         = 1
 	metaName, metaNamespace, metaVersion = 1, 3, 6
@@ -29,19 +39,20 @@ const (
 
 const (
 	protobufMagic = "k8s\x00"
-	// maxField is several times what etcd stores for one object.
+	// maxField is several times the size of the largest object that etcd stores.
 	maxField = 16 << 20
 )
 
 var errMalformed = errors.New("the list is not a PartialObjectMetadataList")
 
-// scanProtobuf reads a PartialObjectMetadataList as it arrives. Decoding it would
-// hold every object's labels, annotations and managed fields at once, which can
-// be more memory than the cache itself, for the sake of three strings.
-func scanProtobuf(body io.Reader, visit visitor) (version string, err error) {
+// scanProtobuf reads a PartialObjectMetadataList as it arrives. The standard
+// decoder would hold every object's labels, annotations and managed fields at
+// once. That can take more memory than the cache itself, and we need only three
+// strings from each object.
+func scanProtobuf(body io.Reader, visit visitor) (p page, err error) {
 	envelope := fieldReader{Reader: bufio.NewReader(body)}
 	if magic, _ := envelope.read(uint64(len(protobufMagic))); string(magic) != protobufMagic {
-		return "", errMalformed
+		return page{}, errMalformed
 	}
 	number, size, err := envelope.next()
 	for ; err == nil && number != unknownRaw; number, size, err = envelope.next() {
@@ -50,7 +61,7 @@ func scanProtobuf(body io.Reader, visit visitor) (version string, err error) {
 		}
 	}
 	if err != nil {
-		return "", fmt.Errorf("reading the list: %w", err)
+		return page{}, fmt.Errorf("reading the list: %w", err)
 	}
 
 	raw := &io.LimitedReader{R: envelope, N: int64(size)}
@@ -58,7 +69,7 @@ func scanProtobuf(body io.Reader, visit visitor) (version string, err error) {
 	for {
 		number, size, err := list.next()
 		if errors.Is(err, io.EOF) && raw.N == 0 {
-			return version, nil
+			return p, nil
 		}
 		var message []byte
 		if err == nil {
@@ -66,13 +77,11 @@ func scanProtobuf(body io.Reader, visit visitor) (version string, err error) {
 		}
 		switch {
 		case err != nil:
-			return "", fmt.Errorf("reading the list: %w", err)
+			return page{}, fmt.Errorf("reading the list: %w", err)
 		case number == listMetadata:
-			version = string(field(message, listMetaVersion))
+			p.decode(message)
 		case number == listItem:
-			meta := field(message, itemMetadata)
-			name := cache.NewObjectName(string(field(meta, metaNamespace)), string(field(meta, metaName)))
-			visit(name.String(), string(field(meta, metaVersion)))
+			visit(decodeItem(message))
 		}
 	}
 }
@@ -83,7 +92,7 @@ type fieldReader struct {
 	buffer []byte
 }
 
-// next returns io.EOF only between fields.
+// next reads the header of a field. It returns io.EOF only between fields.
 func (r *fieldReader) next() (_ protowire.Number, size uint64, _ error) {
 	tag, err := binary.ReadUvarint(r)
 	if err != nil {
@@ -96,7 +105,7 @@ func (r *fieldReader) next() (_ protowire.Number, size uint64, _ error) {
 	return number, size, nil
 }
 
-// read returns bytes that are good until the next call.
+// read returns the next size bytes, which stay valid until the next call.
 func (r *fieldReader) read(size uint64) ([]byte, error) {
 	if size > maxField {
 		return nil, errMalformed
@@ -106,37 +115,76 @@ func (r *fieldReader) read(size uint64) ([]byte, error) {
 	return r.buffer, err
 }
 
-// field returns a length-delimited field of message, or nil.
-func field(message []byte, want protowire.Number) []byte {
-	for len(message) > 0 {
-		number, kind, size := protowire.ConsumeField(message)
-		if size < 0 {
-			break
+// fields yields the length-delimited fields of message.
+func fields(message []byte) iter.Seq2[protowire.Number, []byte] {
+	return func(yield func(protowire.Number, []byte) bool) {
+		for len(message) > 0 {
+			number, kind, tagSize := protowire.ConsumeTag(message)
+			if tagSize < 0 {
+				return
+			}
+			size := protowire.ConsumeFieldValue(number, kind, message[tagSize:])
+			if size < 0 {
+				return
+			}
+			if kind == protowire.BytesType {
+				if value, _ := protowire.ConsumeBytes(message[tagSize:]); !yield(number, value) {
+					return
+				}
+			}
+			message = message[tagSize+size:]
 		}
-		if number == want && kind == protowire.BytesType {
-			value, _ := protowire.ConsumeBytes(message[protowire.SizeTag(number):])
-			return value
-		}
-		message = message[size:]
 	}
-	return nil
 }
 
-// An object is as much of one as catching up needs.
+func (p *page) decode(listMeta []byte) {
+	for number, value := range fields(listMeta) {
+		switch number {
+		case listMetaVersion:
+			p.version = string(value)
+		case listMetaContinue:
+			p.next = string(value)
+		default:
+		}
+	}
+}
+
+func decodeItem(item []byte) (key, version string) {
+	var name cache.ObjectName
+	for number, objectMeta := range fields(item) {
+		if number != itemMetadata {
+			continue
+		}
+		for number, value := range fields(objectMeta) {
+			switch number {
+			case metaName:
+				name.Name = string(value)
+			case metaNamespace:
+				name.Namespace = string(value)
+			case metaVersion:
+				version = string(value)
+			default:
+			}
+		}
+	}
+	return name.String(), version
+}
+
+// An object holds the fields of an object, or of a list, that a catch-up needs.
 type object struct {
-	Metadata struct{ Namespace, Name, ResourceVersion string }
+	Metadata struct{ Namespace, Name, ResourceVersion, Continue string }
 }
 
-func scanJSON(body io.Reader, visit visitor) (version string, err error) {
+func scanJSON(body io.Reader, visit visitor) (page, error) {
 	var list struct {
 		object
 		Items []object
 	}
 	if err := json.NewDecoder(body).Decode(&list); err != nil {
-		return "", fmt.Errorf("reading the list: %w", err)
+		return page{}, fmt.Errorf("reading the list: %w", err)
 	}
 	for _, item := range list.Items {
 		visit(cache.NewObjectName(item.Metadata.Namespace, item.Metadata.Name).String(), item.Metadata.ResourceVersion)
 	}
-	return list.Metadata.ResourceVersion, nil
+	return page{list.Metadata.ResourceVersion, list.Metadata.Continue}, nil
 }

@@ -4,63 +4,120 @@ import (
 	"bytes"
 	"encoding/json"
 	"io"
-	"maps"
+	"math/rand/v2"
+	"reflect"
 	"strings"
 	"testing"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
+	"k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/randfill"
 )
 
-var sampleList = &metav1.PartialObjectMetadataList{
-	TypeMeta: metav1.TypeMeta{APIVersion: "meta.k8s.io/v1", Kind: "PartialObjectMetadataList"},
-	ListMeta: metav1.ListMeta{ResourceVersion: "99", RemainingItemCount: new(int64(3))},
-	Items: []metav1.PartialObjectMetadata{
-		{ObjectMeta: metav1.ObjectMeta{Name: "node", ResourceVersion: "7", Generation: 2}},
-		{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "web", ResourceVersion: "8", Annotations: map[string]string{"note": strings.Repeat("x", 300)}}},
-	},
+// listing is everything that a scanner reports about a list.
+type listing struct {
+	page    page
+	entries []entry
 }
 
-func sampleProtobuf(t testing.TB) []byte {
-	encoded, err := runtime.Encode(protobuf.NewSerializer(nil, nil), sampleList)
+type scanner func(io.Reader, visitor) (page, error)
+
+func (scan scanner) all(encoded []byte) (l listing, err error) {
+	l.page, err = scan(bytes.NewReader(encoded), func(key, version string) { l.entries = append(l.entries, entry{key, version}) })
+	return l, err
+}
+
+func listingOf(list *metav1.PartialObjectMetadataList) listing {
+	l := listing{page: page{version: list.ResourceVersion, next: list.Continue}}
+	for _, item := range list.Items {
+		l.entries = append(l.entries, entry{cache.MetaObjectToName(&item).String(), item.ResourceVersion})
+	}
+	return l
+}
+
+func encodeProtobuf(t testing.TB, list *metav1.PartialObjectMetadataList) []byte {
+	encoded, err := runtime.Encode(protobuf.NewSerializer(nil, nil), list)
 	if err != nil {
 		t.Fatal(err)
 	}
 	return encoded
 }
 
+func decodeProtobuf(encoded []byte) (*metav1.PartialObjectMetadataList, error) {
+	var envelope runtime.Unknown
+	if _, _, err := protobuf.NewSerializer(nil, nil).Decode(encoded, nil, &envelope); err != nil {
+		return nil, err
+	}
+	list := &metav1.PartialObjectMetadataList{}
+	return list, list.Unmarshal(envelope.Raw)
+}
+
+var sampleList = &metav1.PartialObjectMetadataList{
+	TypeMeta: metav1.TypeMeta{APIVersion: "meta.k8s.io/v1", Kind: "PartialObjectMetadataList"},
+	ListMeta: metav1.ListMeta{ResourceVersion: "99", Continue: "more", RemainingItemCount: new(int64(3))},
+	Items: []metav1.PartialObjectMetadata{
+		{ObjectMeta: metav1.ObjectMeta{Name: "node", ResourceVersion: "7", Generation: 2}},
+		{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "web", ResourceVersion: "8", Annotations: map[string]string{"note": strings.Repeat("x", 300)}}},
+	},
+}
+
 // A list that is cut short must never pass for a whole one.
-func TestScanReadsAllOrFails(t *testing.T) {
+func TestScanFailsOnATruncatedList(t *testing.T) {
 	asJSON, err := json.Marshal(sampleList)
 	if err != nil {
 		t.Fatal(err)
 	}
-	want := map[string]string{"node": "7", "shop/web": "8"}
+	asProtobuf := encodeProtobuf(t, sampleList)
+	// The envelope ends with two empty fields, which say nothing about the list.
+	const trailer = 4
+
 	for name, tc := range map[string]struct {
-		scan    func(io.Reader, visitor) (string, error)
+		scan    scanner
 		encoded []byte
 	}{
-		"protobuf": {scanProtobuf, sampleProtobuf(t)},
+		"protobuf": {scanProtobuf, asProtobuf[:len(asProtobuf)-trailer]},
 		"JSON":     {scanJSON, asJSON},
 	} {
-		for size := range len(tc.encoded) + 1 {
-			got := map[string]string{}
-			version, err := tc.scan(bytes.NewReader(tc.encoded[:size]), func(key, version string) { got[key] = version })
-			if err != nil && size == len(tc.encoded) || err == nil && (version != "99" || !maps.Equal(got, want)) {
-				t.Errorf("%s, %d of %d bytes: got %v at %q, and the error %v", name, size, len(tc.encoded), got, version, err)
+		if got, err := tc.scan.all(tc.encoded); err != nil || !reflect.DeepEqual(got, listingOf(sampleList)) {
+			t.Errorf("%s, whole: got %v and the error %v", name, got, err)
+		}
+		for size := range len(tc.encoded) {
+			if got, err := tc.scan.all(tc.encoded[:size]); err == nil {
+				t.Errorf("%s, %d of %d bytes: got %v and no error", name, size, len(tc.encoded), got)
 			}
 		}
 	}
 }
 
-func FuzzScanProtobuf(f *testing.F) {
-	f.Add(sampleProtobuf(f))
-	f.Add([]byte(protobufMagic + "\x12\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01"))
-	f.Add([]byte("<html>"))
-	f.Fuzz(func(t *testing.T, body []byte) {
-		if version, err := scanProtobuf(bytes.NewReader(body), func(string, string) {}); err != nil && version != "" {
-			t.Errorf("got the version %q with the error %v", version, err)
+// FuzzScanAgreesWithTheStandardDecoder builds a random list from each seed. The
+// seeds below run with every go test.
+func FuzzScanAgreesWithTheStandardDecoder(f *testing.F) {
+	for seed := range uint64(60) {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, seed uint64) {
+		list := &metav1.PartialObjectMetadataList{}
+		randfill.NewWithSeed(int64(seed)).NumElements(0, 5).Fill(list)
+		encoded := encodeProtobuf(t, list)
+		decoded, err := decodeProtobuf(encoded)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got, err := scanner(scanProtobuf).all(encoded); err != nil || !reflect.DeepEqual(got, listingOf(decoded)) {
+			t.Errorf("got %v and the error %v, want %v", got, err, listingOf(decoded))
+		}
+
+		// Damaged input may be refused, but must not be read differently.
+		random := rand.New(rand.NewPCG(seed, 0))
+		for range 20 {
+			damaged := bytes.Clone(encoded)
+			damaged[random.IntN(len(damaged))] ^= 1 << random.IntN(8)
+			got, scanErr := scanner(scanProtobuf).all(damaged)
+			if decoded, err := decodeProtobuf(damaged); scanErr == nil && err == nil && !reflect.DeepEqual(got, listingOf(decoded)) {
+				t.Errorf("from damaged input, got %v, want %v", got, listingOf(decoded))
+			}
 		}
 	})
 }

@@ -3,6 +3,7 @@ package catchup
 import (
 	"fmt"
 	"io"
+	"math"
 	"net/http"
 	"strconv"
 	"sync"
@@ -55,14 +56,14 @@ func (t *tap) RoundTrip(req *http.Request) (*http.Response, error) {
 	if !ok || req.Method != http.MethodGet {
 		return t.next.RoundTrip(req)
 	}
-	if informer.feed.Load() == nil {
-		informer.feed.Store(newFeed(t.client, req.URL))
+	if informer.endpoint.Load() == nil {
+		informer.endpoint.Store(newListEndpoint(t.client, req.URL))
 	}
 
-	for backoff := firstRetry; ; backoff = min(2*backoff, lastRetry) {
+	for backoff, first := newBackoff(0.5), true; ; first = false {
 		informer.resting.Store(false)
 		resp, err := t.next.RoundTrip(req)
-		pause := wait.Jitter(backoff, 0.5)
+		pause := backoff.Step()
 		switch {
 		case ctx.Err() != nil:
 			return resp, err
@@ -76,13 +77,17 @@ func (t *tap) RoundTrip(req *http.Request) (*http.Response, error) {
 		}
 
 		informer.resting.Store(true)
-		if informer.problem.Store(&err); backoff == firstRetry {
+		if informer.problem.Store(&err); first {
 			klog.FromContext(ctx).Info("Warning: an informer's request failed, and will be retried", "resource", informer.String(), "err", err)
 		}
 		if !sleep.For(ctx, pause) {
 			return nil, ctx.Err()
 		}
 	}
+}
+
+func newBackoff(jitter float64) wait.Backoff {
+	return wait.Backoff{Duration: firstRetry, Factor: 2, Jitter: jitter, Steps: math.MaxInt, Cap: lastRetry}
 }
 
 func unavailable(status int) bool {

@@ -9,12 +9,12 @@ import (
 	"k8s.io/client-go/tools/cache"
 )
 
-// A gap is how a store differs from a consistent list.
+// A diff is how a store differs from a consistent list.
 //
 // Waiting for the store to reach the list's version is not enough, since on a
 // quiet resource that takes a bookmark, which comes once a minute. Nor is
 // waiting for the newest listed object, which misses a deletion.
-type gap struct {
+type diff struct {
 	store   cache.Store
 	version string // of the list
 	listed  int
@@ -24,19 +24,19 @@ type gap struct {
 type entry struct{ key, version string }
 
 // add is a visitor. It keeps only what the store lacks, which is mostly nothing.
-func (g *gap) add(key, version string) {
+func (g *diff) add(key, version string) {
 	g.listed++
 	if e := (entry{key, version}); !g.has(e) {
 		g.missing = append(g.missing, e)
 	}
 }
 
-func (g *gap) has(e entry) bool {
+func (g *diff) has(e entry) bool {
 	cached, exists := g.cachedVersion(e.key)
 	return exists && (cached == e.version || atLeast(cached, e.version))
 }
 
-func (g *gap) cachedVersion(key string) (version string, exists bool) {
+func (g *diff) cachedVersion(key string) (version string, exists bool) {
 	item, exists, _ := g.store.GetByKey(key) // a store in memory cannot fail
 	if object, err := meta.Accessor(item); exists && err == nil {
 		return object.GetResourceVersion(), true
@@ -46,7 +46,7 @@ func (g *gap) cachedVersion(key string) (version string, exists bool) {
 
 // closed reports whether the store has applied all that the list reflects. The
 // store may change meanwhile: a key that has matched can only move on.
-func (g *gap) closed() bool {
+func (g *diff) closed() bool {
 	if atLeast(g.store.LastStoreSyncResourceVersion(), g.version) {
 		return true
 	}
@@ -55,13 +55,13 @@ func (g *gap) closed() bool {
 }
 
 // ordered reports whether the store's version can be held against the list's. If
-// not, a change made after the list can keep the gap open for good.
-func (g *gap) ordered() bool {
+// not, a change made after the list can keep the diff open for good.
+func (g *diff) ordered() bool {
 	_, err := resourceversion.CompareResourceVersion(g.store.LastStoreSyncResourceVersion(), g.version)
 	return err == nil
 }
 
-func (g *gap) String() string {
+func (g *diff) String() string {
 	if len(g.missing) == 0 {
 		return "it holds objects that have been deleted"
 	}

@@ -25,15 +25,15 @@ const (
 	acceptWatch = runtime.ContentTypeJSON + asObject + "," + runtime.ContentTypeJSON
 )
 
-// A feed is the collection that an informer lists and watches.
-type feed struct {
+// A listEndpoint is the collection that an informer lists and watches.
+type listEndpoint struct {
 	client     func() (*http.Client, error)
 	collection url.URL
 	// scope is what selects the objects, as opposed to how they are delivered.
 	scope url.Values
 }
 
-func newFeed(client func() (*http.Client, error), request *url.URL) *feed {
+func newListEndpoint(client func() (*http.Client, error), request *url.URL) *listEndpoint {
 	scope := request.Query()
 	for _, delivery := range []string{
 		"watch", "allowWatchBookmarks", "sendInitialEvents", "resourceVersion", "resourceVersionMatch",
@@ -41,11 +41,11 @@ func newFeed(client func() (*http.Client, error), request *url.URL) *feed {
 	} {
 		scope.Del(delivery)
 	}
-	return &feed{client, *request, scope}
+	return &listEndpoint{client, *request, scope}
 }
 
 // String is the resource as kubectl would name it, and its namespace.
-func (f *feed) String() string {
+func (f *listEndpoint) String() string {
 	segments := strings.Split(f.collection.Path, "/")
 	fromEnd := func(n int) string { return segments[max(0, len(segments)-n)] }
 
@@ -61,7 +61,7 @@ func (f *feed) String() string {
 
 // list calls visit for each object, and returns the version of the list. Unless
 // options say otherwise, it is a consistent read.
-func (f *feed) list(ctx context.Context, options url.Values, visit visitor) (version string, err error) {
+func (f *listEndpoint) list(ctx context.Context, options url.Values, visit visitor) (version string, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	resp, err := f.get(ctx, options, acceptList)
@@ -69,16 +69,18 @@ func (f *feed) list(ctx context.Context, options url.Values, visit visitor) (ver
 		return "", err
 	}
 	defer resp.Body.Close()
+	scan := scanJSON
 	if strings.HasPrefix(resp.Header.Get("Content-Type"), runtime.ContentTypeProtobuf) {
-		return scanProtobuf(resp.Body, visit)
+		scan = scanProtobuf
 	}
-	return scanJSON(resp.Body, visit)
+	p, err := scan(resp.Body, visit)
+	return p.version, err
 }
 
 // lastChange replays the changes after since until it has reached present, and
 // returns the version of the last, or since if there was none. On a quiet resource
 // it takes a bookmark to get there, which the server need not send.
-func (f *feed) lastChange(ctx context.Context, since, present string) (version string, err error) {
+func (f *listEndpoint) lastChange(ctx context.Context, since, present string) (version string, err error) {
 	if !atLeast(present, since) {
 		return "", fmt.Errorf("the version %q does not come before %q", since, present)
 	}
@@ -110,7 +112,7 @@ func (f *feed) lastChange(ctx context.Context, since, present string) (version s
 	return since, nil
 }
 
-func (f *feed) get(ctx context.Context, options url.Values, accept string) (*http.Response, error) {
+func (f *listEndpoint) get(ctx context.Context, options url.Values, accept string) (*http.Response, error) {
 	client, err := f.client()
 	if err != nil {
 		return nil, err
