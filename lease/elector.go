@@ -1,26 +1,36 @@
 package lease
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"time"
 
 	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/lease/internal/conncheck"
 	"github.com/stepdown/stepdown/lease/internal/driver"
+	"github.com/stepdown/stepdown/lease/internal/logqueue"
 	"github.com/stepdown/stepdown/lease/internal/pacing"
 	"github.com/stepdown/stepdown/lease/internal/statedir"
 	"github.com/stepdown/stepdown/lease/internal/store"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
+// logFlushTimeout is how long Campaign, Release and Close wait for their log lines to
+// be written. That keeps them in order with the caller's, unless the log is blocked.
+const logFlushTimeout = 250 * time.Millisecond
+
+var errClosed = errors.New("the elector is closed: make a new one")
+
 // An Elector campaigns for one Lease. A process may have several, for different
-// Leases. Campaign and Close must not be called concurrently; everything else
-// may be.
+// Leases. Only one Campaign may run at a time. Everything else is safe for
+// concurrent use.
 type Elector struct {
 	opts Options
 	// host is the first part of each identity.
@@ -33,11 +43,19 @@ type Elector struct {
 	connect store.ConnectFunc
 	random  func() float64
 
-	// Only Campaign and Close use these.
-	started, closed bool
-	stateDir        *statedir.Dir
+	// Only Campaign uses these.
+	started  bool
+	stateDir *statedir.Dir
 
-	// driver holds the election's state, and the only mutex.
+	// closing ends when Close is called, with errClosed as its cause.
+	closing      context.Context
+	beginClosing context.CancelCauseFunc
+
+	logs        logqueue.Queue
+	refusals    refusalLog
+	connections *conncheck.Checker
+
+	// driver holds the election's state, and the mutex that guards it.
 	driver *driver.Driver
 	// term is the term under way, or nil. Access it only in a driver update.
 	term *term
@@ -56,7 +74,7 @@ func New(cfg *rest.Config, opts Options) (*Elector, error) {
 	if cfg == nil {
 		return nil, fmt.Errorf("%w: the REST config is nil: load one first", lifecycle.ErrUsage)
 	}
-	host := os.Getenv(store.PodNameVariable)
+	host := cmp.Or(opts.Identity, os.Getenv(store.PodNameVariable))
 	if host == "" {
 		var err error
 		if host, err = os.Hostname(); err != nil {
@@ -65,15 +83,27 @@ func New(cfg *rest.Config, opts Options) (*Elector, error) {
 	}
 	cluster := store.NewCluster(cfg, store.Config{Namespace: opts.Namespace, LeaseName: opts.Name, LegacyConfigMap: opts.LegacyConfigMap, Labels: opts.Labels})
 	e := newElector(opts, host)
-	e.inspect = func(ctx context.Context) (pacing.Timings, error) { return inspectCluster(ctx, cluster, opts) }
+	e.inspect = func(ctx context.Context) (pacing.Timings, error) {
+		if cluster.SharesTransport() {
+			klog.FromContext(ctx).Info("Warning: the config has a custom Transport, so the election shares the program's connections and is slower to leave a broken one: use Config.Wrap or Config.Dial instead")
+		}
+		return inspectCluster(ctx, cluster, opts)
+	}
 	e.connect = cluster.Connect
+	if server, _, err := rest.DefaultServerUrlFor(cfg); err == nil { // on an error, Campaign fails
+		e.connections = conncheck.New(conncheck.Config{Server: server, Lease: cluster.LeaseOver, Replaced: e.metrics.replacedConnections.Inc})
+	}
 	return e, nil
 }
 
 func newElector(opts Options, host string) *Elector {
 	e := &Elector{opts: opts, host: host, metrics: newMetrics(opts.Name), random: rand.Float64}
+	e.closing, e.beginClosing = context.WithCancelCause(context.Background())
+	e.connections = conncheck.New(conncheck.Config{})
 	e.driver = driver.New(driver.Hooks{
-		Renewed: e.metrics.observeRenewal,
+		Answered:     func() { e.connections.Answered() },
+		LeaseWatched: func(version string) { e.connections.Watched(version) },
+		Renewed:      e.metrics.observeRenewal,
 		Updated: func(s driver.State) {
 			if e.term != nil && e.term.state.Err() != nil {
 				e.term.reportEnd(s)
@@ -91,11 +121,21 @@ func newElector(opts Options, host string) *Elector {
 // Each term has a new identity. Call Campaign again only when all the work of the
 // last term has stopped, because a Lease that still names that term is taken at
 // once. If that term ended with guarded writes in flight, the next one begins no
-// sooner than lease duration minus renew deadline after it.
+// sooner than lease duration minus renew deadline after it. If it was released or
+// abandoned without ever being opened, the other replicas get to try first.
+//
+// Campaign does not wait for a log that is blocked, and returns an error if the
+// Elector is closed.
 func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
-	if e.closed {
-		return nil, errors.New("the elector is closed: make a new one")
+	if err := context.Cause(e.closing); err != nil {
+		return nil, err
 	}
+	defer e.logs.Flush(logFlushTimeout)
+
+	caller := ctx
+	ctx, interrupt := context.WithCancelCause(ctx)
+	defer interrupt(nil)
+	defer context.AfterFunc(e.closing, func() { interrupt(errClosed) })()
 	if limit := e.opts.AcquireTimeout; limit > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeoutCause(ctx, limit, fmt.Errorf("not elected within the acquire timeout of %v", limit))
@@ -103,24 +143,19 @@ func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 	}
 	if !e.started {
 		if err := e.start(ctx); err != nil {
-			return nil, canceledOr(ctx, err)
+			return nil, canceledOr(caller, err)
 		}
 	}
 
-	identity := e.host + "_" + string(uuid.NewUUID())
-	e.stateDir.Record(identity)
-	var err error
-	e.driver.Update(func(s driver.State) { err = s.Campaign(identity) })
-	if err != nil {
-		return nil, canceledOr(ctx, err)
+	for {
+		c := campaign{elector: e, identity: e.host + "_" + string(uuid.NewUUID())}
+		switch won, err := c.run(ctx); {
+		case err == nil:
+			return won, nil
+		case !errors.Is(err, errStoodAside):
+			return nil, canceledOr(caller, err)
+		}
 	}
-
-	won, err := awaitTerm(ctx, e)
-	if err != nil {
-		e.driver.Update(func(s driver.State) { s.Withdraw() })
-		return nil, canceledOr(ctx, err)
-	}
-	return won, nil
 }
 
 // canceledOr returns context.Canceled if ctx was cancelled, and otherwise err. A
@@ -135,13 +170,14 @@ func canceledOr(ctx context.Context, err error) error {
 // start does the work that New leaves to the first campaign, because it needs the
 // API server and the caller's logger.
 func (e *Elector) start(ctx context.Context) error {
-	logger := klog.FromContext(ctx).WithName("elector").WithValues("lease", e.opts.leaseName())
+	logger := e.logger(ctx)
 	ctx = klog.NewContext(ctx, logger)
 	timings, err := e.inspect(ctx)
 	if err != nil {
 		return err
 	}
 	e.stateDir = statedir.Open(logger, e.opts.StateDir, e.opts.Namespace, e.opts.Name)
+	e.connections.Start(logger, timings)
 	e.driver.Start(ctx, driver.Config{
 		Timings: timings, Locks: e.opts.locks(), Dead: e.stateDir.Predecessors(),
 		Connect: e.connect, Random: e.random,
@@ -150,20 +186,34 @@ func (e *Elector) start(ctx context.Context) error {
 	return nil
 }
 
-// Close stops the Elector. A term that is still under way is abandoned, not
-// released. If a campaign was interrupted while a write to the Lease was
-// unanswered, Close spends up to one renew deadline making sure that the write does
-// not leave the Lease held. It then waits briefly for Events to be recorded.
+// logger returns the logger in ctx, changed so that it never blocks.
+func (e *Elector) logger(ctx context.Context) klog.Logger {
+	return e.logs.Wrap(klog.FromContext(ctx).WithName("elector").WithValues("lease", e.opts.leaseName()))
+}
+
+// Close stops the Elector. A Campaign that is under way returns an error. A term that
+// is under way is abandoned, not released, and its Lost channel is closed. If a
+// campaign was interrupted while a write to the Lease was unanswered, Close spends up
+// to one renew deadline making sure that the write does not leave the Lease held. It
+// then waits briefly for Events to be recorded.
 //
 // The state directory stays locked until the process exits.
 func (e *Elector) Close(ctx context.Context) error {
-	e.closed = true
+	defer e.logs.Flush(logFlushTimeout)
+	e.beginClosing(errClosed)
+	checksEnded := e.connections.Close()
 	e.driver.Update(func(s driver.State) {
+		s.Withdraw()
 		if e.term != nil {
-			e.term.abandon(s)
+			e.term.state.Abandon(s.Now, errClosedInTerm)
 		}
 	})
 	err := e.driver.AwaitRelease(ctx)
 	e.driver.Close(ctx)
+	select {
+	case <-checksEnded:
+	case <-time.After(time.Second): // a credential plugin can ignore its context
+	case <-ctx.Done():
+	}
 	return err
 }

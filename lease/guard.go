@@ -3,17 +3,17 @@ package lease
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"io"
 	"net/http"
-	"regexp"
 	"strings"
-	"sync"
 	"time"
 
 	"k8s.io/client-go/rest"
 
+	"github.com/stepdown/stepdown/internal/scope"
+	"github.com/stepdown/stepdown/lease/internal/apirequest"
 	"github.com/stepdown/stepdown/lease/internal/driver"
+	"github.com/stepdown/stepdown/lease/internal/election"
 )
 
 // The guard fences the program's writes.
@@ -25,43 +25,36 @@ import (
 //
 // The idea: every client that is built from a config shares its transport wrappers,
 // so a wrapper sees each write just before it is sent. The guard asks the election
-// to admit the write at that moment, and tells it when the write has finished.
+// to admit the write at that moment, and tells it how the write ended.
 //
-// The invariant: a write is sent only during an open term and before its deadline,
-// and the Lease is not released while a write is in flight.
+// The invariant: a write is sent only during an open term and before its deadline.
+// The Lease is not released while a write is in flight, nor until a quiet period has
+// passed since the last write whose outcome is uncertain.
 //
 // Why it holds: admission reads the clock, and does not rely on a timer having
 // fired. It checks the term and counts the write in one update, under the same mutex
 // that a release needs to close the guard. So a write is either counted before the
-// guard closes, and then the release waits for it, or it is refused. The write stays
-// counted until the server answers, even if its caller gives up.
+// guard closes, and then the release waits for it, or it is refused. The update that
+// stops counting a write also starts its quiet period, so no release fits in between.
 
-// writeLifetime is how long the guard waits for an answer to a write. It is a little
-// longer than the API server's own limit of 60 s on a request.
-const writeLifetime = 65 * time.Second
+// detachedWriteTimeout is how long a write may run on after a shutdown has cancelled
+// its caller. It is a little longer than the API server's own limit of 60 s.
+const detachedWriteTimeout = 65 * time.Second
 
-var errWriteTimeout = fmt.Errorf("no answer within %v: %w", writeLifetime, context.DeadlineExceeded)
-
-// A RefusedError is a write that the guard did not send. Find it with errors.As.
-type RefusedError struct {
-	// Lease is the namespace and name of the guarding Lease.
-	Lease string
-	// Reason says why this process may not write.
-	Reason string
-}
-
-// Error names the Lease and the reason.
-func (e *RefusedError) Error() string {
-	return fmt.Sprintf("write refused by the guard of Lease %s: %s", e.Lease, e.Reason)
-}
-
-// Guard returns a copy of cfg whose clients can write only while a term is
-// open. At any other time a write fails with a [RefusedError], whatever its
-// context. Reads, token reviews and access reviews always pass.
+// Guard returns a copy of cfg whose clients can write only while a term is open. At
+// any other time a write fails with a [RefusedError], whatever its context. Reads,
+// Events, dry runs, token requests, token reviews and access reviews always pass.
+// Exec, attach and port forwarding count as writes, and are checked only as they open.
 //
-// A write that has been sent runs on when its caller gives up, and the release
-// waits for its answer. Losing the lease cancels it. Exec, attach and port
-// forwarding count as writes, and are checked only as they open.
+// During a term a write behaves as it does without the guard: its caller can wait for
+// as long as it likes, and can cancel it. There is one exception. If it is a
+// lifecycle.Runner's shutdown that cancels the caller's context, the call returns but
+// the write runs on, and the release waits for its answer. After a write that was
+// cancelled, lost its connection or got a 5xx answer, the release waits half a second,
+// because the server may still apply it. Losing the Lease cancels all writes.
+//
+// If cfg is for the Elector's own API server, the Elector also checks the HTTP/2
+// connections of its clients, and replaces any that stops delivering.
 //
 // A nil Elector stands for no election, and refuses nothing.
 func (e *Elector) Guard(cfg *rest.Config) *rest.Config {
@@ -72,7 +65,9 @@ func (e *Elector) Guard(cfg *rest.Config) *rest.Config {
 	if server, _, err := rest.DefaultServerUrlFor(cfg); err == nil { // on an error, no client can be made from cfg
 		prefix = strings.TrimSuffix(server.Path, "/")
 	}
-	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper { return &guard{elector: e, next: next, prefix: prefix} })
+	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper {
+		return &guard{elector: e, next: e.connections.Wrap(next), prefix: prefix}
+	})
 	return cfg
 }
 
@@ -85,111 +80,119 @@ type guard struct {
 
 // A write is a request that was admitted and has no answer yet.
 type write struct {
-	method, path string
-	cancel       context.CancelCauseFunc
+	apirequest.Info
+	cancel context.CancelCauseFunc
 }
-
-var (
-	reviewPath = sync.OnceValue(func() *regexp.Regexp {
-		return regexp.MustCompile(`^/apis/(authentication\.k8s|authorization\.k8s|authorization\.openshift)\.io/[^/]+/(namespaces/[^/]+/)?[a-z]+reviews$`)
-	})
-	// client-go adds a WebSocket's Upgrade header after the guard has seen the
-	// request, so streams are recognized by their path too.
-	streamPath = sync.OnceValue(func() *regexp.Regexp {
-		return regexp.MustCompile(`^/api/v1/namespaces/[^/]+/pods/[^/]+/(exec|attach|portforward)$`)
-	})
-)
 
 // WrappedRoundTripper lets client-go reach the transport to close connections.
 func (g *guard) WrappedRoundTripper() http.RoundTripper { return g.next }
 
 func (g *guard) RoundTrip(req *http.Request) (*http.Response, error) {
-	path := strings.TrimPrefix(req.URL.Path, g.prefix)
-	switch method := cmp.Or(req.Method, http.MethodGet); {
-	case req.Header.Get("Upgrade") != "" || strings.Contains(path, "/pods/") && streamPath().MatchString(path):
-		finished, err := g.admit(&write{method, path, func(error) {}})
+	switch info := apirequest.Parse(req, g.prefix); info.Effect {
+	case apirequest.Write:
+		return g.write(req, info)
+	case apirequest.Stream:
+		finished, err := g.admit(req.Context(), &write{info, func(error) {}})
 		if err != nil {
 			return nil, closeBody(req, err)
 		}
-		finished()
-	case method == http.MethodGet, method == http.MethodHead, method == http.MethodOptions:
-	case method == http.MethodPost && reviewPath().MatchString(path):
-	default:
-		return g.write(req, path)
+		finished(election.Certain)
+	case apirequest.Harmless:
 	}
 	return g.next.RoundTrip(req)
 }
 
-// write sends req under a context of its own, so that the guard learns the answer
-// even if the caller gives up.
-func (g *guard) write(req *http.Request, path string) (*http.Response, error) {
+// write sends req under a context of its own. That lets a lost Lease cancel the write,
+// and lets the write outlive a caller that a shutdown has cancelled.
+func (g *guard) write(req *http.Request, info apirequest.Info) (*http.Response, error) {
 	caller := req.Context()
 	if caller.Err() != nil {
 		return nil, closeBody(req, caller.Err())
 	}
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(caller))
-	finished, err := g.admit(&write{req.Method, path, cancel})
+	finished, err := g.admit(caller, &write{info, cancel})
 	if err != nil {
 		cancel(nil)
 		return nil, closeBody(req, err)
 	}
 	detached := req.WithContext(ctx)
-	detached.Cancel = nil //nolint:staticcheck // http.Client's timeout still cancels through it
+	detached.Cancel = nil //nolint:staticcheck // http.Client's timeout closes this channel, and also ends the caller's context
 
 	var resp *http.Response
-	delivered := make(chan struct{})
+	done := make(chan struct{})
 	go func() {
-		limit := time.AfterFunc(writeLifetime, func() { cancel(errWriteTimeout) })
-		resp, err = g.next.RoundTrip(detached) //nolint:bodyclose // by the caller, or below
-		limit.Stop()
-		finished()
-		if err != nil {
-			err = cmp.Or(context.Cause(ctx), err)
-			cancel(nil)
-		}
-		select {
-		case delivered <- struct{}{}:
-		case <-caller.Done():
-			if err == nil {
-				_ = resp.Body.Close()
-			}
-			cancel(nil)
-		}
+		defer close(done)
+		resp, err = g.next.RoundTrip(detached) //nolint:bodyclose // the caller or discardAnswer closes it
+		finished(outcomeOf(resp, err))
 	}()
 
 	select {
+	case <-done:
 	case <-caller.Done():
-		return nil, caller.Err()
-	case <-delivered:
+		if scope.CancelledByShutdown(caller) {
+			go discardAnswer(done, &resp, cancel)
+			return nil, caller.Err()
+		}
+		// Wait until the transport has aborted the request, as the caller would without
+		// the guard. Otherwise the caller's next write could overtake this one.
+		cancel(context.Cause(caller))
+		<-done
 	}
 	if err != nil {
-		return nil, err
+		defer cancel(nil)
+		return nil, cmp.Or(context.Cause(ctx), err)
 	}
-	// The write has been answered, so from here on the caller's context can cancel
-	// the reading of the body.
-	unhook := context.AfterFunc(caller, func() { cancel(caller.Err()) })
+	// The write has been answered, so any cancellation may end the reading of the body.
+	unhook := context.AfterFunc(caller, func() { cancel(context.Cause(caller)) })
 	resp.Body = &hookedBody{resp.Body, func() { unhook(); cancel(nil) }}
 	return resp, nil
 }
 
+// discardAnswer sees a write to its end after its caller has returned. *resp may be
+// read once done is closed.
+func discardAnswer(done <-chan struct{}, resp **http.Response, cancel context.CancelCauseFunc) {
+	defer cancel(nil)
+	defer time.AfterFunc(detachedWriteTimeout, func() { cancel(context.DeadlineExceeded) }).Stop()
+	if <-done; *resp != nil {
+		_ = (*resp).Body.Close()
+	}
+}
+
+func outcomeOf(resp *http.Response, err error) election.Outcome {
+	if err != nil && election.Rejected(err) || err == nil && !election.UncertainStatus(resp.StatusCode) {
+		return election.Certain
+	}
+	return election.Uncertain
+}
+
 // admit asks the election whether w may be sent. If so, w counts as in flight until
 // finished is called.
-func (g *guard) admit(w *write) (finished func(), err error) {
+func (g *guard) admit(ctx context.Context, w *write) (finished func(election.Outcome), err error) {
 	e := g.elector
 	var t *term
+	var advice string
 	e.driver.Update(func(s driver.State) {
-		if _, err = s.Admit(s.Now); err == nil {
-			t = e.term
-			t.writes[w] = struct{}{}
+		if e.opts.WriteBeforeFirstTerm && s.LastTerm() == nil {
+			return
 		}
+		if _, err = s.Admit(s.Now); err != nil {
+			advice = refusalAdvice(s)
+			return
+		}
+		t = e.term
+		t.writes[w] = struct{}{}
 	})
-	if err != nil {
+	switch {
+	case err != nil:
 		e.metrics.refused.Inc()
+		e.refusals.log(e.logger(ctx), advice, w.Info)
 		return nil, &RefusedError{Lease: e.opts.leaseName(), Reason: err.Error()}
+	case t == nil:
+		return func(election.Outcome) {}, nil
 	}
-	return func() {
-		e.driver.Update(func(driver.State) {
-			t.state.WriteFinished()
+	return func(outcome election.Outcome) {
+		e.driver.Update(func(s driver.State) {
+			t.state.WriteFinished(s.Now, outcome)
 			delete(t.writes, w)
 		})
 	}, nil

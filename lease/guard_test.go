@@ -12,8 +12,11 @@ import (
 	"testing/synctest"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lease/internal/check"
 	"github.com/stepdown/stepdown/lease/internal/election"
@@ -83,6 +86,22 @@ func TestGuardTellsWritesFromReads(t *testing.T) {
 		"POST /apis/example.com/v1/tokenreviews":     true,
 		"POST /api/v1/namespaces/ns/pods/p/eviction": true,
 
+		"POST /api/v1/namespaces/ns/events":                   false,
+		"PATCH /apis/events.k8s.io/v1/namespaces/ns/events/e": false,
+		"DELETE /api/v1/namespaces/ns/events/e":               true,
+		"POST /apis/example.com/v1/namespaces/ns/events":      true,
+		"PUT /api/v1/namespaces/events":                       true,
+		"PUT /api/v1/namespaces/ns/configmaps/events":         true,
+		"POST /api/v1/namespaces/ns/serviceaccounts/s/token":  false,
+		"PUT /api/v1/namespaces/ns/serviceaccounts/token":     true,
+
+		"POST " + configMaps + "?dryRun=All":                        false,
+		"PATCH /apis/example.com/v1/widgets/w/status?dryRun=All":    false,
+		"POST " + configMaps + "?dryRun=":                           true,
+		"POST /api/v1/namespaces/ns/services/s/proxy/do?dryRun=All": true,
+		"POST /api/v1/namespaces/ns/pods/p/exec?dryRun=All":         true,
+		"POST /other?dryRun=All":                                    true,
+
 		"POST /apis/authentication.k8s.io/v1/tokenreviews":                           false,
 		"POST /apis/authorization.k8s.io/v1/subjectaccessreviews":                    false,
 		"POST /apis/authorization.k8s.io/v1/namespaces/ns/localsubjectaccessreviews": false,
@@ -94,7 +113,7 @@ func TestGuardTellsWritesFromReads(t *testing.T) {
 				return respond(http.StatusOK, ""), nil
 			})})
 			method, path, _ := strings.Cut(request, " ")
-			_, refused := errors.AsType[*RefusedError](call(t.Context(), client, method, prefix+path))
+			_, refused := errors.AsType[*RefusedError](call(new(check.Log).Into(t.Context()), client, method, prefix+path))
 			if refused != isWrite || sent == isWrite {
 				t.Errorf("%s under %q: refused %v, sent %v", request, prefix, refused, sent)
 			}
@@ -148,28 +167,153 @@ func TestGuardReadsTheClockWhenTheTimerIsLate(t *testing.T) {
 	})
 }
 
-func TestReleaseWaitsForAWriteWhoseCallerGaveUp(t *testing.T) {
-	for name, c := range map[string]struct{ callerTimeout, clientTimeout, takes, waits time.Duration }{
-		"by its context":         {time.Second, 0, 30 * time.Second, 30 * time.Second},
-		"by its client":          {time.Hour, time.Second, 30 * time.Second, 30 * time.Second},
-		"and is never answered":  {time.Second, 0, time.Hour, writeLifetime},
-		"unless it was not sent": {0, 0, time.Hour, 0},
+func TestWhatTheReleaseWaitsForWhenACallerGivesUp(t *testing.T) {
+	const s, quiet = time.Second, election.QuietPeriod
+	byShutdown, byCaller := scope.ShutdownCause(context.Canceled), context.Canceled
+	for name, c := range map[string]struct {
+		cause                             error
+		cancelAfter, clientTimeout, takes time.Duration
+		// serverSees is how long the request stays open at the server.
+		serverSees, handover time.Duration
+	}{
+		"cancelled by a shutdown":            {byShutdown, s, 0, 30 * s, 30 * s, 30 * s},
+		"the same, under a client's timeout": {byShutdown, s, 2 * s, 30 * s, 30 * s, 30 * s},
+		"the same, and never answered":       {byShutdown, s, 0, time.Hour, s + detachedWriteTimeout, s + detachedWriteTimeout + quiet},
+		"cancelled by its caller":            {byCaller, s, 0, 30 * s, s, s + quiet},
+		"cancelled by its client's timeout":  {byCaller, time.Hour, s, 30 * s, s, s + quiet},
+		"cancelled before it was sent":       {byCaller, 0, 0, time.Hour, 0, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inWorld(t, plain, func(t *testing.T, w *world) {
 				a := w.spawn("a")
 				term, began := a.mustWin(), time.Now()
 				won := w.spawn("b").standBy()
-				client := a.guarded(t, rest.Config{Host: nowhere, Transport: answerAfter(c.takes), Timeout: c.clientTimeout})
-				ctx, cancel := context.WithTimeout(t.Context(), c.callerTimeout)
-				defer cancel()
-				check.Error(t, call(ctx, client, http.MethodPost, configMaps), "deadline exceeded")
+				var serverSaw atomic.Int64
+				client := a.guarded(t, rest.Config{Host: nowhere, Timeout: c.clientTimeout, Transport: transport(func(req *http.Request) (*http.Response, error) {
+					defer func() { serverSaw.Store(int64(time.Since(began))) }()
+					return answerAfter(c.takes)(req)
+				})})
+				ctx, cancel := context.WithCancelCause(t.Context())
+				defer time.AfterFunc(c.cancelAfter, func() { cancel(c.cause) }).Stop()
+				synctest.Wait()
+
+				err := call(ctx, client, http.MethodPost, configMaps)
+				check.Equal(t, "the call was cut short", errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded), true)
 				wantBetween(t, "the call", time.Since(began), 0, time.Second)
 				check.NoError(t, term.Release(t.Context()))
-				wantBetween(t, "the handover", (<-won).Sub(began), c.waits, c.waits+10*hop)
+				wantBetween(t, "the handover", (<-won).Sub(began), c.handover, c.handover+10*hop)
+				check.Equal(t, "time at the server", time.Duration(serverSaw.Load()), c.serverSees)
 			})
 		})
 	}
+}
+
+func TestACallerThatWaitsIsNeverCutOff(t *testing.T) {
+	inWorld(t, plain, func(t *testing.T, w *world) {
+		a := w.spawn("a")
+		a.mustWin()
+		client := a.guarded(t, rest.Config{Host: nowhere, Transport: answerAfter(time.Hour)})
+		check.NoError(t, call(t.Context(), client, http.MethodPost, "/api/v1/namespaces/ns/services/s/proxy/backup"))
+	})
+}
+
+func TestAnUncertainWriteDelaysTheRelease(t *testing.T) {
+	const quiet = election.QuietPeriod
+	for name, c := range map[string]struct {
+		status       int
+		err          error
+		later, waits time.Duration
+	}{
+		"created":             {status: http.StatusCreated},
+		"conflict":            {status: http.StatusConflict},
+		"throttled":           {status: http.StatusTooManyRequests},
+		"connection refused":  {err: errRefused},
+		"connection reset":    {err: errReset, waits: quiet},
+		"etcd timed out":      {status: http.StatusInternalServerError, waits: quiet},
+		"bad gateway":         {status: http.StatusBadGateway, waits: quiet},
+		"gateway timeout":     {status: http.StatusGatewayTimeout, waits: quiet},
+		"a moment before":     {status: http.StatusBadGateway, later: quiet / 5, waits: quiet * 4 / 5},
+		"a long while before": {status: http.StatusBadGateway, later: quiet},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, plain, func(t *testing.T, w *world) {
+				a := w.spawn("a")
+				term, won := a.mustWin(), w.spawn("b").standBy()
+				_ = call(t.Context(), a.guarded(t, rest.Config{Host: nowhere, Transport: transport(func(*http.Request) (*http.Response, error) {
+					if c.err != nil {
+						return nil, c.err
+					}
+					return respond(c.status, ""), nil
+				})}), http.MethodPut, configMaps)
+				time.Sleep(c.later)
+				began := time.Now()
+				check.NoError(t, term.Release(t.Context()))
+				wantBetween(t, "the handover", (<-won).Sub(began), c.waits, c.waits+5*hop)
+			})
+		})
+	}
+}
+
+func TestOnlyRealDryRunsOfDeletesPass(t *testing.T) {
+	for _, contentType := range []string{"application/json", "application/vnd.kubernetes.protobuf"} {
+		cfg := &rest.Config{Host: nowhere, Transport: answerAfter(0), ContentConfig: rest.ContentConfig{ContentType: contentType}}
+		client := corev1client.NewForConfigOrDie(newElector(plain, "a").Guard(cfg))
+		ctx := new(check.Log).Into(t.Context())
+		check.NoError(t, client.ConfigMaps("ns").Delete(ctx, "c", metav1.DeleteOptions{DryRun: []string{metav1.DryRunAll}}))
+		check.Error(t, client.ConfigMaps("ns").Delete(ctx, "c", metav1.DeleteOptions{}), "write refused")
+		// The server would ignore this query, and delete the object.
+		misleading := client.RESTClient().Delete().Namespace("ns").Resource("configmaps").Name("c").Param("dryRun", "All").Body(&metav1.DeleteOptions{})
+		check.Error(t, misleading.Do(ctx).Error(), "write refused")
+	}
+}
+
+func TestWriteBeforeFirstTerm(t *testing.T) {
+	inWorld(t, Options{Profile: Kubernetes, WriteBeforeFirstTerm: true}, func(t *testing.T, w *world) {
+		a := w.spawn("a")
+		client := a.guarded(t, rest.Config{Host: nowhere, Transport: answerAfter(0)})
+		post := func() error { return call(a.ctx, client, http.MethodPost, configMaps) }
+		check.NoError(t, post())
+
+		first, err := a.Campaign(a.ctx)
+		check.NoError(t, err)
+		check.NoError(t, post())
+		w.outage(outages["refused"])
+		<-first.Lost()
+		check.Error(t, post(), "lost the Lease")
+
+		w.heal()
+		second, err := a.Campaign(a.ctx)
+		check.NoError(t, err)
+		check.Error(t, post(), "not been opened")
+		second.Open()
+		check.NoError(t, post())
+	})
+}
+
+func TestFirstRefusalOfEachKindIsLogged(t *testing.T) {
+	inWorld(t, plain, func(t *testing.T, w *world) {
+		a := w.spawn("a")
+		log, client := a.logging(), a.guarded(t, rest.Config{Host: nowhere, Transport: answerAfter(0)})
+		refuse := func(method, path string) {
+			check.Error(t, call(a.ctx, client, method, path), "write refused")
+			synctest.Wait()
+		}
+		refuse(http.MethodPut, configMaps+"/one")
+		refuse(http.MethodPut, configMaps+"/two")
+		log.WantOnce(t, "set WriteBeforeFirstTerm")
+		log.WantOnce(t, "PUT "+configMaps+"/one")
+		refuse(http.MethodPut, "/api/v1/namespaces/ns/secrets/one")
+		log.WantOnce(t, "secrets/one")
+
+		check.NoError(t, a.mustWin().Release(t.Context()))
+		refuse(http.MethodPut, configMaps+"/one")
+		refuse(http.MethodPut, configMaps+"/one")
+		log.WantOnce(t, "after every write loop had returned")
+
+		a.mustWin().Abandon()
+		refuse(http.MethodPatch, configMaps+"/one")
+		check.Equal(t, "lines for a refusal that is expected", len(log.Matching("PATCH")), 0)
+	})
 }
 
 func TestUnansweredWriteAtTheTimeoutForbidsTheRelease(t *testing.T) {

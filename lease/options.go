@@ -6,6 +6,8 @@ import (
 	"os"
 	"strings"
 	"time"
+	"unicode"
+	"unicode/utf8"
 
 	metav1validation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -17,10 +19,24 @@ import (
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
+// maxIdentityBytes is the length of the longest name that a Pod or a host can have.
+const maxIdentityBytes = 253
+
 // Options name a Lease and say how to hold it. Only Namespace and Name are
 // required.
 type Options struct {
 	Namespace, Name string
+
+	// Identity names this process in the Lease, in logs and in Events. Each term adds
+	// "_" and a UUID to it, so replicas may even share one. Empty means the POD_NAME
+	// environment variable, or else the host name.
+	Identity string
+
+	// WriteBeforeFirstTerm lets guarded clients write until this process is first
+	// elected, as they could without a guard. It is for programs with code that writes
+	// on every replica, such as a certificate rotator. From the first win on, writes
+	// need a term as usual, although the first term admits them before it is opened.
+	WriteBeforeFirstTerm bool
 
 	// Labels are added to the Lease. Labels that others have set are kept.
 	Labels map[string]string
@@ -72,6 +88,12 @@ func (o Options) validate() error {
 	checkName("Lease name", o.Name, validation.IsDNS1123Subdomain(o.Name))
 	if errs := metav1validation.ValidateLabels(o.Labels, field.NewPath("labels")); len(errs) > 0 {
 		add("the Lease's labels are invalid: %v", errs.ToAggregate())
+	}
+	if len(o.Identity) > maxIdentityBytes || !utf8.ValidString(o.Identity) || strings.ContainsFunc(o.Identity, unicode.IsControl) {
+		add("the identity %q is invalid: use at most %d bytes of printable text", clip.Name(o.Identity), maxIdentityBytes)
+	}
+	if o.Identity != "" && o.LegacyStyle == ForLife {
+		add("an identity is set, but with a %s lock the identity has to be the Pod's name: leave it empty", ForLife)
 	}
 	if o.AcquireTimeout < 0 {
 		add("the acquire timeout is %v: make it positive, or zero to wait for ever", o.AcquireTimeout)

@@ -37,7 +37,7 @@ func inspectCluster(ctx context.Context, cluster *store.Cluster, opts Options) (
 	}
 	t, err := chooseTimings(ctx, opts, core.RESTClient())
 	if err == nil && opts.LegacyStyle == ForLife {
-		err = cluster.UseForLifeLock(ctx, core.Pods(opts.Namespace), t)
+		err = cluster.UseForLifeLock(ctx, t)
 	}
 	return t, err
 }

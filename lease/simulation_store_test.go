@@ -119,12 +119,32 @@ type watchFate struct {
 type simStore struct {
 	*process
 	lock *simLock
+	// number counts the process's connections from 1.
+	number int
 }
 
+// broken reports whether the connection has failed for good. The caller must hold the
+// world's mutex.
+func (s simStore) broken() bool { return s.number <= s.brokenConnections }
+
 func (p *process) connect(context.Context) (*store.Connection, error) {
-	conn := &store.Connection{PostEvent: func(context.Context, *corev1.Event) error { return nil }}
+	conn := &store.Connection{
+		PostEvent: func(context.Context, *corev1.Event) error { return nil },
+		MayUpdateLease: func(context.Context) (allowed bool, err error) {
+			p.world.locked(func() {
+				p.world.requests[p.name+" review"]++
+				allowed, err = !p.mayNotUpdate, p.reviewErr
+			})
+			return allowed, err
+		},
+	}
+	var number int
+	p.world.locked(func() {
+		p.connections++
+		number = p.connections
+	})
 	for _, l := range p.locks {
-		conn.Stores = append(conn.Stores, simStore{p, l})
+		conn.Stores = append(conn.Stores, simStore{p, l, number})
 	}
 	return conn, nil
 }
@@ -133,6 +153,9 @@ func (s simStore) Do(ctx context.Context, req *election.Request) (election.Recor
 	w := s.world
 	w.mu.Lock()
 	f := w.fate(s, req)
+	if s.broken() {
+		f = s.brokenFate
+	}
 	if s.dead {
 		f = fate{dropped: true, err: errRefused}
 	}
@@ -219,8 +242,12 @@ func (s simStore) Watch(ctx context.Context, deliver func(election.Record)) erro
 	}
 	for stream.Err() == nil {
 		w.mu.Lock()
-		history, changed := l.history, l.changed
+		history, changed, broken := l.history, l.changed, s.broken()
 		w.mu.Unlock()
+		if broken {
+			<-ctx.Done()
+			break
+		}
 		for ; next < len(history) && sleep.For(stream, time.Until(latest(began, history[next].at).Add(f.lag))); next++ {
 			deliver(history[next].Record)
 		}

@@ -25,7 +25,7 @@ var (
 )
 
 // TestSimulation runs replicas through random faults, and then through none. The
-// world checks safety throughout, and the schedule checks that they recover.
+// world checks safety throughout, and the schedule checks that the work resumes.
 func TestSimulation(t *testing.T) {
 	var started, passed, terms atomic.Uint64
 	t.Cleanup(func() { t.Logf("%d schedules passed, with %d terms in all", passed.Load(), terms.Load()) })
@@ -177,16 +177,11 @@ func (s *schedule) run() {
 		s.injectFault()
 	}
 
-	// Faults take one lease duration to end. The last late write, which a silent
-	// watch hides for a while, then has to expire.
+	// The last outages, pauses and delayed requests take a lease duration to end. Broken
+	// connections, silent watches and blocked logs never do.
 	time.Sleep(time.Until(s.faultsEndAt.Add(s.LeaseDuration)))
 	s.sayf("all faults have ended")
-	for limit := time.Now().Add(s.LeaseDuration + 2*s.MaxSilence()); !s.hasLeader(); time.Sleep(s.RetryPeriod) {
-		if time.Now().After(limit) {
-			s.locked(func() { s.violated("nobody leads") })
-			break
-		}
-	}
+	s.checkProgress()
 
 	s.locked(func() { s.finished = true })
 	var last []*process
@@ -213,11 +208,34 @@ func (s *schedule) running(pod *pod) (p *process) {
 	return p
 }
 
-func (s *schedule) hasLeader() bool {
+// checkProgress checks that some replica is doing the work within the bound. At worst,
+// a late claim has just landed for a process that is gone. A standby whose watch is
+// silent sees it after one silence, and waits a lease duration. Its attempt may then go
+// to a broken connection, and has to be repeated on a new one.
+func (s *schedule) checkProgress() {
+	bound := s.LeaseDuration + s.MaxSilence() + s.RetryPeriod
+	for limit := time.Now().Add(bound); !s.someoneWorks(); time.Sleep(min(s.RetryPeriod, time.Until(limit))) {
+		if !time.Now().Before(limit) {
+			s.locked(func() { s.violated("nobody is working %v after the last fault", bound) })
+			return
+		}
+	}
+}
+
+// someoneWorks reports whether a replica is renewing its locks, and can write.
+func (s *schedule) someoneWorks() bool {
 	return slices.ContainsFunc(s.pods, func(pod *pod) bool {
 		p := s.running(pod)
-		return p != nil && p.Status().Remaining > s.Slack()-time.Second
+		return p != nil && p.Status().Remaining > s.Slack()-time.Second && p.mayWrite()
 	})
+}
+
+func (p *process) mayWrite() bool {
+	finished, err := (&guard{elector: p.Elector}).admit(p.ctx, &write{cancel: func(error) {}})
+	if err == nil {
+		finished(election.Certain)
+	}
+	return err == nil
 }
 
 // injectFault causes one fault, most often at the holder of the Lease.
@@ -236,7 +254,7 @@ func (s *schedule) injectFault() {
 		})
 	}
 
-	switch kind := d.IntN(10); {
+	switch kind := d.IntN(13); {
 	case p == nil:
 	case kind < 2:
 		s.sayf("%s is stopped", p.name)
@@ -261,6 +279,13 @@ func (s *schedule) injectFault() {
 	case kind == 8:
 		s.sayf("the Lease gets a label")
 		s.edit(func(*election.Record) {})
+	case kind == 9:
+		s.sayf("the log of %s blocks for good", p.name)
+		p.blockLog()
+	case kind < 12:
+		broken := oneOf(d, fate{dropped: true}, fate{dropped: true, err: errUnavailable}, fate{dropped: true, err: errReset})
+		s.sayf("the open connections of %s break for good: %v", p.name, broken)
+		s.locked(func() { p.brokenConnections, p.brokenFate = p.connections, broken })
 	default:
 		s.editByHand(d.chance(0.5))
 	}
@@ -308,6 +333,7 @@ func (s *schedule) keepRunning(pod *pod) {
 
 		p := s.spawn(fmt.Sprintf("%s.%d", pod.name, life))
 		p.random = func() float64 { return s.diceFor(p.name).Float64() }
+		p.blockLog = p.blockableLog()
 		if pod.inPlace {
 			p.opts.StateDir = filepath.Join(s.stateDir, pod.name)
 		}
@@ -363,6 +389,6 @@ func (s *schedule) work(p *process, term lifecycle.Term) {
 		case <-p.ctx.Done():
 			working = false
 		}
-		p.write(term, d.upTo(oneOf(d, hop, s.Margin()-1)))
+		p.write(term, d.upTo(oneOf(d, hop, s.Margin()-election.QuietPeriod)), oneOf(d, election.Certain, election.Uncertain))
 	}
 }

@@ -29,9 +29,11 @@ const hop = time.Millisecond
 type world struct {
 	t *testing.T
 	pacing.Timings
-	opts          Options
-	began         time.Time
-	goroutines    sync.WaitGroup
+	opts       Options
+	began      time.Time
+	goroutines sync.WaitGroup
+	// over is closed when the test has finished.
+	over          chan struct{}
 	lease, legacy *simLock
 
 	mu        sync.Mutex
@@ -58,9 +60,18 @@ type process struct {
 	stop      context.CancelFunc
 	// pauses is positive while the process is paused.
 	pauses atomic.Int32
+	// blockLog is set in a random schedule.
+	blockLog func()
 
 	// Guarded by the world's mutex.
 	dead, exitedCleanly bool
+	// The process has made this many connections. The first brokenConnections of them
+	// give every request brokenFate, and their watches are silent.
+	connections, brokenConnections int
+	brokenFate                     fate
+	// These are the answer to the process's access reviews.
+	mayNotUpdate bool
+	reviewErr    error
 }
 
 // inWorld runs test on a fake clock, and prints the transcript if it fails.
@@ -68,7 +79,7 @@ func inWorld(t *testing.T, opts Options, test func(*testing.T, *world)) {
 	synctest.Test(t, func(t *testing.T) {
 		opts.Namespace, opts.Name = "ns", "operator"
 		w := &world{
-			t: t, Timings: opts.timings(opts.Profile), opts: opts, began: time.Now(),
+			t: t, Timings: opts.timings(opts.Profile), opts: opts, began: time.Now(), over: make(chan struct{}),
 			lease:    &simLock{name: "Lease", changed: make(chan struct{})},
 			legacy:   &simLock{name: "ConfigMap", changed: make(chan struct{}), forLife: opts.LegacyStyle == ForLife},
 			requests: map[string]int{}, processes: map[string]*process{}, lost: map[string]bool{},
@@ -80,6 +91,7 @@ func inWorld(t *testing.T, opts Options, test func(*testing.T, *world)) {
 }
 
 func (w *world) end() {
+	close(w.over)
 	for _, p := range w.processes {
 		p.kill()
 		_ = p.Close(p.ctx)
@@ -172,21 +184,29 @@ func (p *process) pause(until time.Time) {
 	p.driver.Update(func(driver.State) { time.Sleep(time.Until(until)) })
 }
 
-// write sends a guarded write that takes d to land, even if it is cancelled.
-func (p *process) write(term lifecycle.Term, d time.Duration) {
-	finished, err := (&guard{elector: p.Elector}).admit(&write{cancel: func(error) {}})
+// write sends a guarded write, unless the guard refuses it. The write
+// finishes after d, even if it is cancelled. It lands then too, or almost a quiet period
+// later if its outcome is uncertain.
+func (p *process) write(term lifecycle.Term, d time.Duration, outcome election.Outcome) {
+	finished, err := (&guard{elector: p.Elector}).admit(p.ctx, &write{cancel: func(error) {}})
 	if _, refused := errors.AsType[*RefusedError](err); refused {
 		return
 	}
 	w := p.world
 	w.goroutines.Go(func() {
 		time.Sleep(d)
+		if outcome == election.Uncertain {
+			time.AfterFunc(0, func() { finished(outcome) }) // it waits if the process is paused
+			time.Sleep(election.QuietPeriod - 1)
+		}
 		w.locked(func() {
 			if last := w.terms[len(w.terms)-1]; last != term && !p.dead {
 				w.violated("a write of %s landed in the term of %s", term.Identity(), last.Identity())
 			}
 		})
-		finished()
+		if outcome == election.Certain {
+			finished(outcome)
+		}
 	})
 }
 
@@ -272,6 +292,11 @@ func (w *world) edit(change func(*election.Record)) {
 		change(&r)
 		w.lease.store(r)
 	})
+}
+
+func (w *world) lastTerm() (term lifecycle.Term) {
+	w.locked(func() { term = w.terms[len(w.terms)-1] })
+	return term
 }
 
 func (w *world) holder(l *simLock) (holder string) {

@@ -31,12 +31,21 @@ type Status struct {
 }
 
 // Status makes no request, and returns within a second even if the Elector is stuck.
-func (e *Elector) Status() Status {
-	result := make(chan Status, 1)
+func (e *Elector) Status() Status { return e.snapshot().Status }
+
+// A snapshot is a Status with what only the metrics show.
+type snapshot struct {
+	Status
+	canCampaign bool
+}
+
+func (e *Elector) snapshot() snapshot {
+	result := make(chan snapshot, 1)
 	go func() {
-		status := Status{Lease: e.opts.leaseName()}
+		status := snapshot{Status: Status{Lease: e.opts.leaseName()}}
 		e.driver.Update(func(s driver.State) {
 			status.Identity, status.Leading, status.Wedged = s.Identity(), s.Leading(), s.StuckRequest()
+			status.canCampaign = s.CanCampaign()
 			if locks := s.Locks(); len(locks) > 0 {
 				status.Holder = clip.Name(locks[0].View().Holder)
 			}
@@ -56,5 +65,6 @@ func (e *Elector) Status() Status {
 		case <-time.After(statusTimeout / 2):
 		}
 	}
-	return Status{Lease: e.opts.leaseName(), Wedged: fmt.Errorf("the elector has not answered for %v", statusTimeout)}
+	wedged := fmt.Errorf("the elector has not answered for %v", statusTimeout)
+	return snapshot{Status: Status{Lease: e.opts.leaseName(), Wedged: wedged}}
 }

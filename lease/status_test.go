@@ -41,7 +41,7 @@ func TestStatusReportsARequestThatIgnoresItsTimeout(t *testing.T) {
 		a, unstick := w.spawn("a"), make(chan struct{})
 		defer close(unstick)
 		a.Elector.connect = func(context.Context) (*store.Connection, error) {
-			return &store.Connection{Stores: []store.Store{stuckStore(unstick)}}, nil
+			return &store.Connection{Stores: []store.Store{stuckStore(unstick)}, MayUpdateLease: func(context.Context) (bool, error) { return true, nil }}, nil
 		}
 		a.standBy()
 		time.Sleep(time.Minute)
@@ -78,11 +78,11 @@ func TestMetrics(t *testing.T) {
 
 		term := a.mustWin()
 		time.Sleep(5 * time.Second)
-		wantMetrics(map[string]float64{"leader_election_master_status": 1, "stepdown_lease_terms_total": 1, "stepdown_lease_renewal_duration_seconds": 2})
+		wantMetrics(map[string]float64{"leader_election_master_status": 1, "stepdown_lease_can_campaign": 1, "stepdown_lease_terms_total": 1, "stepdown_lease_renewal_duration_seconds": 2})
 
 		w.outage(fate{dropped: true, err: errThrottled})
 		<-term.Lost()
-		a.write(term, 0)
+		a.write(term, 0, election.Certain)
 		wantMetrics(map[string]float64{
 			"leader_election_master_status": 0, "stepdown_lease_losses_total": 1,
 			"stepdown_lease_renewal_failures_total": 9, "stepdown_refused_writes_total": 1,

@@ -16,7 +16,10 @@ import (
 // progressInterval is how often a release logs which writes it is waiting for.
 const progressInterval = 5 * time.Second
 
-var errAbandoned = errors.New("the lease was abandoned")
+var (
+	errAbandoned    = errors.New("the lease was abandoned")
+	errClosedInTerm = errors.New("the lease was abandoned, because the elector was closed during the term")
+)
 
 // A term implements [lifecycle.Term]. Its state decides what is allowed, and the
 // term adds what has side effects: waiting, cancelling, logs, metrics and Events.
@@ -52,7 +55,7 @@ func (t *term) Err() (err error) {
 // at most the margin.
 func (t *term) Grace() (grace time.Duration) {
 	t.elector.driver.Update(func(s driver.State) {
-		grace = s.Timings().Margin()
+		grace = s.Timings.Margin()
 		if t.state.Err() != nil {
 			grace = min(max(t.state.TakeoverAt().Sub(s.Now), minMargin), grace)
 		}
@@ -60,11 +63,12 @@ func (t *term) Grace() (grace time.Duration) {
 	return grace
 }
 
-func (t *term) Abandon() { t.elector.driver.Update(t.abandon) }
-
-func (t *term) abandon(s driver.State) { t.state.Abandon(s.Now, errAbandoned) }
+func (t *term) Abandon() {
+	t.elector.driver.Update(func(s driver.State) { t.state.Abandon(s.Now, errAbandoned) })
+}
 
 func (t *term) Release(ctx context.Context) error {
+	defer t.elector.logs.Flush(logFlushTimeout)
 	if err := t.drain(ctx); err != nil {
 		t.Abandon()
 		return err
@@ -72,7 +76,7 @@ func (t *term) Release(ctx context.Context) error {
 	err := t.elector.driver.AwaitRelease(ctx)
 	t.elector.driver.Update(func(s driver.State) {
 		if err == nil {
-			s.LogInfo("Lease released", "identity", t.Identity())
+			s.Logger.Info("Lease released", "identity", t.Identity())
 		}
 		t.postEvent(s, "stopped leading")
 	})
@@ -99,7 +103,7 @@ func (t *term) drain(ctx context.Context) (err error) {
 			if ctx.Err() != nil {
 				err = fmt.Errorf("the lease is left to expire, because writes are unanswered: %s", t.describeWrites())
 			} else {
-				s.LogInfo("Waiting for writes in flight", "writes", t.describeWrites())
+				s.Logger.Info("Waiting for writes in flight", "writes", t.describeWrites())
 			}
 		})
 		if err != nil {
@@ -111,7 +115,7 @@ func (t *term) drain(ctx context.Context) (err error) {
 func (t *term) describeWrites() string {
 	var names []string
 	for w := range t.writes {
-		names = append(names, w.method+" "+w.path)
+		names = append(names, w.String())
 	}
 	slices.Sort(names)
 	return clip.Message(strings.Join(names, ", "))
@@ -120,12 +124,16 @@ func (t *term) describeWrites() string {
 // reportStart runs in the update in which the term begins.
 func (t *term) reportStart(s driver.State) {
 	t.elector.metrics.terms.Inc()
-	s.LogInfo("Lease acquired", "identity", t.Identity())
+	s.Logger.Info("Lease acquired", "identity", t.Identity())
 	t.postEvent(s, "became leader")
 }
 
 // reportEnd runs in the update in which the term ends.
 func (t *term) reportEnd(s driver.State) {
+	if !t.state.Opened() && !t.state.Lost() {
+		// Whatever kept this replica from using the term may do so again.
+		s.LetOthersTryFirst(s.Timings.HeadStart())
+	}
 	if t.state.Released() {
 		return // Release reports it, once the locks are free
 	}
@@ -134,11 +142,13 @@ func (t *term) reportEnd(s driver.State) {
 		w.cancel(fmt.Errorf("%w, and the write may or may not have landed: %w", cause, context.Canceled))
 	}
 	t.postEvent(s, "stopped leading")
+	if t.state.Lost() || errors.Is(cause, errClosedInTerm) {
+		close(t.lost) // the term's owner did not end it, and has to be told
+	}
 	if t.state.Lost() {
-		close(t.lost)
 		t.elector.metrics.losses.Inc()
-		s.LogError(cause, "Lease lost", "identity", t.Identity())
+		s.Logger.Error(cause, "Lease lost", "identity", t.Identity())
 	} else {
-		s.LogInfo("Lease abandoned, and left to expire", "identity", t.Identity())
+		s.Logger.Info("Lease abandoned, and left to expire", "identity", t.Identity())
 	}
 }

@@ -6,6 +6,7 @@ package driver
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -27,6 +28,10 @@ type Hooks struct {
 	Updated func(State)
 	// Renewed reports the result of each attempt to renew a lock.
 	Renewed func(took time.Duration, err error)
+	// Answered reports each request that succeeded.
+	Answered func()
+	// LeaseWatched reports each version of the Lease that the watch delivers.
+	LeaseWatched func(version string)
 }
 
 // A Config is what a Driver needs to take part in an election.
@@ -41,8 +46,7 @@ type Config struct {
 	Random func() float64
 }
 
-// A Driver runs one [election.Candidate]. Start and Close must not be called
-// concurrently. Everything else may be.
+// A Driver runs one [election.Candidate]. Its methods are safe for concurrent use.
 type Driver struct {
 	hooks              Hooks
 	goroutines, events sync.WaitGroup
@@ -54,7 +58,7 @@ type Driver struct {
 	cancel  context.CancelFunc
 
 	// mu guards the fields below. Only update takes it, and never holds it during
-	// I/O or logging. It is a channel because testing/synctest cannot advance its
+	// I/O. It is a channel because testing/synctest cannot advance its
 	// clock while a goroutine waits for a sync.Mutex.
 	mu        chan struct{}
 	candidate *election.Candidate
@@ -62,11 +66,13 @@ type Driver struct {
 	pool      *store.Pool
 	timer     *time.Timer
 	inFlight  map[*election.Request]struct{}
-	running   bool
+	health    health
+	// running is set from Start until Close.
+	running, closed bool
+	// nextUpdate is the earliest time that has been asked for with State.UpdateAt.
+	nextUpdate time.Time
 	// changed, if anyone is waiting, is closed by the next update.
 	changed chan struct{}
-	// logs are written when the current update has released mu.
-	logs []func()
 }
 
 // New returns a Driver whose candidate has no locks until Start.
@@ -78,9 +84,13 @@ func New(hooks Hooks) *Driver {
 }
 
 // Start begins to follow the locks. It takes the logger and other values from ctx,
-// and ignores its cancellation.
+// and ignores its cancellation. That logger must never block. After Close, Start does
+// nothing.
 func (d *Driver) Start(ctx context.Context, cfg Config) {
 	d.Update(func(State) {
+		if d.closed {
+			return
+		}
 		d.timings, d.logger = cfg.Timings, klog.FromContext(ctx)
 		d.ctx, d.cancel = context.WithCancel(context.WithoutCancel(ctx))
 		d.candidate = election.NewCandidate(cfg.Timings.Timings, cfg.Locks, cfg.Dead)
@@ -128,25 +138,23 @@ func (d *Driver) Await(ctx context.Context, done func(State) bool) (isDone bool)
 
 func (d *Driver) update(change func(State), wakeWaiters bool) {
 	d.mu <- struct{}{}
-	s := State{Candidate: d.candidate, Now: time.Now(), driver: d}
+	defer func() { <-d.mu }()
+	s := State{Candidate: d.candidate, Now: time.Now(), Timings: d.timings, Logger: d.logger, driver: d}
+	if !s.Now.Before(d.nextUpdate) {
+		d.nextUpdate = s.Now.Add(MaxIdle)
+	}
 	d.candidate.Expire(s.Now)
 	change(s)
 	d.candidate.Advance(s.Now)
 	d.hooks.Updated(s)
 	if d.running {
-		d.timer.Reset(time.Until(d.sendDue(s.Now)))
+		d.checkHealth(s)
+		d.timer.Reset(time.Until(d.sendDue(s)))
 	}
 
 	if wakeWaiters && d.changed != nil {
 		close(d.changed)
 		d.changed = nil
-	}
-	logs := d.logs
-	d.logs = nil
-	<-d.mu
-
-	for _, log := range logs {
-		log()
 	}
 }
 
@@ -165,7 +173,11 @@ func (d *Driver) AwaitRelease(ctx context.Context) (err error) {
 	}
 	d.Update(func(s State) {
 		if l := s.GiveUpRelease(); l != nil {
-			err = fmt.Errorf("could not release the %s, so a successor may have to wait for it to expire: %w", l.Name(), s.LastError(l))
+			cause := s.LastError(l)
+			if s.Now.Before(s.QuietUntil()) {
+				cause = errors.New("a write with an uncertain outcome may still land")
+			}
+			err = fmt.Errorf("could not release the %s, so a successor may have to wait for it to expire: %w", l.Name(), cause)
 		}
 	})
 	return err
@@ -174,13 +186,12 @@ func (d *Driver) AwaitRelease(ctx context.Context) (err error) {
 // Close stops sending requests, waits briefly for Events to be posted, and closes
 // the connections. It leaves the locks as they are.
 func (d *Driver) Close(ctx context.Context) {
-	if d.ctx == nil {
+	var wasRunning bool
+	d.Update(func(State) { wasRunning, d.running, d.closed = d.running, false, true })
+	if !wasRunning {
 		return
 	}
-	d.Update(func(State) {
-		d.running = false
-		d.timer.Stop()
-	})
+	d.timer.Stop()
 	waitAtMost(ctx, &d.events, eventFlushTimeout)
 	d.cancel()
 	// Do not wait for ever, because a credential plugin can ignore its context.

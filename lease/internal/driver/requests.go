@@ -19,28 +19,27 @@ type lock struct {
 	index int
 
 	// lastErr is the error of the last request that returned, if it had one.
-	lastErr      error
+	lastErr error
+	// failingSince is when the current run of failed requests began, or zero.
+	failingSince time.Time
 	restartWatch context.CancelFunc
 }
 
 // sendDue sends every request that is due, and returns when the next update is.
-func (d *Driver) sendDue(now time.Time) (next time.Time) {
-	next = now.Add(MaxIdle)
-	updateBy := func(t time.Time) {
-		if t.After(now) && t.Before(next) {
-			next = t
-		}
-	}
-	updateBy(d.candidate.QuietUntil())
+func (d *Driver) sendDue(s State) (next time.Time) {
+	s.UpdateAt(s.QuietUntil())
+	next = d.nextUpdate
 	for _, l := range d.locks {
-		attempt, askAgain := l.pacer.Next(now)
-		for ; attempt != nil; attempt, askAgain = l.pacer.Next(now) {
+		attempt, askAgain := l.pacer.Next(s.Now)
+		for ; attempt != nil; attempt, askAgain = l.pacer.Next(s.Now) {
 			if attempt.Reconnect {
 				d.pool.Reconnect()
 			}
 			d.send(l, attempt.Request)
 		}
-		updateBy(askAgain)
+		if askAgain.Before(next) {
+			next = askAgain
+		}
 	}
 	return next
 }
@@ -89,14 +88,26 @@ func (d *Driver) handleResult(s State, l *lock, req *election.Request, r electio
 	l.lastErr = nil
 	if err == nil {
 		l.pacer.Answered(s.Now, req, r)
+		d.hooks.Answered()
+		if req.Verb != election.Read || !l.pacer.ConflictsUnexplained() {
+			l.failingSince = time.Time{}
+		}
+		if req.Verb != election.Read {
+			d.health.denied = nil
+		}
 	} else {
 		l.pacer.Failed(s.Now, req, err)
 		if !req.Conflicted(err) || l.pacer.ConflictsUnexplained() {
 			l.lastErr = clip.Error(err)
-			s.LogError(l.lastErr, "Request for the lock failed", "lock", l.Name(), "verb", req.Verb)
+			// A request that timed out after a later one succeeded is old news.
+			if l.failingSince.IsZero() && l.pacer.Failing() {
+				l.failingSince = req.SentAt
+			}
+			d.logger.Error(l.lastErr, "Request for the lock failed", "lock", l.Name(), "verb", req.Verb)
 		}
 	}
 	if l.pacer.WatchStalled() {
-		l.restartWatch()
+		// The server's watch cache may be stuck although its reads and writes work.
+		d.pool.Reconnect()
 	}
 }

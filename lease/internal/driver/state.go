@@ -5,7 +5,10 @@ import (
 	"fmt"
 	"time"
 
+	"k8s.io/klog/v2"
+
 	"github.com/stepdown/stepdown/lease/internal/election"
+	"github.com/stepdown/stepdown/lease/internal/pacing"
 )
 
 // stuckAfter is how far past its timeout a request must run to count as stuck.
@@ -16,20 +19,18 @@ type State struct {
 	*election.Candidate
 	// Now is when the update began.
 	Now time.Time
+	// Timings and Logger are zero until the Driver has started. Logger never blocks.
+	Timings pacing.Timings
+	Logger  klog.Logger
 
 	driver *Driver
 }
 
-// LogInfo logs when the update is over, so that a slow log never holds the mutex.
-func (s State) LogInfo(message string, keysAndValues ...any) {
-	d := s.driver
-	d.logs = append(d.logs, func() { d.logger.Info(message, keysAndValues...) })
-}
-
-// LogError is like LogInfo, for an error.
-func (s State) LogError(err error, message string, keysAndValues ...any) {
-	d := s.driver
-	d.logs = append(d.logs, func() { d.logger.Error(err, message, keysAndValues...) })
+// UpdateAt asks for an update no later than t. Ask again in each update until then.
+func (s State) UpdateAt(t time.Time) {
+	if t.After(s.Now) && t.Before(s.driver.nextUpdate) {
+		s.driver.nextUpdate = t
+	}
 }
 
 // LastError says why the requests for a lock have not succeeded. It is never nil.

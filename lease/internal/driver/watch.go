@@ -16,6 +16,11 @@ import (
 func (d *Driver) watch(l *lock) {
 	loggedForbidden := false
 	for d.ctx.Err() == nil {
+		// Do not wait for ever, in case it is only the requests that fail.
+		patience, cancel := context.WithTimeout(d.ctx, 2*d.timings.LeaseDuration)
+		d.Await(patience, func(State) bool { return !l.pacer.WatchShouldWait() })
+		cancel()
+
 		ctx, restart := context.WithCancel(d.ctx)
 		var lazy *store.LazyConnection
 		d.Update(func(State) {
@@ -27,7 +32,7 @@ func (d *Driver) watch(l *lock) {
 		conn, err := lazy.Get()
 		if err == nil {
 			err = conn.Stores[l.index].Watch(ctx, func(r election.Record) {
-				d.Update(func(s State) { l.pacer.Watched(s.Now, r) })
+				d.Update(func(s State) { d.handleWatched(s, l, r) })
 			})
 		}
 
@@ -46,6 +51,17 @@ func (d *Driver) watch(l *lock) {
 			sleep.For(ctx, pause)
 		}
 		restart()
+	}
+}
+
+func (d *Driver) handleWatched(s State, l *lock, r election.Record) {
+	l.pacer.Watched(s.Now, r)
+	if l.index == 0 {
+		d.hooks.LeaseWatched(r.Version)
+	}
+	// While another holder renews, a standby sends no request that could succeed.
+	if r.Holder != "" && !l.NeedsRelease() && !l.Free(s.Now) {
+		l.failingSince = time.Time{}
 	}
 }
 

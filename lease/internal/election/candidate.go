@@ -23,7 +23,7 @@ type Candidate struct {
 	// term is the current term, or else the last one.
 	term *Term
 
-	// quietUntil is the end of the quiet period, in which a write of the last term
+	// quietUntil is the end of the quiet period, in which a write that we sent
 	// may still land. Until then the locks may be taken again, but no term begins
 	// and no lock is released.
 	quietUntil time.Time
@@ -50,9 +50,6 @@ func NewCandidate(timings Timings, locks []LockConfig, dead []string) *Candidate
 	return c
 }
 
-// Timings returns what the Candidate was made with.
-func (c *Candidate) Timings() Timings { return c.timings }
-
 // Locks returns the locks in the order in which they are taken.
 func (c *Candidate) Locks() []*Lock { return c.locks }
 
@@ -70,6 +67,12 @@ func (c *Candidate) Identity() string {
 
 // Leading reports whether a term is under way.
 func (c *Candidate) Leading() bool { return c.term != nil && c.term.err == nil }
+
+// LastTerm is the current term, or else the last one. It is nil before the first.
+func (c *Candidate) LastTerm() *Term { return c.term }
+
+// Campaigning reports whether a campaign is under way.
+func (c *Candidate) Campaigning() bool { return c.campaigning }
 
 // Releasing reports whether a release has begun and not yet finished.
 func (c *Candidate) Releasing() bool { return c.releasing }
@@ -103,8 +106,11 @@ func (c *Candidate) Campaign(identity string) error {
 }
 
 // Withdraw ends a campaign that has not begun a term, and starts to release
-// whatever the campaign has taken.
+// whatever the campaign has taken. It does nothing if there is no such campaign.
 func (c *Candidate) Withdraw() {
+	if !c.campaigning {
+		return
+	}
 	c.ids.markEnded(c.ids.current)
 	c.campaigning, c.releasing = false, true
 	for _, l := range c.locks {
@@ -113,6 +119,10 @@ func (c *Candidate) Withdraw() {
 		}
 	}
 }
+
+// LetOthersTryFirst makes the next campaign leave the Lease alone until the other
+// candidates have had headStart in which to take it.
+func (c *Candidate) LetOthersTryFirst(headStart time.Duration) { c.locks[0].headStart = headStart }
 
 // WaitingFor returns the lock that keeps the campaign from winning, or nil if all
 // the locks are held.
@@ -146,7 +156,7 @@ func (c *Candidate) Admit(now time.Time) (*Term, error) {
 		return nil, t.err
 	case t.draining:
 		return nil, errors.New("this process is stepping down")
-	case !t.opened:
+	case !t.opened && !t.admitsBeforeOpen:
 		return nil, errors.New("the term has not been opened yet")
 	default:
 		t.inFlight++
@@ -221,6 +231,13 @@ func (c *Candidate) GiveUpRelease() (unreleased *Lock) {
 	c.observeOnly()
 	c.releasing = false
 	return unreleased
+}
+
+// stayQuietUntil starts or extends the quiet period.
+func (c *Candidate) stayQuietUntil(t time.Time) {
+	if t.After(c.quietUntil) {
+		c.quietUntil = t
+	}
 }
 
 // observeOnly stops all writes to the locks, and leaves them as they are.

@@ -66,7 +66,7 @@ func TestLockIsRenewedUntilTheLastWriteHasFinished(t *testing.T) {
 	check.Error(t, err, "stepping down")
 	check.Equal(t, "request with a write in flight", exchange(c, start), Renew)
 
-	term.WriteFinished()
+	term.WriteFinished(start, Certain)
 	term.Release()
 	check.Equal(t, "request with none", exchange(c, start), Release)
 	check.Equal(t, "still releasing", c.Releasing(), false)

@@ -27,8 +27,9 @@
 //
 // A term is one unbroken period in which a candidate holds the lock. When a term
 // begins, no earlier term can send another write, and each write that an earlier
-// term did send has been answered, or has had the margin in which to land. The
-// exception is a process that is proven dead, whose writes get no margin.
+// term did send has been answered, or has had time to land: the margin if that term
+// was lost, and the [QuietPeriod] if it was released. The exception is a process that
+// is proven dead, whose writes get no such time.
 //
 // # Why it holds
 //
@@ -48,10 +49,11 @@
 //     timer is late or a loop ignores its context. A term that has ended never
 //     resumes.
 //  5. A leader releases the lock only after it has stopped admitting writes, and
-//     every admitted write has finished ([Term.Release]).
+//     every admitted write has finished ([Term.Release]). If the outcome of a write
+//     is uncertain, it then waits out a quiet period ([Term.WriteFinished]).
 //  6. A term that is lost or abandoned may leave writes in flight. Other replicas
 //     give those the margin, by 2 and 3. The same process could take its own lock
-//     back at once, so it observes a quiet period of one margin, in which it
+//     back at once, so its quiet period then lasts one margin. In a quiet period it
 //     neither begins a term nor releases a lock ([Term.Abandon]).
 //  7. Each campaign has a new identity, so a late answer or a late write from one
 //     campaign cannot be mistaken for part of the next ([Candidate.Campaign]).

@@ -38,6 +38,10 @@ type Lock struct {
 	// stale is set when the view is, or may be, behind the server.
 	stale bool
 
+	// headStart, if set, is how long the lock must have been free for others before we
+	// try to take it.
+	headStart time.Duration
+
 	// claim is our last claim that the server confirmed, and renewedAt is when we
 	// sent it.
 	claim     Claim
@@ -76,12 +80,25 @@ func (l *Lock) Free(at time.Time) bool {
 	switch {
 	case !v.Known || v.Pinned != "" || v.Unusable != nil:
 		return false
-	case !at.Before(v.FreeAt):
+	case !at.Before(l.FreeAt()):
 		return true
+	case l.headStart > 0:
+		return false
 	default:
 		// There is no need to wait for ourselves, or for a holder that has ended.
 		return v.HeldBy != "" && (v.HeldBy == l.ids.current || l.ids.hasEnded(v.HeldBy))
 	}
+}
+
+// FreeAt is when the lock may be taken from a holder that has not ended.
+func (l *Lock) FreeAt() time.Time { return l.view.FreeAt.Add(l.headStart) }
+
+// WhyNotFree says why the lock cannot be taken yet.
+func (l *Lock) WhyNotFree() string {
+	if l.headStart > 0 {
+		return "this replica could not use it, and lets the others try first"
+	}
+	return l.view.WhyNotFree()
 }
 
 // NeedsRelease reports whether the lock names this candidate, or will if a write
@@ -229,6 +246,9 @@ func (l *Lock) observe(now time.Time, r Record) (changed bool) {
 		l.unresolved = 0
 	}
 	l.stale = false
+	if newHolder := r.Holder != "" && !l.ids.hasEnded(r.Holder); newHolder && (r.Holder != l.ids.current || l.state == Acquiring) {
+		l.headStart = 0 // a new campaign, ours or another's, has taken the lock
+	}
 
 	// A deleted lock is not lost. Standbys wait a full lease duration after a
 	// deletion, and our next renewal creates the lock again.

@@ -53,13 +53,20 @@ func (r *Request) Conflicted(err error) bool {
 	return deleted || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err)
 }
 
+// UncertainStatus reports whether a write that was answered with this HTTP status may
+// still be applied. A proxy answers 502, 503 or 504 when it gives up on the API server,
+// and the API server answers 500 or 504 when it gives up on etcd.
+func UncertainStatus(code int) bool {
+	return code >= http.StatusInternalServerError || code == http.StatusRequestTimeout
+}
+
 // Rejected reports whether a write that failed with err was certainly not
 // applied: the server refused it, or it never left this machine. After any other
 // error the write may have landed, or may still land.
 func Rejected(err error) bool {
 	if status, ok := errors.AsType[*apierrors.StatusError](err); ok {
-		code := status.Status().Code
-		return code >= http.StatusBadRequest && code < http.StatusInternalServerError && code != http.StatusRequestTimeout
+		code := int(status.Status().Code)
+		return code >= http.StatusBadRequest && !UncertainStatus(code)
 	}
 	op, ok := errors.AsType[*net.OpError](err)
 	return ok && op.Op == "dial"

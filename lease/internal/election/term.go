@@ -5,6 +5,21 @@ import (
 	"time"
 )
 
+// QuietPeriod is how long a write with an [Uncertain] outcome is given to land, before
+// the lock is released or a new term begins. A server that has seen the cancellation
+// stops at once, so this only has to cover a write that is already on its way to etcd.
+const QuietPeriod = 500 * time.Millisecond
+
+// An Outcome is what is known about a write that is no longer in flight.
+type Outcome int
+
+const (
+	// Certain means that the write has been applied, or never will be.
+	Certain Outcome = iota
+	// Uncertain means that the server may still apply the write.
+	Uncertain
+)
+
 var errReleased = errors.New("the lease was released")
 
 // A Term is one unbroken period in which a [Candidate] holds all its locks. It
@@ -13,7 +28,7 @@ type Term struct {
 	candidate *Candidate
 	identity  string
 
-	opened, draining bool
+	opened, admitsBeforeOpen, draining bool
 	// inFlight counts the writes that were admitted and have not finished.
 	inFlight int
 
@@ -42,11 +57,26 @@ func (t *Term) TakeoverAt() time.Time { return t.takeoverAt }
 
 // Open lets the term admit writes. The program calls it once its caches reflect
 // the previous leader's writes.
-func (t *Term) Open() { t.opened = true }
+func (t *Term) Open() { t.opened = t.opened || t.err == nil }
+
+// AdmitBeforeOpen lets the term admit writes although it has not been opened. It is for
+// a program that was allowed to write as a standby just before.
+func (t *Term) AdmitBeforeOpen() { t.admitsBeforeOpen = true }
+
+// Opened reports whether Open was called before the term ended.
+func (t *Term) Opened() bool { return t.opened }
+
+// Draining reports whether Release has been called.
+func (t *Term) Draining() bool { return t.draining }
 
 // WriteFinished records that a write which [Candidate.Admit] let through has been
 // answered, or has failed.
-func (t *Term) WriteFinished() { t.inFlight-- }
+func (t *Term) WriteFinished(now time.Time, outcome Outcome) {
+	t.inFlight--
+	if outcome == Uncertain {
+		t.candidate.stayQuietUntil(now.Add(QuietPeriod))
+	}
+}
 
 // Release stops admitting writes. If none is in flight, it also ends the term and
 // starts to release the locks. Otherwise the term goes on and its locks are
@@ -71,6 +101,6 @@ func (t *Term) Abandon(now time.Time, cause error) {
 	if t.inFlight > 0 {
 		// A cancelled write can still land. The next term in this process must give
 		// it the same margin as a successor in another process would.
-		c.quietUntil = now.Add(c.timings.Margin())
+		c.stayQuietUntil(now.Add(c.timings.Margin()))
 	}
 }

@@ -3,19 +3,24 @@ package fakeapi
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"log"
 	"net"
 	"net/http"
 	"path"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 
+	authorizationv1 "k8s.io/api/authorization/v1"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -25,6 +30,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
+
+	"github.com/stepdown/stepdown/internal/loopback"
+	"github.com/stepdown/stepdown/lease/internal/check"
 )
 
 // An Object is anything that a Server can store.
@@ -37,13 +45,16 @@ type Object interface {
 // and watch single objects. Clients reach it through pipes, so it works on the fake
 // clock of testing/synctest.
 type Server struct {
-	server http.Server
-	conns  chan net.Conn
-	closed chan struct{}
+	server  http.Server
+	conns   chan net.Conn
+	closed  chan struct{}
+	http2   bool
+	watches atomic.Int32
 
 	mu      sync.Mutex
 	objects map[string]Object
 	events  []watchEvent
+	frozen  map[int]bool
 	changed chan struct{}
 
 	// Use Locked to access the fields below while clients are running.
@@ -60,30 +71,83 @@ type watchEvent struct {
 	path   string
 }
 
-// Start returns a running Server with no objects.
-func Start() *Server {
-	s := &Server{conns: make(chan net.Conn), closed: make(chan struct{}), objects: map[string]Object{}, changed: make(chan struct{})}
-	s.server.Handler = s
-	go func() { _ = s.server.Serve(listener{s}) }()
+// MaxStreams is how many requests a client can have open on one HTTP/2 connection.
+const MaxStreams = 50
+
+type connectionKey struct{}
+
+// Start returns a running Server with no objects, which speaks HTTP/1.1.
+func Start() *Server { return start(nil) }
+
+func start(tlsConfig *tls.Config) *Server {
+	s := &Server{conns: make(chan net.Conn), closed: make(chan struct{}), objects: map[string]Object{}, changed: make(chan struct{}), frozen: map[int]bool{}}
+	s.server.Handler, s.server.ErrorLog = s, log.New(io.Discard, "", 0)
+	accepted := 0
+	s.server.ConnContext = func(ctx context.Context, _ net.Conn) context.Context {
+		accepted++
+		return context.WithValue(ctx, connectionKey{}, accepted)
+	}
+	if s.http2 = tlsConfig != nil; s.http2 {
+		s.server.TLSConfig, s.server.HTTP2 = tlsConfig, &http.HTTP2Config{MaxConcurrentStreams: MaxStreams}
+		go func() { _ = s.server.ServeTLS(listener{s}, "", "") }()
+	} else {
+		go func() { _ = s.server.Serve(listener{s}) }()
+	}
 	return s
 }
 
-// Run runs test with a new Server, on a fake clock.
-func Run(t *testing.T, test func(*testing.T, *Server)) {
+// Run runs test with a new Server that speaks HTTP/1.1, on a fake clock.
+func Run(t *testing.T, test func(*testing.T, *Server)) { run(t, nil, test) }
+
+// RunHTTP2 is like Run, with TLS and HTTP/2.
+func RunHTTP2(t *testing.T, test func(*testing.T, *Server)) {
+	certificate, key, err := loopback.Certificate()
+	check.NoError(t, err)
+	keyPair, err := tls.X509KeyPair(certificate, key)
+	check.NoError(t, err)
+	// A pipe has no buffer, so sending a session ticket would block the handshake.
+	run(t, &tls.Config{Certificates: []tls.Certificate{keyPair}, SessionTicketsDisabled: true}, test)
+}
+
+func run(t *testing.T, tlsConfig *tls.Config, test func(*testing.T, *Server)) {
 	synctest.Test(t, func(t *testing.T) {
-		s := Start()
-		t.Cleanup(s.Stop)
+		s := start(tlsConfig)
+		t.Cleanup(func() {
+			s.Stop()
+			time.Sleep(time.Minute) // let the timers of the closed connections run out
+		})
 		synctest.Wait()
 		test(t, s)
 	})
 }
+
+// ConnectionOf returns the number of the connection that req came on, counted from 1.
+func ConnectionOf(req *http.Request) int {
+	number, _ := req.Context().Value(connectionKey{}).(int)
+	return number
+}
+
+// Freeze makes a connection act as if its API server had lost etcd. It still answers
+// pings, but its requests hang and its watches deliver nothing.
+func (s *Server) Freeze(connection int) { s.Locked(func() { s.frozen[connection] = true }) }
+
+// hangIfFrozen reports whether req's connection is frozen, once req has ended.
+func (s *Server) hangIfFrozen(req *http.Request) (frozen bool) {
+	if s.Locked(func() { frozen = s.frozen[ConnectionOf(req)] }); frozen {
+		<-req.Context().Done()
+	}
+	return frozen
+}
+
+// Watches counts the watches that are open.
+func (s *Server) Watches() int { return int(s.watches.Load()) }
 
 // Stop closes the Server and its connections.
 func (s *Server) Stop() { _ = s.server.Close() }
 
 // Config returns a config that reaches s, and opens no socket.
 func (s *Server) Config() *rest.Config {
-	return &rest.Config{Host: "http://127.0.0.1:1", Dial: func(context.Context, string, string) (net.Conn, error) {
+	cfg := &rest.Config{Host: "http://127.0.0.1:1", QPS: -1, Dial: func(context.Context, string, string) (net.Conn, error) {
 		client, server := net.Pipe()
 		s.Locked(func() { s.Dials++ })
 		select {
@@ -93,6 +157,11 @@ func (s *Server) Config() *rest.Config {
 			return nil, net.ErrClosed
 		}
 	}}
+	if s.http2 {
+		// The certificate is not valid yet on the fake clock.
+		cfg.Host, cfg.Insecure = "https://127.0.0.1:1", true
+	}
+	return cfg
 }
 
 // A listener accepts the pipes that clients dial.
@@ -162,7 +231,7 @@ func conflict(at string) *apierrors.StatusError {
 
 // Encode returns object as JSON.
 func Encode(object runtime.Object) []byte {
-	codec := scheme.Codecs.LegacyCodec(corev1.SchemeGroupVersion, coordinationv1.SchemeGroupVersion)
+	codec := scheme.Codecs.LegacyCodec(corev1.SchemeGroupVersion, coordinationv1.SchemeGroupVersion, authorizationv1.SchemeGroupVersion)
 	return []byte(runtime.EncodeOrDie(codec, object))
 }
 
@@ -170,7 +239,7 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	body, _ := io.ReadAll(req.Body)
 	var intercept func(http.ResponseWriter, *http.Request) bool
 	s.Locked(func() { intercept = s.Intercept })
-	if intercept != nil && intercept(w, req) {
+	if intercept != nil && intercept(w, req) || s.hangIfFrozen(req) {
 		return
 	}
 	w.Header().Set("Content-Type", "application/json")
@@ -192,6 +261,10 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 }
 
 func (s *Server) answer(method, at string, sent runtime.Object) (runtime.Object, *apierrors.StatusError) {
+	if review, ok := sent.(*authorizationv1.SelfSubjectAccessReview); ok {
+		review.Status.Allowed = true
+		return review, nil
+	}
 	object, _ := sent.(Object)
 	if method == http.MethodPost {
 		at += "/" + object.GetName()
@@ -229,7 +302,9 @@ func (s *Server) serveWatch(w http.ResponseWriter, req *http.Request) {
 			events = []watchEvent{{"ADDED", Encode(s.objects[at]), at}}
 		}
 	})
-	for req.Context().Err() == nil {
+	s.watches.Add(1)
+	defer s.watches.Add(-1)
+	for req.Context().Err() == nil && !s.hangIfFrozen(req) {
 		var changed chan struct{}
 		s.Locked(func() { events, next, changed = append(events, s.events[next:]...), len(s.events), s.changed })
 		for ; len(events) > 0; events = events[1:] {

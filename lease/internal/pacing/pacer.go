@@ -7,7 +7,8 @@
 //
 //   - A leader renews once per retry period. A standby relies on its watch, and
 //     reads only if the watch is down or two renewals have failed to show up.
-//   - Failures back off, and the server's Retry-After is honoured.
+//   - Failures back off, and the server's Retry-After is honoured. While requests
+//     fail the watch is not retried, so an outage sees one stream of retries.
 //   - A request that is slow to be answered is hedged: a second one goes out on a
 //     new connection, and the first is left to run.
 //   - Just before its deadline a leader makes a last attempt, on a new connection
@@ -55,6 +56,10 @@ type Pacer struct {
 
 	// pending is the latest request, until it is answered or stops mattering.
 	pending *election.Request
+	// hedges counts the requests that were hedged since the server last answered.
+	hedges int
+	// unreachable is set from a failure or a hedge until we hear from the server.
+	unreachable bool
 	// lastAttemptFor is the deadline for which the last attempt has been made.
 	lastAttemptFor time.Time
 
@@ -120,6 +125,10 @@ func (p *Pacer) Next(now time.Time) (_ *Attempt, askAgain time.Time) {
 	if now.Before(due) {
 		return nil, due
 	}
+	if p.pending != nil {
+		p.hedges++
+		p.unreachable = true
+	}
 	p.pending, p.badConnection = p.lock.NewRequest(now), false
 	return &Attempt{Request: p.pending, Reconnect: reconnect}, now
 }
@@ -158,7 +167,7 @@ func (p *Pacer) usualTime(now time.Time) time.Time {
 		poll = latest(poll, view.ChangedAt.Add(p.timings.MaxSilence()))
 	}
 	if p.lock.State() == election.Acquiring && p.lock.Free(poll) {
-		return view.FreeAt
+		return p.lock.FreeAt()
 	}
 	return poll
 }
@@ -168,6 +177,9 @@ func (p *Pacer) usualTime(now time.Time) time.Time {
 // then. Otherwise a slow server would get every request twice.
 func (p *Pacer) hedgeDelay() time.Duration {
 	sentAt, usual := p.pending.SentAt, p.timings.HedgeDelay()
+	if p.hedges > 1 && !p.inHurry() {
+		usual = max(usual, p.timings.outagePause())
+	}
 	if sentAt.Sub(p.succeededAt) > p.timings.MaxSilence() {
 		return usual
 	}
@@ -186,6 +198,7 @@ func (p *Pacer) Answered(now time.Time, req *election.Request, r election.Record
 		p.pending = nil
 	}
 	p.errorBackoff.reset()
+	p.hedges, p.unreachable = 0, false
 	p.backoffUntil, p.latency, p.succeededAt = time.Time{}, now.Sub(req.SentAt), now
 	if req.Verb == election.Read {
 		p.readAt = now
@@ -209,10 +222,11 @@ func (p *Pacer) Failed(now time.Time, req *election.Request, err error) {
 		return
 	}
 	p.pending = nil
+	p.unreachable = !req.Conflicted(err) && !apierrors.IsForbidden(err)
 
 	switch {
 	case !req.Conflicted(err):
-		p.backoffUntil = now.Add(p.jitter(p.errorBackoff.fail()))
+		p.backoffUntil = now.Add(p.pauseAfterError())
 		keepsFailing := p.errorBackoff.failures%failuresPerConnection == 0 && !election.Rejected(err)
 		p.badConnection = keepsFailing || errors.Is(err, context.DeadlineExceeded)
 	case req.Generation == p.generation:
@@ -220,6 +234,25 @@ func (p *Pacer) Failed(now time.Time, req *election.Request, err error) {
 			p.backoffUntil = now.Add(p.jitter(p.conflictBackoff.fail()))
 		}
 	}
+}
+
+func (p *Pacer) pauseAfterError() time.Duration {
+	pause := p.errorBackoff.fail()
+	if pause < p.errorBackoff.limit || p.inHurry() {
+		return p.jitter(pause)
+	}
+	longest := max(pause, p.timings.outagePause())
+	return longest - time.Duration(p.random()*float64(longest/5))
+}
+
+// inHurry reports whether a term or a handover depends on the next request.
+func (p *Pacer) inHurry() bool {
+	return p.lock.State() == election.Holding || p.lock.State() == election.Releasing
+}
+
+// Failing reports whether the latest requests have failed, or gone unanswered.
+func (p *Pacer) Failing() bool {
+	return p.errorBackoff.failures > 0 || p.hedges > 0 || p.ConflictsUnexplained()
 }
 
 // Superseded reports whether req, which is still out, is no longer waited for.

@@ -33,5 +33,14 @@ func (t Timings) HedgeDelay() time.Duration {
 // RequestTimeout limits each request.
 func (t Timings) RequestTimeout() time.Duration { return min(t.RenewDeadline/2, 30*time.Second) }
 
+// outagePause is how far apart the attempts of a candidate may be when it holds nothing
+// and cannot reach the server. That lets it rejoin within two seconds of the server's
+// return, with as few requests as possible. Slower timings space them further apart.
+func (t Timings) outagePause() time.Duration { return min(t.RetryPeriod*9/10, 1800*time.Millisecond) }
+
+// HeadStart is how long a candidate that could not use the Lease leaves it to others.
+// A standby that watches needs only milliseconds.
+func (t Timings) HeadStart() time.Duration { return min(t.RetryPeriod*3/4, 5*time.Second) }
+
 // MaxSilence is how long it takes to be sure that two renewals were missed.
 func (t Timings) MaxSilence() time.Duration { return 2*t.RetryPeriod + t.RetryPeriod/4 }

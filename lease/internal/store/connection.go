@@ -1,16 +1,21 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
 	"net"
+	"net/http"
 	"os"
 	"time"
 
+	authorizationv1 "k8s.io/api/authorization/v1"
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	authorizationclient "k8s.io/client-go/kubernetes/typed/authorization/v1"
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
@@ -48,12 +53,16 @@ type Connection struct {
 	// Stores are those of the Lease and of the legacy lock, in that order.
 	Stores    []Store
 	PostEvent func(context.Context, *corev1.Event) error
+	// MayUpdateLease asks the server's authorizer, and changes nothing.
+	MayUpdateLease func(context.Context) (bool, error)
 }
 
 // A Cluster makes connections to one cluster's API server.
 type Cluster struct {
 	rest   *rest.Config
 	config Config
+	// userAgent is the program's own, without the election's suffix.
+	userAgent string
 	// self is this process's Pod. It is set only for a leader-for-lifetime lock.
 	self *metav1.OwnerReference
 }
@@ -64,16 +73,20 @@ func NewCluster(cfg *rest.Config, config Config) *Cluster {
 	if cfg.UserAgent == "" {
 		cfg.UserAgent = rest.DefaultKubernetesUserAgent()
 	}
+	userAgent := cfg.UserAgent
 	cfg.UserAgent += "/leader-election"
 	cfg.Timeout = 0 // a timeout would end watches, and each request has its own deadline
 	cfg.RateLimiter = flowcontrol.NewTokenBucketRateLimiter(QPS, QPS)
-	return &Cluster{rest: cfg, config: config}
+	return &Cluster{rest: cfg, config: config, userAgent: userAgent}
 }
 
-// clients returns clients with a transport of their own. Every socket that they
-// open is closed when lifetime ends.
-func (c *Cluster) clients(lifetime context.Context) (*corev1client.CoreV1Client, *coordinationclient.CoordinationV1Client, error) {
+// httpClient returns a client with a transport of its own. Every socket that it opens
+// is closed when lifetime ends.
+func (c *Cluster) httpClient(lifetime context.Context) (*http.Client, error) {
 	cfg := rest.CopyConfig(c.rest)
+	if cfg.Transport != nil {
+		cfg.Transport = shareTransport(lifetime, cfg.Transport)
+	}
 	dial := cfg.Dial
 	if dial == nil {
 		dial = (&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 30 * time.Second}).DialContext
@@ -90,16 +103,11 @@ func (c *Cluster) clients(lifetime context.Context) (*corev1client.CoreV1Client,
 		return &hookedConn{conn, context.AfterFunc(lifetime, func() { _ = conn.Close() })}, nil
 	}
 
-	httpClient, err := rest.HTTPClientFor(cfg)
+	client, err := rest.HTTPClientFor(cfg)
 	if err != nil {
-		return nil, nil, fmt.Errorf("making the election's client: %w", err)
+		return nil, fmt.Errorf("making the election's client: %w", err)
 	}
-	core, err := corev1client.NewForConfigAndClient(cfg, httpClient)
-	if err != nil {
-		return nil, nil, fmt.Errorf("making the election's client: %w", err)
-	}
-	coordination, err := coordinationclient.NewForConfigAndClient(cfg, httpClient)
-	return core, coordination, err
+	return client, nil
 }
 
 // A hookedConn cancels the scheduled close of a socket that is closed earlier, so
@@ -116,9 +124,15 @@ func (c *hookedConn) Close() error {
 
 // Connect is a [ConnectFunc].
 func (c *Cluster) Connect(lifetime context.Context) (*Connection, error) {
-	core, coordination, err := c.clients(lifetime)
+	client, err := c.httpClient(lifetime)
 	if err != nil {
 		return nil, err
+	}
+	core, coreErr := corev1client.NewForConfigAndClient(c.rest, client)
+	coordination, coordinationErr := coordinationclient.NewForConfigAndClient(c.rest, client)
+	authorization, authorizationErr := authorizationclient.NewForConfigAndClient(c.rest, client)
+	if err := cmp.Or(coreErr, coordinationErr, authorizationErr); err != nil {
+		return nil, fmt.Errorf("making the election's client: %w", err)
 	}
 	return &Connection{
 		Stores: []Store{newLeaseStore(coordination.RESTClient(), c.config), newLegacyStore(core, c.config, c.self)},
@@ -126,24 +140,70 @@ func (c *Cluster) Connect(lifetime context.Context) (*Connection, error) {
 			_, err := core.Events(event.Namespace).Create(ctx, event, metav1.CreateOptions{})
 			return err
 		},
+		MayUpdateLease: func(ctx context.Context) (bool, error) {
+			review := &authorizationv1.SelfSubjectAccessReview{}
+			review.Spec.ResourceAttributes = &authorizationv1.ResourceAttributes{
+				Verb: "update", Group: coordinationv1.GroupName, Resource: "leases", Namespace: c.config.Namespace, Name: c.config.LeaseName,
+			}
+			review, err := authorization.SelfSubjectAccessReviews().Create(ctx, review, metav1.CreateOptions{})
+			return err == nil && review.Status.Allowed, err
+		},
 	}, nil
+}
+
+// SharesTransport reports whether the config has a custom Transport, in which case a
+// Connection has no sockets of its own.
+func (c *Cluster) SharesTransport() bool { return c.rest.Transport != nil }
+
+// LeaseOver returns the Lease as seen through one of the program's own transports. It
+// adds the election's credentials, so use it only for the election's server.
+func (c *Cluster) LeaseOver(transport http.RoundTripper) (Store, error) {
+	cfg := rest.CopyConfig(c.rest)
+	cfg.UserAgent = c.userAgent + "/connection-check"
+	cfg.WrapTransport = nil // transport has the program's wrappers already
+	cfg.RateLimiter, cfg.QPS = nil, -1
+	transport, err := rest.HTTPWrappersForConfig(cfg, transport)
+	if err != nil {
+		return nil, err
+	}
+	client, err := coordinationclient.NewForConfigAndClient(cfg, &http.Client{Transport: transport})
+	if err != nil {
+		return nil, err
+	}
+	lease := newLeaseStore(client.RESTClient(), c.config)
+	// The watch should last as long as its connection, because a second one may not get
+	// a stream on the same connection.
+	lease.watchSeconds = new(int64(365 * 24 * time.Hour / time.Second))
+	return lease, nil
 }
 
 // CoreClient returns a client for the requests that come before the election. Its
 // sockets are closed when lifetime ends.
 func (c *Cluster) CoreClient(lifetime context.Context) (corev1client.CoreV1Interface, error) {
-	core, _, err := c.clients(lifetime)
-	return core, err
+	client, err := c.httpClient(lifetime)
+	if err != nil {
+		return nil, err
+	}
+	return corev1client.NewForConfigAndClient(c.rest, client)
+}
+
+// getPod uses a new connection each time, so that retries do not stay on a broken server.
+func (c *Cluster) getPod(ctx context.Context, name string, timeout time.Duration) (*corev1.Pod, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	core, err := c.CoreClient(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return core.Pods(c.config.Namespace).Get(ctx, name, metav1.GetOptions{})
 }
 
 // UseForLifeLock looks up this process's Pod, which later connections make the
 // owner of the legacy lock. It retries until ctx ends.
-func (c *Cluster) UseForLifeLock(ctx context.Context, pods corev1client.PodInterface, t pacing.Timings) error {
+func (c *Cluster) UseForLifeLock(ctx context.Context, t pacing.Timings) error {
 	name := os.Getenv(PodNameVariable)
 	for {
-		attempt, cancel := context.WithTimeout(ctx, t.RequestTimeout())
-		pod, err := pods.Get(attempt, name, metav1.GetOptions{})
-		cancel()
+		pod, err := c.getPod(ctx, name, t.RequestTimeout())
 		switch {
 		case err == nil:
 			c.self = &metav1.OwnerReference{APIVersion: "v1", Kind: "Pod", Name: pod.Name, UID: pod.UID}

@@ -2,9 +2,13 @@ package store
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 )
+
+// errReplaced is the cause that ends the context of a connection that was replaced.
+var errReplaced = errors.New("the connection was replaced")
 
 // A ConnectFunc makes a Connection that lasts until ctx ends.
 type ConnectFunc func(ctx context.Context) (*Connection, error)
@@ -26,7 +30,7 @@ type LazyConnection struct {
 	// Get returns the same result every time, and is safe for concurrent use.
 	Get func() (*Connection, error)
 
-	close context.CancelFunc
+	close context.CancelCauseFunc
 	// answered is set once the server has answered on this connection.
 	answered bool
 	// closeTimer runs from when the connection is replaced.
@@ -58,12 +62,13 @@ func (p *Pool) Answered(c *LazyConnection, maySwitch bool) {
 }
 
 func (p *Pool) newConnection() *LazyConnection {
-	ctx, cancel := context.WithCancel(p.ctx)
+	ctx, cancel := context.WithCancelCause(p.ctx)
 	return &LazyConnection{Get: sync.OnceValues(func() (*Connection, error) { return p.connect(ctx) }), close: cancel}
 }
 
 func (p *Pool) switchTo(next *LazyConnection) {
-	p.current.closeTimer = time.AfterFunc(p.requestTimeout, p.current.close)
+	last := p.current
+	last.closeTimer = time.AfterFunc(p.requestTimeout, func() { last.close(errReplaced) })
 	p.current = next
 	p.onSwitch()
 }

@@ -44,6 +44,8 @@ type endpoint[T apiObject] struct {
 	namespace, resource, name string
 	empty                     func() T
 	decode                    func(T) election.Record
+	// watchSeconds, if set, replaces the server's own limit on a watch.
+	watchSeconds *int64
 }
 
 func (e endpoint[T]) prepare(request *rest.Request) *rest.Request {
@@ -97,7 +99,7 @@ func (e endpoint[T]) delete(ctx context.Context, base election.Record) error {
 // Watch starts from the present, because the resourceVersion of a lock that has
 // not changed for a while can be too old to watch from.
 func (e endpoint[T]) Watch(ctx context.Context, deliver func(election.Record)) error {
-	options := metav1.ListOptions{Watch: true, FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, e.name).String()}
+	options := metav1.ListOptions{Watch: true, TimeoutSeconds: e.watchSeconds, FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, e.name).String()}
 	stream, err := e.prepare(e.client.Get()).VersionedParams(&options, scheme.ParameterCodec).Watch(ctx)
 	if err != nil {
 		return err

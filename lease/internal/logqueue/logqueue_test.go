@@ -1,0 +1,44 @@
+package logqueue
+
+import (
+	"errors"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/go-logr/logr/funcr"
+
+	"github.com/stepdown/stepdown/lease/internal/check"
+)
+
+func TestBlockedLogKeepsOrderAndBoundsMemory(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var q Queue
+		var lines []string
+		unblock := make(chan struct{})
+		logger := q.Wrap(funcr.New(func(name, line string) {
+			<-unblock
+			lines = append(lines, name+" "+line)
+		}, funcr.Options{})).WithName("elector").WithValues("lease", "l")
+
+		logger.Error(errors.New("broken"), "first")
+		synctest.Wait()
+		logger.V(2).Info("too verbose")
+		for i := range maxLines + 7 {
+			logger.Info("line", "n", i)
+		}
+		began := time.Now()
+		q.Flush(time.Second)
+		check.Equal(t, "time that Flush waits for a blocked log", time.Since(began), time.Second)
+
+		close(unblock)
+		q.Flush(time.Second)
+		logger.Info("last")
+		q.Flush(time.Second)
+		check.Equal(t, "lines", len(lines), maxLines+3)
+		check.Equal(t, "first line", lines[0], `elector "msg"="first" "error"="broken" "lease"="l"`)
+		check.Equal(t, "last line that fitted", strings.HasSuffix(lines[maxLines], `"n"=999`), true)
+		check.Equal(t, "count of dropped lines", strings.HasSuffix(lines[maxLines+1], `"lines"=7`), true)
+	})
+}
