@@ -183,7 +183,7 @@ func (c *managerCache) CatchUp(ctx context.Context) error {
 	// that must not keep every replica from leading.
 	var synced []*catchup.Informer
 	for _, i := range c.informers() {
-		settled := func(context.Context) (bool, error) { return i.HasSynced() || i.NeverListed() || i.IsStopped(), nil }
+		settled := func(context.Context) (bool, error) { return i.HasSynced() || i.Problem() != nil || i.IsStopped(), nil }
 		if wait.PollUntilContextCancel(ctx, time.Millisecond, true, settled) != nil {
 			return catchup.Interrupted(ctx, c.whyNotWarm())
 		}

@@ -1,16 +1,16 @@
 // Package informers runs client-go informers as the caches of a
-// [lifecycle.Runner]: warm before the election, and current before the first
-// write.
+// [lifecycle.Runner]. They are filled before the election, and are current before
+// the first write.
 //
 // A standby's watch can lag, so a new leader may not have seen its predecessor's
-// last writes. After each win a cache is therefore held against a consistent,
-// metadata-only list, and write loops start only once it matches. An object that
-// was both created and deleted during the lag may still appear briefly.
+// last writes. After each win, every cache is therefore compared with a consistent
+// list, and the write loops start only when the two agree. A cache that does not
+// catch up is repaired: with a new watch, then a new connection, then a rebuild.
 //
-// The informers may come from any factory, be it typed, generated, dynamic or
-// metadata. Hand over each one that is used, and do not start the factory. Their
-// client must be made from a config that has been through [Tap]. Each informer's
-// watch error handler is replaced.
+// The informers may come from any factory: typed, generated, dynamic or metadata.
+// Hand over each one that is used, and do not start the factory. Their client must
+// be made from a config that has been through [Tap]. Each informer's watch error
+// handler is replaced.
 package informers
 
 import (
@@ -18,6 +18,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
@@ -26,31 +27,75 @@ import (
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
-// Tap returns a copy of cfg through which a cache learns the resource, namespace
-// and selectors of its informers from their own requests. While the server is
-// away it retries those requests about once a second, where client-go would back
-// off for up to a minute. Other requests pass untouched.
+// awaitTimeout is the default catch-up timeout.
+const awaitTimeout = 2 * time.Minute
+
+// Tap returns a copy of cfg through which a cache sees the requests of its
+// informers. That is how it learns their resource, namespace and selectors, and how
+// it retries them during an outage, reopens a silent watch and rebuilds a store.
+// Other requests pass untouched.
 //
 // The Config of a stepdown.Operator is already tapped.
 func Tap(cfg *rest.Config) *rest.Config { return catchup.Tap(cfg) }
 
 // Required returns a cache that syncs before the election and catches up after
-// each win. Until it has synced the process is unready, and says why.
+// each win. The process is unready, and says why, until the cache has synced and is
+// known to be able to catch up.
+//
+// If the server later stops serving a resource, or forbids it, the write loops start
+// without it. Its informer keeps what it last saw.
 func Required(informers ...cache.SharedIndexInformer) lifecycle.Cache {
 	return required{newGroup(informers)}
 }
 
-// Optional returns a cache that is never waited for, as for a resource that may
-// not be installed. Ask HasSynced before reading it, and expect it to lag.
+// Optional returns a cache that the runner never waits for, as for a resource that
+// may not be installed. Call [Await] before reading it, or else check HasSynced and
+// expect it to lag.
 func Optional(informers ...cache.SharedIndexInformer) lifecycle.Cache {
 	return optional{newGroup(informers)}
 }
 
-// LeaderOnly returns a cache that is first filled when this process wins. It
-// saves a standby's memory, and adds a full list to the handover.
+// LeaderOnly returns a cache that is first filled when this process wins. It saves
+// a standby's memory, and adds a full list to the handover.
 func LeaderOnly(informers ...cache.SharedIndexInformer) lifecycle.Cache {
 	won := make(chan struct{})
 	return leaderOnly{newGroup(informers), won, sync.OnceFunc(func() { close(won) })}
+}
+
+// Await waits until an [Optional] cache has synced and caught up. It gives up after
+// two minutes, unless ctx has a deadline of its own.
+//
+// Call it in leader init for a cache that cannot sync any sooner: because leader
+// init installs its CustomResourceDefinition, or because its conversion webhook is
+// served by this operator and gets no traffic until a replica is ready.
+func Await(ctx context.Context, c lifecycle.Cache) error {
+	o, ok := c.(optional)
+	switch {
+	case !ok:
+		return errors.New("informers.Await needs a cache from informers.Optional: the runner itself waits for the others")
+	case o.err != nil:
+		return o.err
+	}
+	if _, ok := ctx.Deadline(); !ok {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, awaitTimeout)
+		defer cancel()
+	}
+	return catchup.All(ctx, o.informers)
+}
+
+// TrackHandlers returns informer with one difference: a catch-up also waits until
+// each event handler that was added through the result has handled all that is in
+// the store. Pass the result to the cache in place of informer.
+//
+// Use it if a write loop reads state that a handler builds. A handler that only
+// queues keys does not need it. It costs a map entry for each object and handler.
+func TrackHandlers(informer cache.SharedIndexInformer) cache.SharedIndexInformer {
+	if informer == nil {
+		return nil
+	}
+	followed, _ := catchup.Follow(informer) // the cache follows it again, and reports the error
+	return followed
 }
 
 type required struct{ group }
@@ -60,6 +105,9 @@ func (c required) Run(ctx context.Context, report func(error)) error {
 		return err
 	}
 	if err := catchup.AwaitSync(ctx, c.informers, report); err != nil {
+		return err
+	}
+	if err := catchup.AwaitUsable(ctx, c.informers, report); err != nil {
 		return err
 	}
 	report(nil)
@@ -106,8 +154,8 @@ func (c leaderOnly) CatchUp(ctx context.Context) error {
 	return catchup.All(ctx, c.informers)
 }
 
-// A group is the informers of one cache. A mistake in making it is kept for Run,
-// where the runner reports it under the cache's name.
+// A group is the informers of one cache. An error in making it is kept until Run,
+// so that the runner reports it under the cache's name.
 type group struct {
 	informers []*catchup.Informer
 	err       error
@@ -129,7 +177,7 @@ func newGroup(informers []cache.SharedIndexInformer) (g group) {
 	return g
 }
 
-// start runs each informer as a child that is named after its kind.
+// start runs each informer in a child goroutine that is named after its kind.
 func (g group) start(ctx context.Context) error {
 	seen := map[string]int{}
 	for _, informer := range g.informers {

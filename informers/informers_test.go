@@ -71,7 +71,7 @@ func TestWhoWaitsForWhichCache(t *testing.T) {
 		synced   bool
 		unready  string
 	}{
-		"required, on a standby":    {informers.Required, allowed, standby, "standby", true, ""},
+		"required, but not tapped":  {informers.Required, allowed, standby, "starting", true, "informers.Tap"},
 		"required, on a leader":     {informers.Required, allowed, lifecycle.Options{}, "leading", true, ""},
 		"required, forbidden":       {informers.Required, forbidden, lifecycle.Options{}, "starting", false, "secrets is forbidden"},
 		"optional, on a standby":    {informers.Optional, allowed, standby, "standby", true, ""},

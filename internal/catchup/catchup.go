@@ -4,43 +4,45 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/url"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/scope"
-	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 const (
-	// From about this many objects on, a list takes several round trips' time.
-	largeStore = 2000
-
-	firstPoll, lastPoll = 500 * time.Microsecond, 50 * time.Millisecond
+	// reminderInterval is how often a long wait logs what it is waiting for.
+	reminderInterval = 5 * time.Second
+	// recheckInterval is how often a wait looks for a reason to end early.
+	recheckInterval = 20 * time.Millisecond
 )
 
 var errUntapped = errors.New("its requests cannot be seen: build its client from the Operator's Config or from informers.Tap, " +
 	"and have its ListWatch pass on the context (ListWithContextFunc, or code-generator v0.33 and later)")
 
-// All returns once each informer reflects every write that was complete when the
-// call began.
+// All returns once each informer has synced, its store reflects every write that
+// was complete when the call began, and its tracked handlers have seen that store.
+//
+// It does not wait for a resource that has synced and is now gone or forbidden.
+// Nothing can make that store current, and it must not stop all other work.
 func All(ctx context.Context, informers []*Informer) error {
-	if err := AwaitSync(ctx, informers, func(error) {}); err != nil {
+	if err := awaitSync(ctx, informers, syncOptions{report: func(error) {}, hurry: true}); err != nil {
 		return err
 	}
+	return catchUp(ctx, informers, (*check).isRefused)
+}
+
+// catchUp checks the informers, and waits for each until it has passed or
+// mayLeave returns true. A check that is left goes on in the background.
+func catchUp(ctx context.Context, informers []*Informer, mayLeave func(*check) bool) error {
+	// The server of each informer limits how many lists are sent at a time.
 	group, ctx := errgroup.WithContext(ctx)
+	r := newRound(ctx)
 	for _, i := range informers {
-		// Without an election there is no predecessor, and the client may be a fake.
-		if i.IsStopped() || !scope.HasElection(ctx) && i.endpoint.Load() == nil {
-			continue
-		}
 		group.Go(func() error {
-			if err := i.catchUp(ctx); err != nil {
+			if err := i.catchUp(ctx, r, mayLeave); err != nil {
 				return fmt.Errorf("cannot catch up on %s: %w", i, err)
 			}
 			return nil
@@ -49,104 +51,50 @@ func All(ctx context.Context, informers []*Informer) error {
 	return group.Wait()
 }
 
-func (i *Informer) catchUp(ctx context.Context) error {
-	f, store := i.endpoint.Load(), i.GetStore()
-	if f == nil {
+func (i *Informer) catchUp(ctx context.Context, r *round, mayLeave func(*check) bool) error {
+	switch {
+	case i.IsStopped():
+		return nil
+	case i.stream.currentEndpoint() != nil || !i.HasSynced():
+		if c := i.startCheck(r); c != nil {
+			i.Hurry()
+			if err := c.wait(ctx, mayLeave); err != nil {
+				return err
+			}
+		}
+	case scope.HasElection(ctx):
 		return errUntapped
+	default:
+		// Without an election there is no predecessor, and the client may be a fake.
 	}
-	if len(store.ListKeys()) < largeStore {
-		return i.compare(ctx, f, nil)
-	}
-
-	present, err := f.list(ctx, url.Values{"limit": {"1"}}, func(string, string) {})
-	if err != nil || present == "" {
-		return i.compare(ctx, f, nil)
-	}
-	if atLeast(store.LastStoreSyncResourceVersion(), present) {
-		return nil
-	}
-	return i.race(ctx, f, present)
+	return i.awaitHandlers(ctx)
 }
 
-// race takes the first of three proofs that a large store reflects the version
-// present. Each is enough alone.
-func (i *Informer) race(ctx context.Context, f *listEndpoint, present string) error {
-	ctx, settle := context.WithCancel(ctx)
-	var shortcuts sync.WaitGroup
-	var proven atomic.Bool
-	reach := func(version string) {
-		for !atLeast(i.GetStore().LastStoreSyncResourceVersion(), version) {
-			if !sleep.For(ctx, 2*firstPoll) {
-				return
+func (c *check) wait(ctx context.Context, mayLeave func(*check) bool) error {
+	i, logger := c.informer, klog.FromContext(ctx)
+	recheck, remind := time.NewTicker(recheckInterval), time.NewTicker(reminderInterval)
+	defer recheck.Stop()
+	defer remind.Stop()
+
+	for !i.IsStopped() {
+		if mayLeave(c) {
+			if i.pauseReadsUnlessPassed(c) && i.HasSynced() {
+				logger.Info("Warning: going on without a cache that has not caught up", "resource", i.String(), "reason", c.reason())
 			}
+			return nil
 		}
-		proven.Store(true)
-		settle()
-	}
-
-	// On a busy resource, the next change carries the store past the present.
-	shortcuts.Go(func() { reach(present) })
-	// On a quiet one, a replay takes about a second, whatever the size.
-	shortcuts.Go(func() {
-		if last, err := f.lastChange(ctx, i.GetStore().LastStoreSyncResourceVersion(), present); err == nil {
-			reach(last)
-		}
-	})
-	// Only the list always works. It is not another consistent read, which so soon
-	// after the first would wait for up to 100 ms on the server.
-	err := i.compare(ctx, f, url.Values{"resourceVersion": {present}, "resourceVersionMatch": {string(metav1.ResourceVersionMatchNotOlderThan)}})
-
-	settle()
-	if shortcuts.Wait(); proven.Load() {
-		return nil
-	}
-	return err
-}
-
-// compare lists the collection, and waits for the store to match it. options
-// apply to the first attempt only.
-func (i *Informer) compare(ctx context.Context, f *listEndpoint, options url.Values) error {
-	var reason error
-	for backoff := newBackoff(0); ctx.Err() == nil; options = nil {
-		g := &diff{store: i.GetStore()}
-		var err error
-		switch g.version, err = f.list(ctx, options, g.add); {
-		case err == nil:
-			if i.await(ctx, g) {
-				return nil
+		select {
+		case <-c.passed:
+			return nil
+		case <-recheck.C:
+		case <-remind.C:
+			logger.Info("Waiting for the cache to catch up", "resource", i.String(), "reason", c.reason())
+		case <-ctx.Done():
+			if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+				i.pauseReadsUnlessPassed(c) // the caller may go on regardless
 			}
-			reason = errors.New(g.String())
-		case ctx.Err() == nil:
-			reason = err
-			klog.FromContext(ctx).Error(err, "Cannot list for catch-up", "resource", f.String())
-			pause := backoff.Step()
-			if answer, ok := errors.AsType[*refused](err); ok {
-				pause = max(pause, answer.retryAfter)
-			}
-			sleep.For(ctx, pause)
+			return Interrupted(ctx, c.reason())
 		}
 	}
-	return Interrupted(ctx, reason)
-}
-
-// await reports whether g has closed. If not, ctx has ended or it takes a new list.
-//
-// It polls, since a store has no event for a bookmark, and a handler that is
-// added to a running informer is first sent every object.
-func (i *Informer) await(ctx context.Context, g *diff) bool {
-	began, remindAfter := time.Now(), reminderInterval
-	for !g.closed() && !i.IsStopped() {
-		waited := time.Since(began)
-		if waited >= remindAfter {
-			remindAfter += reminderInterval
-			klog.FromContext(ctx).Info("Waiting for the cache to catch up", "resource", i.String(), "reason", g.String())
-			if !g.ordered() {
-				return false
-			}
-		}
-		if !sleep.For(ctx, min(max(firstPoll, waited/8), lastPoll)) {
-			return false
-		}
-	}
-	return true
+	return nil
 }

@@ -5,83 +5,49 @@ import (
 	"errors"
 	"net/http"
 	"net/url"
-	"strconv"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/watch"
 	corev1informers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
 )
 
-func startCatchUp(ctx context.Context, informers ...*Informer) <-chan error {
-	result := make(chan error, 1)
-	go func() { result <- All(ctx, informers) }()
-	return result
-}
-
-func wantWaiting(t *testing.T, result <-chan error) {
-	t.Helper()
-	select {
-	case err := <-result:
-		t.Fatalf("it returned %v with the cache still behind", err)
-	case <-time.After(2 * reminderInterval):
+var (
+	sizes   = map[string][]string{"small": numbered(3), "large": numbered(pageSize + 1)}
+	changes = map[string]func(*apiServer){
+		"an update":             func(s *apiServer) { s.put("0") },
+		"a create":              func(s *apiServer) { s.put("new") },
+		"a delete":              func(s *apiServer) { s.remove("0") },
+		"two updates of one":    func(s *apiServer) { s.put("0"); s.put("0") },
+		"a create and a delete": func(s *apiServer) { s.put("new"); s.remove("0") },
+		"a delete and a create": func(s *apiServer) { s.remove("0"); s.put("new") },
 	}
-}
-
-func wantDone(t *testing.T, result <-chan error) {
-	t.Helper()
-	select {
-	case err := <-result:
-		if err != nil {
-			t.Fatal(err)
-		}
-	case <-time.After(2 * lastRetry):
-		t.Fatal("it still waits for a cache that has caught up")
-	}
-}
-
-func wantText(t *testing.T, err error, phrases ...string) {
-	t.Helper()
-	for _, phrase := range phrases {
-		if err == nil || !strings.Contains(err.Error(), phrase) {
-			t.Errorf("got the error %v, want one with %q", err, phrase)
-		}
-	}
-}
-
-func numbered(n int) (names []string) {
-	for i := range n {
-		names = append(names, strconv.Itoa(i))
-	}
-	return names
-}
+)
 
 func TestWaitsForEveryMissedChange(t *testing.T) {
-	for size, names := range map[string][]string{"small": numbered(3), "large": numbered(largeStore)} {
-		for name, miss := range map[string]func(*server){
-			"an update":             func(s *server) { s.put("0") },
-			"a create":              func(s *server) { s.put("new") },
-			"a delete":              func(s *server) { s.remove("0") },
-			"two updates of one":    func(s *server) { s.put("0"); s.put("0") },
-			"a create and a delete": func(s *server) { s.put("new"); s.remove("0") },
-			"a delete and a create": func(s *server) { s.remove("0"); s.put("new") },
-		} {
+	for size, names := range sizes {
+		for name, miss := range changes {
 			t.Run(size+"/"+name, func(t *testing.T) {
-				synctest.Test(t, func(t *testing.T) {
-					s := newServer(names...)
-					informer := run(t, s.informer())
+				inProcess(t, func(t *testing.T, p *process) {
+					s := newAPIServer(names...)
+					informer := p.run(s.informer())
+					s.lag()
 					miss(s)
 					s.writeElsewhere()
 
-					result := startCatchUp(quiet(t), informer)
+					result := p.startCatchUp(informer)
 					for more := true; more; more = s.deliver() {
-						wantWaiting(t, result)
+						wantWaiting(t, result, 2*reminderInterval)
 					}
 					wantDone(t, result)
+					s.wantCurrent(t, informer)
 				})
 			})
 		}
@@ -89,17 +55,18 @@ func TestWaitsForEveryMissedChange(t *testing.T) {
 }
 
 func TestQuietResourceTakesOneConsistentListOfItsOwnScope(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		s := newServer("a", "b")
-		informer := run(t, s.informer())
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a", "b")
+		informer := p.run(s.informer())
 		s.writeElsewhere()
-		wantDone(t, startCatchUp(quiet(t), informer))
+		s.takeRequests()
+		p.catchUpWithin(0, informer)
 
-		lists := s.listed()
+		lists := s.takeRequests()
 		if len(lists) != 1 {
-			t.Fatalf("got %d lists, want 1", len(lists))
+			t.Fatalf("got %d requests, want 1", len(lists))
 		}
-		if got, want := lists[0].URL.RequestURI(), "/api/v1/namespaces/shop/configmaps?labelSelector=tier%3Dweb"; got != want {
+		if got, want := lists[0].URL.RequestURI(), "/api/v1/namespaces/shop/configmaps?labelSelector=tier%3Dweb&limit=500"; got != want {
 			t.Errorf("it listed %s, want %s", got, want)
 		}
 		if accept := lists[0].Header.Get("Accept"); !strings.Contains(accept, "PartialObjectMetadataList") {
@@ -108,49 +75,71 @@ func TestQuietResourceTakesOneConsistentListOfItsOwnScope(t *testing.T) {
 	})
 }
 
-func TestChangesAfterTheListDoNotHoldItUp(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		s := newServer("a", "b")
-		informer := run(t, s.informer())
+func TestChangesAfterTheListNeedNoRebuild(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a", "b")
+		informer := p.run(s.informer())
+		s.lag()
 		s.put("a")
-		result := startCatchUp(quiet(t), informer)
-		wantWaiting(t, result)
+		result := p.startCatchUp(informer)
+		wantWaiting(t, result, 100*time.Millisecond)
 
 		s.remove("a")
+		s.put("b")
 		s.put("c")
-		for s.deliver() {
-		}
+		s.change(func() { s.lagging = false })
 		wantDone(t, result)
+		if p.logged("Rebuilding") > 0 {
+			t.Errorf("it rebuilt a store that was right: %q", p.log)
+		}
 	})
 }
 
-func stallFullLists(req *http.Request) (*http.Response, error) {
-	if query := req.URL.Query(); !query.Has("limit") && !query.Has("watch") {
-		<-req.Context().Done()
+func TestLargeListsArePagedWhereEtcdServesThem(t *testing.T) {
+	for name, tc := range map[string]struct {
+		cacheVersion int
+		want         []string
+	}{
+		"no watch cache":      {0, []string{"limit=1", "limit=500&resourceVersion=0", "continue=500&limit=500"}},
+		"a cache that lags":   {5, []string{"limit=1", "limit=500&resourceVersion=0", "limit=500", "continue=500&limit=500"}},
+		"an up-to-date cache": {503, []string{"limit=1", "limit=500&resourceVersion=0"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inProcess(t, func(t *testing.T, p *process) {
+				s := newAPIServer(sizes["large"]...)
+				informer := p.run(s.informer())
+				s.change(func() { s.version, s.cacheVersion = 503, tc.cacheVersion })
+				s.takeRequests()
+				p.catchUpWithin(0, informer)
+				if got := queries(s.takeRequests()); !slices.Equal(got, tc.want) {
+					t.Errorf("it sent %q, want %q", got, tc.want)
+				}
+			})
+		})
 	}
-	return nil, req.Context().Err()
 }
 
 func TestReplayProvesALargeStoreOnlyByABookmark(t *testing.T) {
 	for _, end := range []watch.EventType{watch.Bookmark, watch.Error, ""} {
 		t.Run(string(end), func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				s := newServer(numbered(largeStore)...)
+			inProcess(t, func(t *testing.T, p *process) {
+				s := newAPIServer(sizes["large"]...)
 				s.replayEnd = end
-				informer := run(t, s.informer())
-				s.interceptWith(stallFullLists)
+				informer := p.run(s.informer())
+				s.interceptWith(only("limit=500", hanging))
+				s.lag()
 				s.put("brief")
 				s.remove("brief")
 				s.writeElsewhere()
 
-				result := startCatchUp(quiet(t), informer)
+				result := p.startCatchUp(informer)
 				for more := true; more; more = s.deliver() {
-					wantWaiting(t, result)
+					wantWaiting(t, result, time.Second)
 				}
 				if end == watch.Bookmark {
 					wantDone(t, result)
 				} else {
-					wantWaiting(t, result)
+					wantWaiting(t, result, time.Minute)
 				}
 			})
 		})
@@ -158,56 +147,33 @@ func TestReplayProvesALargeStoreOnlyByABookmark(t *testing.T) {
 }
 
 func TestBusyLargeStoreNeedNotWaitForItsList(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		s := newServer(numbered(largeStore)...)
-		informer := run(t, s.informer())
-		s.interceptWith(stallFullLists)
-
-		wantDone(t, startCatchUp(quiet(t), informer))
-		if n := len(s.listed()); n != 1 {
-			t.Errorf("a store at the present version took %d lists, want 1", n)
-		}
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer(sizes["large"]...)
+		informer := p.run(s.informer())
+		s.interceptWith(only("limit=500", hanging))
+		p.catchUpWithin(0, informer)
 
 		s.writeElsewhere()
-		result := startCatchUp(quiet(t), informer)
-		wantWaiting(t, result)
+		result := p.startCatchUp(informer)
+		wantWaiting(t, result, time.Second)
 		s.put("next")
-		s.deliver()
 		wantDone(t, result)
 	})
 }
 
-func TestFailedListIsRetriedAsTheServerAsks(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		s := newServer("a")
-		informer := run(t, s.informer())
-		s.interceptWith(func(*http.Request) (*http.Response, error) {
-			s.interceptWith(nil)
-			resp := refuse(http.StatusTooManyRequests)
-			resp.Header.Set("Retry-After", "7")
-			return resp, nil
-		})
-		began := time.Now()
-		if err := All(quiet(t), []*Informer{informer}); err != nil || time.Since(began) != 7*time.Second {
-			t.Errorf("got %v after %v, want nil after 7s", err, time.Since(began))
-		}
-	})
-}
-
 func TestInterruptionNamesWhatWasAwaited(t *testing.T) {
-	for want, spoil := range map[string]func(*server){
-		`behind on 1 of 2 objects, such as "shop/a"`: func(s *server) { s.put("a") },
-		"objects that have been deleted":             func(s *server) { s.remove("a") },
-		"403 Forbidden": func(s *server) {
-			s.interceptWith(func(*http.Request) (*http.Response, error) { return refuse(http.StatusForbidden), nil })
-		},
+	for want, spoil := range map[string]func(*apiServer){
+		`behind on 1 of 2 objects, such as "shop/a"`: func(s *apiServer) { s.lag(); s.put("a") },
+		"objects that have been deleted":             func(s *apiServer) { s.lag(); s.remove("a") },
+		"500 Internal Server Error: etcd is on fire": func(s *apiServer) { s.interceptWith(withStatus(500, "etcd is on fire")) },
+		"did not answer in time":                     func(s *apiServer) { s.interceptWith(hanging) },
 	} {
 		t.Run(want, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				s := newServer("a", "b")
-				informer := run(t, s.informer())
+			inProcess(t, func(t *testing.T, p *process) {
+				s := newAPIServer("a", "b")
+				informer := p.run(s.informer())
 				spoil(s)
-				ctx, cancel := context.WithTimeout(quiet(t), 2*time.Minute)
+				ctx, cancel := context.WithTimeout(p.ctx, time.Minute)
 				defer cancel()
 
 				err := All(ctx, []*Informer{informer})
@@ -220,29 +186,199 @@ func TestInterruptionNamesWhatWasAwaited(t *testing.T) {
 	}
 }
 
-func TestTransformThatDropsTheVersionIsNamed(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		s := newServer("a")
+func TestTransformThatDropsTheVersionIsNamedAndStillCatchesUp(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a")
 		informer := s.informer()
 		_ = informer.SetTransform(func(object any) (any, error) {
 			object.(*corev1.ConfigMap).ResourceVersion = ""
 			return object, nil
 		})
-		followed := run(t, informer)
+		followed := p.run(informer)
 		s.writeElsewhere()
-		ctx, cancel := context.WithTimeout(quiet(t), time.Minute)
-		defer cancel()
-		wantText(t, All(ctx, []*Informer{followed}), "keep that field in the informer's transform")
+		p.catchUpWithin(6*time.Second, followed)
+		if p.logged("keep that field in the informer's transform") == 0 {
+			t.Errorf("the log does not name the transform: %q", p.log)
+		}
 	})
 }
 
-func TestUntappedInformerCannotCatchUp(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		client := kubernetes.NewForConfigOrDie(newServer("a").config())
-		informer := run(t, corev1informers.NewConfigMapInformer(client, "shop", 0, nil))
-		if err := informer.catchUp(quiet(t)); !errors.Is(err, errUntapped) {
+func TestUntappedInformerIsFoundAfterItsSync(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		client := kubernetes.NewForConfigOrDie(newAPIServer("a").config())
+		informers := []*Informer{p.run(corev1informers.NewConfigMapInformer(client, "shop", 0, nil))}
+		if err := All(p.ctx, informers); !errors.Is(err, errUntapped) {
 			t.Errorf("got %v, want %v", err, errUntapped)
 		}
+
+		var reported error
+		ctx, cancel := context.WithTimeout(p.ctx, time.Hour)
+		defer cancel()
+		if err := AwaitUsable(ctx, informers, func(err error) { reported = err }); err == nil || !errors.Is(reported, errUntapped) {
+			t.Errorf("got %v and the report %v, want an endless wait and %v", err, reported, errUntapped)
+		}
+		if err := errors.Join(All(t.Context(), informers), AwaitUsable(t.Context(), informers, nil)); err != nil {
+			t.Errorf("without an election, got %v", err)
+		}
+	})
+}
+
+func forbidLists(req *http.Request) (*http.Response, error) {
+	if req.URL.Query().Has("watch") {
+		return nil, nil
+	}
+	return withStatus(http.StatusForbidden, "cannot list")(req)
+}
+
+func TestMissingListPermissionIsFoundAfterTheSync(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a")
+		s.interceptWith(forbidLists)
+		informers := []*Informer{p.run(s.informer())}
+
+		var reported atomic.Pointer[error]
+		result := make(chan error, 1)
+		go func() { result <- AwaitUsable(p.ctx, informers, func(err error) { reported.Store(&err) }) }()
+		wantWaiting(t, result, time.Minute)
+		wantText(t, *reported.Load(), "configmaps in namespace shop", "cannot list", "grant list")
+		s.interceptWith(nil)
+		time.Sleep(maxRefusalRetry)
+		wantDone(t, result)
+	})
+}
+
+func TestResourceThatIsGoneOrForbiddenDoesNotStopTheOthers(t *testing.T) {
+	for code, reason := range map[int32]string{http.StatusNotFound: "NotFound", http.StatusForbidden: "Forbidden"} {
+		t.Run(reason, func(t *testing.T) {
+			inProcess(t, func(t *testing.T, p *process) {
+				s := newAPIServer("a")
+				healthy, refused := p.run(s.informer()), p.run(s.informerIn("closed"))
+				s.interceptWith(only("closed", withStatus(code, "the server's reason")))
+				p.catchUpWithin(rebuildTime+refusalGrace, healthy, refused)
+
+				problems := p.problems.List()
+				if len(problems) == 0 || problems[0].Resource != "configmaps" || problems[0].Reason != reason {
+					t.Fatalf("got the problems %v, want configmaps and %s", problems, reason)
+				}
+				wantText(t, problems[0].Err, "the server's reason")
+				time.Sleep(time.Hour)
+				if n := p.logged("informer's request failed"); n != 1 {
+					t.Errorf("it logged the failure %d times in an hour, want once", n)
+				}
+				p.catchUpWithin(recheckInterval, healthy, refused)
+
+				s.put("b")
+				s.interceptWith(nil)
+				time.Sleep(2 * maxRefusalRetry)
+				s.wantCurrent(t, refused)
+				if problems := p.problems.List(); len(problems) > 0 {
+					t.Errorf("after the repair, got the problems %v", problems)
+				}
+			})
+		})
+	}
+}
+
+func TestBriefRefusalIsNoReasonToGoOnWithAnOldStore(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a")
+		informer := p.run(s.informer())
+		s.silenceOpenWatches()
+		s.put("a")
+		s.interceptWith(withStatus(http.StatusForbidden, "the server is starting"))
+		time.AfterFunc(refusalGrace/2, func() { s.interceptWith(nil) })
+		p.catchUpWithin(10*time.Second, informer)
+		s.wantCurrent(t, informer)
+	})
+}
+
+func TestListUsesTheInformersOwnHostAndCredentials(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a")
+		original := s.config()
+		original.BearerToken = "original"
+		changed := Tap(original)
+		changed.Host, changed.BearerToken, changed.Impersonate = "http://127.0.0.2", "other", rest.ImpersonationConfig{UserName: "guest"}
+		informer := p.run(corev1informers.NewConfigMapInformer(kubernetes.NewForConfigOrDie(changed), "shop", 0, nil))
+		s.takeRequests()
+		p.catchUpWithin(0, informer)
+
+		list := s.takeRequests()[0]
+		if got, want := list.URL.Host+" "+list.Header.Get("Authorization")+" "+list.Header.Get("Impersonate-User"), "127.0.0.2 Bearer other guest"; got != want {
+			t.Errorf("it listed as %q, want %q", got, want)
+		}
+	})
+}
+
+type roundTripper func(*http.Request) (*http.Response, error)
+
+func (f roundTripper) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
+
+func TestExpiredCredentialsAreReplaced(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a")
+		var token atomic.Value
+		token.Store("first")
+		cfg := Tap(s.config())
+		cfg.Wrap(func(next http.RoundTripper) http.RoundTripper {
+			return roundTripper(func(req *http.Request) (*http.Response, error) {
+				req.Header.Set("Authorization", token.Load().(string))
+				return next.RoundTrip(req)
+			})
+		})
+		informer := p.run(corev1informers.NewConfigMapInformer(kubernetes.NewForConfigOrDie(cfg), "shop", 0, nil))
+		token.Store("second")
+		s.interceptWith(func(req *http.Request) (*http.Response, error) {
+			if req.Header.Get("Authorization") != "second" {
+				return respond(http.StatusUnauthorized, http.NoBody), nil
+			}
+			return nil, nil
+		})
+		p.catchUpWithin(firstRetry, informer)
+	})
+}
+
+func TestWaitsForTrackedHandlers(t *testing.T) {
+	for name, change := range changes {
+		t.Run(name, func(t *testing.T) {
+			inProcess(t, func(t *testing.T, p *process) {
+				s := newAPIServer(numbered(50)...)
+				informer, _ := Follow(s.informer())
+				built := cache.NewStore(cache.DeletionHandlingMetaNamespaceKeyFunc)
+				slowly := func(apply func(any) error) func(any) {
+					return func(object any) { time.Sleep(time.Second); _ = apply(object) }
+				}
+				_, _ = informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+					AddFunc:    slowly(built.Add),
+					UpdateFunc: func(_, object any) { slowly(built.Update)(object) },
+					DeleteFunc: slowly(built.Delete),
+				})
+				wantHandled := func() {
+					t.Helper()
+					p.catchUpWithin(time.Minute, informer)
+					stored := informer.GetStore().List()
+					differs := func(object any) bool { got, _, _ := built.Get(object); return got != object }
+					if len(built.List()) != len(stored) || slices.ContainsFunc(stored, differs) {
+						t.Fatalf("the handler has not seen the store: it has %d of %d objects", len(built.List()), len(stored))
+					}
+				}
+				p.start(informer)
+				wantHandled()
+				change(s)
+				wantHandled()
+			})
+		})
+	}
+}
+
+func TestRemovedHandlerIsNotWaitedFor(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		informer := p.run(newAPIServer("a").informer())
+		registration, _ := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: func(any) { <-p.ctx.Done() }})
+		result := p.startCatchUp(informer)
+		wantWaiting(t, result, time.Minute)
+		_ = informer.RemoveEventHandler(registration)
+		wantDone(t, result)
 	})
 }
 
@@ -255,7 +391,7 @@ func TestEndpointNames(t *testing.T) {
 		"/apis/apps/v1/namespaces/apis/deployments":  "deployments.apps in namespace apis",
 		"/clusters/east/apis/example.com/v1/widgets": "widgets.example.com",
 	} {
-		if got := newListEndpoint(nil, &url.URL{Path: path}).String(); got != want {
+		if got := (&listEndpoint{url: url.URL{Path: path}}).String(); got != want {
 			t.Errorf("%s is called %q, want %q", path, got, want)
 		}
 	}

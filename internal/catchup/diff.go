@@ -6,73 +6,143 @@ import (
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/util/resourceversion"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 )
 
-// A diff is how a store differs from a consistent list.
+// A diff is how a store differs from a list. The store keeps changing while the
+// diff is in use.
 //
-// Waiting for the store to reach the list's version is not enough, since on a
-// quiet resource that takes a bookmark, which comes once a minute. Nor is
-// waiting for the newest listed object, which misses a deletion.
+// It is not enough to wait for the store to reach the list's version: on a quiet
+// resource that takes a bookmark, which comes once a minute at best. Nor is it
+// enough to wait for the newest listed object, which would miss a deletion.
 type diff struct {
-	store   cache.Store
-	version string // of the list
-	listed  int
-	missing []entry
+	store cache.Store
+	// version is that of the list.
+	version string
+	// listed counts the list's entries. matched counts those that the store has
+	// been seen to hold at the same version, and pending holds the rest.
+	listed, matched int
+	pending         []entry
 }
 
 type entry struct{ key, version string }
 
-// add is a visitor. It keeps only what the store lacks, which is mostly nothing.
-func (g *diff) add(key, version string) {
-	g.listed++
-	if e := (entry{key, version}); !g.has(e) {
-		g.missing = append(g.missing, e)
+// A verdict is what a diff says about its store.
+type verdict int
+
+const (
+	// lagging means that the store has not got as far as the list yet.
+	lagging verdict = iota
+	current
+	// wrong means that the store claims to cover the list, and contradicts it.
+	wrong
+	// unsure means that the store is past the list and lacks some of its objects.
+	// Either they were deleted after the list, or their events were lost.
+	unsure
+)
+
+// add is the visitor for the list. It keeps only what the store lacks, which is
+// usually nothing.
+func (d *diff) add(key, version string) {
+	d.listed++
+	if stored, exists := d.storedVersion(key); exists && stored == version {
+		d.matched++
+	} else {
+		d.pending = append(d.pending, entry{key, version})
 	}
 }
 
-func (g *diff) has(e entry) bool {
-	cached, exists := g.cachedVersion(e.key)
-	return exists && (cached == e.version || atLeast(cached, e.version))
-}
+// judge gives the verdict as of now. suspects are the entries that an earlier
+// diff was unsure about, or nil if there was none.
+func (d *diff) judge(suspects sets.Set[entry]) verdict {
+	// The version is read first, so that all it covers is in the store by the time
+	// that we look.
+	covers := atLeast(d.store.LastStoreSyncResourceVersion(), d.version)
+	outdated := false
+	d.pending = slices.DeleteFunc(d.pending, func(e entry) bool {
+		switch stored, exists := d.storedVersion(e.key); {
+		case !exists:
+			return false
+		case stored == e.version:
+			d.matched++
+			return true
+		case stored == "": // a transform has dropped the version, so only the store's own counts
+			return covers
+		case isBefore(d.version, stored):
+			return true
+		}
+		outdated = true
+		return false
+	})
 
-func (g *diff) cachedVersion(key string) (version string, exists bool) {
-	item, exists, _ := g.store.GetByKey(key) // a store in memory cannot fail
-	if object, err := meta.Accessor(item); exists && err == nil {
-		return object.GetResourceVersion(), true
+	switch {
+	case len(d.pending) == 0 && len(d.store.ListKeys()) == d.listed:
+		return current
+	case !covers:
+		return lagging
+	case outdated, d.countNotNewer() > d.matched:
+		return wrong
+	case len(d.pending) == 0:
+		return current
+	case d.store.LastStoreSyncResourceVersion() == d.version, slices.ContainsFunc(d.pending, suspects.Has):
+		return wrong // what is missing has not been deleted
+	case suspects == nil:
+		return unsure
 	}
-	return "", false
+	return current
 }
 
-// closed reports whether the store has applied all that the list reflects. The
-// store may change meanwhile: a key that has matched can only move on.
-func (g *diff) closed() bool {
-	if atLeast(g.store.LastStoreSyncResourceVersion(), g.version) {
-		return true
+// countNotNewer counts the stored objects that have not changed since the list.
+// Each of them must be in the list.
+func (d *diff) countNotNewer() (n int) {
+	for _, item := range d.store.List() {
+		if atLeast(d.version, versionOf(item)) {
+			n++
+		}
 	}
-	g.missing = slices.DeleteFunc(g.missing, g.has)
-	return len(g.missing) == 0 && len(g.store.ListKeys()) == g.listed
+	return n
 }
 
-// ordered reports whether the store's version can be held against the list's. If
-// not, a change made after the list can keep the diff open for good.
-func (g *diff) ordered() bool {
-	_, err := resourceversion.CompareResourceVersion(g.store.LastStoreSyncResourceVersion(), g.version)
+func (d *diff) storedVersion(key string) (version string, exists bool) {
+	item, exists, _ := d.store.GetByKey(key) // a store in memory cannot fail
+	if !exists {
+		return "", false
+	}
+	return versionOf(item), true
+}
+
+// comparable reports whether the store's version can be compared with the list's.
+// If not, one change after the list can keep the two different for good.
+func (d *diff) comparable() bool {
+	_, err := resourceversion.CompareResourceVersion(d.store.LastStoreSyncResourceVersion(), d.version)
 	return err == nil
 }
 
-func (g *diff) String() string {
-	if len(g.missing) == 0 {
+func (d *diff) String() string {
+	if len(d.pending) == 0 {
 		return "it holds objects that have been deleted"
 	}
-	first := g.missing[0].key
-	if version, exists := g.cachedVersion(first); exists && version == "" {
+	first := d.pending[0].key
+	if version, exists := d.storedVersion(first); exists && version == "" {
 		return fmt.Sprintf("its copy of %q has no resourceVersion: keep that field in the informer's transform", first)
 	}
-	return fmt.Sprintf("it is behind on %d of %d objects, such as %q", len(g.missing), g.listed, first)
+	return fmt.Sprintf("it is behind on %d of %d objects, such as %q", len(d.pending), d.listed, first)
 }
 
+// versionOf takes an item of a store, which has no type.
+func versionOf(item any) string {
+	object, err := meta.Accessor(item)
+	if err != nil {
+		return ""
+	}
+	return object.GetResourceVersion()
+}
+
+// atLeast and isBefore are both false for versions that cannot be compared.
 func atLeast(version, wanted string) bool {
 	order, err := resourceversion.CompareResourceVersion(version, wanted)
 	return err == nil && order >= 0
 }
+
+func isBefore(version, other string) bool { return version != other && atLeast(other, version) }

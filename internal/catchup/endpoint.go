@@ -3,20 +3,28 @@ package catchup
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 	"maps"
+	"net"
 	"net/http"
+	"net/http/httptrace"
 	"net/url"
+	"strconv"
 	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/watch"
 )
 
 const (
-	// listTimeout is the API server's own limit on a request.
-	listTimeout = time.Minute
+	// pageSize is the one that reflectors use.
+	pageSize = 500
+	// answerTimeout is a little more than the API server's own limit on a request.
+	answerTimeout = 70 * time.Second
 
 	asObject = ";g=meta.k8s.io;v=v1;as=PartialObjectMetadata"
 	asList   = asObject + "List"
@@ -25,75 +33,120 @@ const (
 	acceptWatch = runtime.ContentTypeJSON + asObject + "," + runtime.ContentTypeJSON
 )
 
-// A listEndpoint is the collection that an informer lists and watches.
+var errNoAnswer = errors.New("the server did not answer in time")
+
+// A listEndpoint is the collection that an informer lists and watches, and the way
+// to reach it. All of it is copied from the informer's latest request, so a check
+// always uses the informer's own host, connection pool and credentials.
 type listEndpoint struct {
-	client     func() (*http.Client, error)
-	collection url.URL
-	// scope is what selects the objects, as opposed to how they are delivered.
-	scope url.Values
+	server    *server
+	transport http.RoundTripper
+	header    http.Header
+	url       url.URL
+	// selectors are the query parameters that choose the objects.
+	selectors url.Values
+
+	// timeout limits how long a list may go without receiving anything.
+	timeout time.Duration
+	// onConn, if set, is told which connection each request uses.
+	onConn func(net.Conn)
 }
 
-func newListEndpoint(client func() (*http.Client, error), request *url.URL) *listEndpoint {
-	scope := request.Query()
-	for _, delivery := range []string{
+func newListEndpoint(req *http.Request, transport http.RoundTripper, s *server) *listEndpoint {
+	selectors := req.URL.Query()
+	for _, other := range []string{
 		"watch", "allowWatchBookmarks", "sendInitialEvents", "resourceVersion", "resourceVersionMatch",
 		"limit", "continue", "timeout", "timeoutSeconds",
 	} {
-		scope.Del(delivery)
+		selectors.Del(other)
 	}
-	return &listEndpoint{client, *request, scope}
+	return &listEndpoint{server: s, transport: transport, header: req.Header.Clone(), url: *req.URL, selectors: selectors, timeout: answerTimeout}
 }
 
-// String is the resource as kubectl would name it, and its namespace.
-func (f *listEndpoint) String() string {
-	segments := strings.Split(f.collection.Path, "/")
+// resource reads the path from its end, since a proxy may have put a prefix on it.
+func (e *listEndpoint) resource() (_ schema.GroupVersionResource, namespace string) {
+	segments := strings.Split(e.url.Path, "/")
 	fromEnd := func(n int) string { return segments[max(0, len(segments)-n)] }
 
-	resource, where, depth := fromEnd(1), "", 0
+	depth := 0
 	if fromEnd(3) == "namespaces" {
-		where, depth = " in namespace "+fromEnd(2), 2
+		namespace, depth = fromEnd(2), 2
 	}
+	resource := schema.GroupVersionResource{Version: fromEnd(depth + 2), Resource: fromEnd(1)}
 	if fromEnd(depth+4) == "apis" {
-		resource += "." + fromEnd(depth+3)
+		resource.Group = fromEnd(depth + 3)
 	}
-	return resource + where
+	return resource, namespace
 }
 
-// list calls visit for each object, and returns the version of the list. Unless
-// options say otherwise, it is a consistent read.
-func (f *listEndpoint) list(ctx context.Context, options url.Values, visit visitor) (version string, err error) {
-	ctx, cancel := context.WithTimeout(ctx, listTimeout)
-	defer cancel()
-	resp, err := f.get(ctx, options, acceptList)
+// String names the resource as kubectl would, and its namespace.
+func (e *listEndpoint) String() string {
+	resource, namespace := e.resource()
+	if namespace == "" {
+		return resource.GroupResource().String()
+	}
+	return resource.GroupResource().String() + " in namespace " + namespace
+}
+
+// list calls visit for each object, page by page, and returns the version of the
+// list. An empty resourceVersion asks for a consistent read.
+func (e *listEndpoint) list(ctx context.Context, resourceVersion string, visit visitor) (version string, err error) {
+	query := url.Values{"limit": {strconv.Itoa(pageSize)}}
+	if resourceVersion != "" {
+		query.Set("resourceVersion", resourceVersion)
+	}
+	first, err := e.page(ctx, query, visit)
+	query.Del("resourceVersion")
+	for p := first; err == nil && p.next != ""; {
+		query.Set("continue", p.next)
+		p, err = e.page(ctx, query, visit)
+	}
+	return first.version, err
+}
+
+// currentVersion learns the server's version from a consistent list of one object.
+func (e *listEndpoint) currentVersion(ctx context.Context) (string, error) {
+	p, err := e.page(ctx, url.Values{"limit": {"1"}}, func(string, string) {})
+	return p.version, err
+}
+
+func (e *listEndpoint) page(ctx context.Context, query url.Values, visit visitor) (page, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	idle := time.AfterFunc(e.timeout, func() { cancel(errNoAnswer) })
+	defer idle.Stop()
+
+	resp, err := e.get(ctx, query, acceptList)
 	if err != nil {
-		return "", err
+		return page{}, causeOr(ctx, err)
 	}
 	defer resp.Body.Close()
 	scan := scanJSON
 	if strings.HasPrefix(resp.Header.Get("Content-Type"), runtime.ContentTypeProtobuf) {
 		scan = scanProtobuf
 	}
-	p, err := scan(resp.Body, visit)
-	return p.version, err
+	p, err := scan(notifyingReader{resp.Body, func() { idle.Reset(e.timeout) }}, visit)
+	return p, causeOr(ctx, err)
 }
 
-// lastChange replays the changes after since until it has reached present, and
-// returns the version of the last, or since if there was none. On a quiet resource
-// it takes a bookmark to get there, which the server need not send.
-func (f *listEndpoint) lastChange(ctx context.Context, since, present string) (version string, err error) {
-	if !atLeast(present, since) {
-		return "", fmt.Errorf("the version %q does not come before %q", since, present)
+// lastChange replays the changes after the version since, until the replay has
+// reached the version current. It returns the version of the last change, or since
+// if there was none. On a quiet resource only a bookmark gets the replay there, and
+// the server does not have to send one.
+func (e *listEndpoint) lastChange(ctx context.Context, since, current string) (version string, err error) {
+	if !atLeast(current, since) {
+		return "", fmt.Errorf("the version %q does not come before %q", since, current)
 	}
-	resp, err := f.get(ctx, url.Values{
+	resp, err := e.get(ctx, url.Values{
 		"watch": {"true"}, "resourceVersion": {since}, "allowWatchBookmarks": {"true"},
-		"timeoutSeconds": {"3"}, // a bookmark is due two seconds before the end
+		"timeoutSeconds": {"3"}, // the server sends a bookmark two seconds before the end
 	}, acceptWatch)
 	if err != nil {
 		return "", err
 	}
 	defer resp.Body.Close()
 
-	for events, seen := json.NewDecoder(resp.Body), since; !atLeast(seen, present); {
+	for events, seen := json.NewDecoder(resp.Body), since; !atLeast(seen, current); {
 		var event struct {
 			Type   watch.EventType
 			Object object
@@ -112,29 +165,50 @@ func (f *listEndpoint) lastChange(ctx context.Context, since, present string) (v
 	return since, nil
 }
 
-func (f *listEndpoint) get(ctx context.Context, options url.Values, accept string) (*http.Response, error) {
-	client, err := f.client()
-	if err != nil {
-		return nil, err
+func (e *listEndpoint) get(ctx context.Context, query url.Values, accept string) (*http.Response, error) {
+	if e.onConn != nil {
+		ctx = traceConn(ctx, e.onConn)
 	}
-	query, target := maps.Clone(f.scope), f.collection
-	maps.Copy(query, options)
-	target.RawQuery = query.Encode()
+	all, target := maps.Clone(e.selectors), e.url
+	maps.Copy(all, query)
+	target.RawQuery = all.Encode()
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String(), nil)
 	if err != nil {
 		return nil, err
 	}
+	req.Header = e.header.Clone()
 	req.Header.Set("Accept", accept)
 	req.Header.Set("Accept-Encoding", "identity") // within a cluster, gzip takes longer than it saves
 
-	resp, err := client.Do(req)
+	resp, err := e.transport.RoundTrip(req)
 	if err == nil && resp.StatusCode != http.StatusOK {
-		return nil, &refused{refusal(resp), retryAfter(resp)}
+		return nil, readAnswer(resp)
 	}
 	return resp, err
 }
 
-type refused struct {
-	error
-	retryAfter time.Duration
+func traceConn(ctx context.Context, onConn func(net.Conn)) context.Context {
+	return httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) { onConn(info.Conn) }})
+}
+
+// causeOr replaces a non-nil err with the reason why ctx ended, if it has.
+func causeOr(ctx context.Context, err error) error {
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+// A notifyingReader calls onData each time that it reads something.
+type notifyingReader struct {
+	io.Reader
+	onData func()
+}
+
+func (r notifyingReader) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	if n > 0 {
+		r.onData()
+	}
+	return n, err
 }

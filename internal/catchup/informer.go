@@ -1,63 +1,103 @@
-// Package catchup follows an informer through its HTTP requests, to say why it
-// has not synced and to prove that it is current.
-//
-// An informer does not tell what it lists. But it passes its context to each
-// request, so a tap in the transport can see the resource, the namespace and the
-// selectors, and the user need not state them a second time.
 package catchup
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
 )
 
-const (
-	// diagnosisInterval paces only the reasons. A sync is noticed at once.
-	diagnosisInterval = 250 * time.Millisecond
-	// reminderInterval is how often a long wait says what it is for.
-	reminderInterval = 5 * time.Second
-)
+// drainTimeout is far longer than an informer takes to apply the events that it has
+// received. The limit is for an event that never reaches the store, as when a
+// transform rejects it.
+const drainTimeout = 5 * time.Second
 
-var errNoList = errors.New("its first list has not arrived")
-
-// An Informer is a shared informer that is being followed.
+// An Informer is a shared informer whose requests the tap can recognize.
 type Informer struct {
 	cache.SharedIndexInformer
 
-	onError  cache.WatchErrorHandlerWithContext
-	endpoint atomic.Pointer[listEndpoint] // nil until a request passes the tap
-	problem  atomic.Pointer[error]        // why the last request failed, if it did
-	resting  atomic.Bool                  // between a failure and the next request
-	fed      atomic.Bool                  // once any request has succeeded
+	stream *stream
+	// listProblem is why the lists of checks are failing.
+	listProblem problem
+	onError     cache.WatchErrorHandlerWithContext
+	// set is nil unless the informer belongs to one.
+	set *Set
+	// startsCurrent makes the first list a consistent read.
+	startsCurrent bool
+
+	// behind is not nil while reads have to wait for a check.
+	behind atomic.Pointer[lag]
+	checks sync.WaitGroup
+
+	mu sync.Mutex
+	// ctx is nil until the informer runs. It has the logger and the runner's
+	// values, and ends when the informer stops.
+	ctx       context.Context
+	check     *check // nil unless one is running
+	lastError error  // the last that the reflector reported
+	handlers  map[cache.ResourceEventHandlerRegistration]*trackedHandler
 }
 
-type informerKey struct{}
-
-// Follow takes over the watch error handler of informer, which must not have
-// been started.
+// Follow takes over the watch error handler of informer, which must not have been
+// started. Following an Informer again returns it as it is.
 func Follow(informer cache.SharedIndexInformer) (*Informer, error) {
-	i := &Informer{SharedIndexInformer: informer, onError: cache.DefaultWatchErrorHandler}
-	return i, informer.SetWatchErrorHandlerWithContext(i.failed)
+	i, followed := informer.(*Informer)
+	if !followed {
+		i = &Informer{SharedIndexInformer: informer, onError: cache.DefaultWatchErrorHandler}
+		i.stream = &stream{informer: i, hurry: make(chan struct{})}
+		i.stream.problem.informer, i.stream.problem.message = i, "Warning: an informer's request failed, and will be retried"
+		i.listProblem.informer, i.listProblem.message = i, "Cannot list for catch-up"
+	}
+	return i, i.SharedIndexInformer.SetWatchErrorHandlerWithContext(i.reflectorFailed)
 }
 
-// SetWatchErrorHandlerWithContext adds to the Informer's own handler.
+// SetWatchErrorHandlerWithContext sets a handler that runs after the Informer's own.
 func (i *Informer) SetWatchErrorHandlerWithContext(handler cache.WatchErrorHandlerWithContext) error {
 	i.onError = handler
 	return nil
 }
 
-// RunWithContext runs the informer, and marks its requests for the tap.
+// RunWithContext runs the informer, and marks its requests for the tap. Like
+// client-go's, it returns at once if the informer has been run before.
 func (i *Informer) RunWithContext(ctx context.Context) {
-	i.SharedIndexInformer.RunWithContext(context.WithValue(ctx, informerKey{}, i))
+	own, stop := context.WithCancel(context.WithoutCancel(i.set.valuesOr(ctx)))
+	defer stop()
+
+	i.mu.Lock()
+	again := i.ctx != nil
+	if !again {
+		i.ctx = own
+	}
+	i.mu.Unlock()
+	if again {
+		return
+	}
+
+	i.set.add(i)
+	i.SharedIndexInformer.RunWithContext(context.WithValue(ctx, streamKey{}, i.stream))
+	i.set.remove(i)
+
+	i.mu.Lock()
+	stop() // under the lock, so that no check starts during the wait
+	i.mu.Unlock()
+	i.checks.Wait()
+	i.stream.problem.clear()
+}
+
+func (i *Informer) logContext() context.Context {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	return cmp.Or(i.ctx, context.Background())
 }
 
 // Kind is the Go type of the cached objects, without its package.
@@ -66,78 +106,89 @@ func (i *Informer) Kind() string {
 	return name[strings.LastIndexAny(name, ". ")+1:]
 }
 
-// String names the resource, as well as it is known.
+// String names the resource and its namespace, or the kind if the tap has not seen
+// a request yet.
 func (i *Informer) String() string {
-	if f := i.endpoint.Load(); f != nil {
-		return f.String()
+	if e := i.stream.currentEndpoint(); e != nil {
+		return e.String()
 	}
 	return i.Kind()
 }
 
-func (i *Informer) failed(ctx context.Context, reflector *cache.Reflector, err error) {
+// resourceName is like String, but without the namespace.
+func (i *Informer) resourceName() string {
+	if e := i.stream.currentEndpoint(); e != nil {
+		resource, _ := e.resource()
+		return resource.GroupResource().String()
+	}
+	return i.Kind()
+}
+
+// reflectorFailed sees what the tap cannot: objects that do not decode, and the
+// errors of clients that are not tapped.
+func (i *Informer) reflectorFailed(ctx context.Context, reflector *cache.Reflector, err error) {
 	if ctx.Err() != nil {
 		return // client-go would log the cancellation as an error
 	}
-	switch {
-	case apierrors.IsResourceExpired(err), apierrors.IsGone(err), errors.Is(err, io.EOF):
-	case apierrors.IsForbidden(err):
-		i.problem.Store(new(fmt.Errorf("%w: grant list and watch on it", err)))
-	case apierrors.IsNotFound(err):
-		i.problem.Store(new(fmt.Errorf("%w: install its CustomResourceDefinition, or make the cache optional", err)))
-	default:
-		i.problem.Store(&err)
+	if !apierrors.IsResourceExpired(err) && !apierrors.IsGone(err) && !errors.Is(err, io.EOF) {
+		i.mu.Lock()
+		i.lastError = err
+		i.mu.Unlock()
 	}
-	i.resting.Store(true)
 	i.onError(ctx, reflector, err)
 }
 
-// NeverListed reports whether all of the informer's requests have failed and none is
-// under way, so that whatever it comes to hold will have been read after this call.
-func (i *Informer) NeverListed() bool { return i.resting.Load() && !i.fed.Load() && !i.HasSynced() }
-
-// Unsynced says why each of the informers has not synced, or is nil if all have.
-func Unsynced(informers []*Informer) error {
-	var reasons []error
-	for _, i := range informers {
-		if i.HasSynced() || i.IsStopped() {
-			continue
-		}
-		reason := errNoList
-		if problem := i.problem.Load(); problem != nil {
-			reason = *problem
-		}
-		reasons = append(reasons, fmt.Errorf("cannot sync %s: %w", i, reason))
+// Problem returns the reason why requests for the informer are failing, or nil.
+func (i *Informer) Problem() error {
+	if err := cmp.Or(i.stream.problem.get().err, i.listProblem.get().err); err != nil || i.HasSynced() {
+		return err
 	}
-	return errors.Join(reasons...)
-}
-
-// AwaitSync returns nil once the informers have synced. Until then it gives the
-// reasons to report, and now and then to the log.
-func AwaitSync(ctx context.Context, informers []*Informer, report func(error)) error {
-	diagnose, remind := time.NewTicker(diagnosisInterval), time.NewTicker(reminderInterval)
-	defer diagnose.Stop()
-	defer remind.Stop()
-
-	for _, i := range informers {
-		for !i.HasSynced() && !i.IsStopped() {
-			select {
-			case <-i.HasSyncedChecker().Done():
-			case <-diagnose.C:
-				if reason := Unsynced(informers); reason != nil {
-					report(reason)
-				}
-			case <-remind.C:
-				klog.FromContext(ctx).Info("Waiting for the cache to sync", "reason", Unsynced(informers))
-			case <-ctx.Done():
-				return Interrupted(ctx, Unsynced(informers))
-			}
-		}
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	if a := answerOf(i.lastError); a.code != 0 {
+		return a
+	} else if i.lastError != nil {
+		return unreadableError{i.lastError}
 	}
 	return nil
 }
 
-// Interrupted is the error of ctx, with what was being waited for as text only,
-// so that a stop is not taken for a failure.
+// An unreadableError is a list that the server sent and the reflector rejected.
+type unreadableError struct{ error }
+
+// hasOwnProblem reports whether the informer is in trouble because of its
+// resource, so that other informers may well be healthy.
+func (i *Informer) hasOwnProblem() bool {
+	err := i.Problem()
+	_, unreadable := errors.AsType[unreadableError](err)
+	return unreadable || answerOf(err).isAboutResource()
+}
+
+// Hurry makes an informer that is waiting to retry a request send it now.
+func (i *Informer) Hurry() { i.stream.retryNow() }
+
+func (i *Informer) storeVersion() string { return i.GetStore().LastStoreSyncResourceVersion() }
+
+// clearStoreVersion is called just before the list of a rebuild. The store has a
+// version again only when that list has replaced its contents, and there is no
+// other way to tell when that has happened.
+func (i *Informer) clearStoreVersion(ctx context.Context) {
+	// Events that the reflector has queued would set the version too.
+	ctx, cancel := context.WithTimeout(ctx, drainTimeout)
+	defer cancel()
+	poll(ctx, func() bool { return !isBefore(i.storeVersion(), i.LastSyncResourceVersion()) })
+	i.GetStore().Bookmark("")
+}
+
+// poll reports whether done became true before ctx ended. Polling is the only way
+// to follow a store's version: a bookmark reaches no event handler.
+func poll(ctx context.Context, done func() bool) bool {
+	backoff := wait.Backoff{Duration: 500 * time.Microsecond, Factor: 1.125, Steps: math.MaxInt, Cap: 50 * time.Millisecond}
+	return backoff.DelayFunc().Until(ctx, true, true, func(context.Context) (bool, error) { return done(), nil }) == nil
+}
+
+// Interrupted returns the error of ctx, together with what was being waited for.
+// The latter is kept as text only, so that a stop is not taken for a failure.
 func Interrupted(ctx context.Context, waitingFor error) error {
 	if waitingFor == nil {
 		return ctx.Err()

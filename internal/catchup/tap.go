@@ -1,107 +1,51 @@
 package catchup
 
 import (
-	"fmt"
-	"io"
-	"math"
 	"net/http"
-	"strconv"
 	"sync"
-	"time"
 
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/rest"
-	"k8s.io/klog/v2"
-
-	"github.com/stepdown/stepdown/internal/sleep"
 )
 
-const (
-	firstRetry = 50 * time.Millisecond
-	lastRetry  = time.Second
-	// maxRetryAfter is the reflector's own longest pause.
-	maxRetryAfter = 30 * time.Second
-)
-
-// Tap returns a copy of cfg that shows the requests of an [Informer] to it, and
-// leaves all others alone.
+// Tap returns a copy of cfg that passes the requests of each [Informer] through
+// that informer's stream. It leaves all other requests alone.
 func Tap(cfg *rest.Config) *rest.Config {
-	// Lists need a client of their own, since credentials are added above the tap
-	// and would go stale if they were copied from a request.
-	plain := rest.CopyConfig(cfg)
-	plain.Timeout = 0
-	if plain.UserAgent == "" {
-		plain.UserAgent = rest.DefaultKubernetesUserAgent()
-	}
-	client := sync.OnceValues(func() (*http.Client, error) { return rest.HTTPClientFor(plain) })
-
+	// Every client that is made from cfg, or from a copy, shares these.
+	servers := &servers{byHost: map[string]*server{}}
 	cfg = rest.CopyConfig(cfg)
-	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper { return &tap{next, client} })
+	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper { return &tap{next, servers} })
 	return cfg
 }
 
 type tap struct {
-	next   http.RoundTripper
-	client func() (*http.Client, error)
+	next    http.RoundTripper
+	servers *servers
 }
+
+// streamKey marks the context of an informer's requests.
+type streamKey struct{}
 
 // WrappedRoundTripper lets client-go reach the transport to close connections.
 func (t *tap) WrappedRoundTripper() http.RoundTripper { return t.next }
 
-// RoundTrip sees an informer through an outage itself. The reflector would back
-// off for up to a minute, and sleep through its cancellation while it did.
 func (t *tap) RoundTrip(req *http.Request) (*http.Response, error) {
-	ctx := req.Context()
-	informer, ok := ctx.Value(informerKey{}).(*Informer)
-	if !ok || req.Method != http.MethodGet {
+	s, _ := req.Context().Value(streamKey{}).(*stream)
+	if s == nil || req.Method != http.MethodGet {
 		return t.next.RoundTrip(req)
 	}
-	if informer.endpoint.Load() == nil {
-		informer.endpoint.Store(newListEndpoint(t.client, req.URL))
+	return s.roundTrip(req, newListEndpoint(req, t.next, t.servers.get(req.URL.Host)))
+}
+
+type servers struct {
+	mu     sync.Mutex
+	byHost map[string]*server
+}
+
+func (s *servers) get(host string) *server {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.byHost[host] == nil {
+		s.byHost[host] = newServer()
 	}
-
-	for backoff, first := newBackoff(0.5), true; ; first = false {
-		informer.resting.Store(false)
-		resp, err := t.next.RoundTrip(req)
-		pause := backoff.Step()
-		switch {
-		case ctx.Err() != nil:
-			return resp, err
-		case err != nil:
-		case unavailable(resp.StatusCode):
-			pause = max(pause, retryAfter(resp))
-			err = refusal(resp)
-		default:
-			informer.fed.CompareAndSwap(false, resp.StatusCode == http.StatusOK)
-			return resp, nil
-		}
-
-		informer.resting.Store(true)
-		if informer.problem.Store(&err); first {
-			klog.FromContext(ctx).Info("Warning: an informer's request failed, and will be retried", "resource", informer.String(), "err", err)
-		}
-		if !sleep.For(ctx, pause) {
-			return nil, ctx.Err()
-		}
-	}
-}
-
-func newBackoff(jitter float64) wait.Backoff {
-	return wait.Backoff{Duration: firstRetry, Factor: 2, Jitter: jitter, Steps: math.MaxInt, Cap: lastRetry}
-}
-
-func unavailable(status int) bool {
-	return status == http.StatusTooManyRequests || status == http.StatusBadGateway || status == http.StatusServiceUnavailable
-}
-
-func retryAfter(resp *http.Response) time.Duration {
-	seconds, _ := strconv.ParseUint(resp.Header.Get("Retry-After"), 10, 16)
-	return min(time.Duration(seconds)*time.Second, maxRetryAfter)
-}
-
-// refusal turns an answer that is no use into an error, and closes it.
-func refusal(resp *http.Response) error {
-	_, _ = io.CopyN(io.Discard, resp.Body, 4096) // so that the connection can be reused
-	_ = resp.Body.Close()
-	return fmt.Errorf("the server answered %d %s", resp.StatusCode, http.StatusText(resp.StatusCode))
+	return s.byHost[host]
 }

@@ -1,0 +1,287 @@
+package catchup
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/klog/v2"
+)
+
+const (
+	// A list gets firstListTimeout to begin its answer, and twice as long after each
+	// time that it does not. The server may itself wait 3 s for its watch cache.
+	firstListTimeout = 4 * time.Second
+	// listTimePerObject is added for a large collection.
+	listTimePerObject = 100 * time.Microsecond
+
+	// reconnectAfter is how long lists may fail, with no other request to the server
+	// succeeding, before their connection is replaced.
+	reconnectAfter = 2 * time.Second
+
+	// refusalGrace is how long a 403 or 404 must last before it is believed. An API
+	// server that has just started gives both for a moment.
+	refusalGrace = 3 * time.Second
+)
+
+// A check makes sure that one informer's store is current, and repairs it if it is
+// not. It runs until it succeeds, is replaced, or the informer stops.
+type check struct {
+	informer *Informer
+	round    *round
+	began    time.Time
+	cancel   context.CancelFunc
+	// passed is closed if the check succeeds.
+	passed chan struct{}
+
+	mu         sync.Mutex
+	waitingFor error
+}
+
+// startCheck replaces the informer's check, if it has one. It returns nil if the
+// informer is not running.
+func (i *Informer) startCheck(r *round) *check {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	return i.startCheckLocked(r)
+}
+
+func (i *Informer) startCheckLocked(r *round) *check {
+	if i.ctx == nil || i.ctx.Err() != nil {
+		return nil
+	}
+	if i.check != nil {
+		i.check.cancel()
+	}
+	ctx, cancel := context.WithCancel(i.ctx)
+	c := &check{informer: i, round: r, began: time.Now(), cancel: cancel, passed: make(chan struct{})}
+	i.check = c
+	i.checks.Go(func() {
+		defer cancel()
+		passed := c.run(ctx)
+
+		i.mu.Lock()
+		isLatest := i.check == c
+		if passed {
+			close(c.passed)
+		}
+		if isLatest {
+			i.check = nil
+			i.listProblem.clear()
+			i.resumeReads()
+		}
+		i.mu.Unlock()
+		if passed && i.stream.isWatching() {
+			i.checkIfBroken() // the watch may have broken, and come back, during this check
+		}
+	})
+	return c
+}
+
+// checkIfBroken starts a check in the background if the informer's watch has been
+// broken since the store was last verified. That is how every replica notices a
+// restore of etcd, after which a watch can be accepted and deliver nothing.
+func (i *Informer) checkIfBroken() {
+	if _, unverified := i.stream.unverifiedBreaks(); !unverified {
+		return
+	}
+	nobody, cancel := context.WithCancel(context.Background())
+	cancel()
+
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	if i.check == nil {
+		i.startCheckLocked(newRound(nobody))
+	}
+}
+
+// isAwaited reports whether write loops are waiting for this check. Only then may
+// it close a connection, since that would cut off their writes.
+func (c *check) isAwaited() bool { return c.round.waiting.Err() == nil }
+
+// run reports whether the store was proved current before ctx ended.
+func (c *check) run(ctx context.Context) bool {
+	i := c.informer
+	c.waitFor(errNoList)
+	select {
+	case <-i.HasSyncedChecker().Done():
+	case <-ctx.Done():
+		return false
+	}
+	if i.stream.currentEndpoint() == nil {
+		return true // it is not tapped, but its first list came after the check began
+	}
+
+	breaks, thorough := i.stream.unverifiedBreaks()
+	for suspects := sets.Set[entry](nil); ctx.Err() == nil; thorough = true {
+		found, err := c.list(ctx, thorough)
+		v := current
+		switch {
+		case ctx.Err() != nil:
+			return false
+		case err != nil:
+			v = c.rebuild(ctx, err)
+		case found.ahead != nil:
+			i.pauseReads()
+			v = c.rebuild(ctx, found.ahead)
+		case found.diff != nil:
+			v = c.await(ctx, found.diff, suspects)
+		}
+
+		switch v {
+		case current:
+			i.stream.verified(breaks)
+			c.round.locked(func() { c.round.passed.Insert(i.resourceName()) })
+			return true
+		case unsure:
+			suspects = sets.New(found.diff.pending...)
+		case lagging, wrong:
+		}
+	}
+	return false
+}
+
+// list tries until it has evidence. It returns an error if ctx ends, or if the
+// server refuses to list: the informer may still be able to rebuild its store,
+// since a streaming list needs only the right to watch.
+func (c *check) list(ctx context.Context, thorough bool) (found evidence, _ error) {
+	i := c.informer
+	c.waitFor(errors.New("the list to compare it with has not arrived"))
+	timeout := firstListTimeout + time.Duration(len(i.GetStore().ListKeys()))*listTimePerObject
+	reconnectedAt := time.Now()
+
+	for r := newRetry(nil); ; {
+		var conn atomic.Pointer[net.Conn]
+		server := i.stream.currentEndpoint().server
+		err := server.try(ctx, r, func() (err error) {
+			e := *i.stream.currentEndpoint() // with the latest credentials
+			e.timeout, e.onConn = timeout, func(used net.Conn) { conn.Store(&used) }
+			found, err = c.round.gather(ctx, i, &e, thorough)
+			return err
+		})
+		if err == nil || ctx.Err() != nil {
+			i.listProblem.clear()
+			return found, ctx.Err()
+		}
+		i.listProblem.set(err)
+		if errors.Is(err, errNoAnswer) {
+			timeout = min(2*timeout, answerTimeout)
+		}
+
+		switch a, failingFor := answerOf(err), time.Since(r.firstFailure); {
+		case a.code == http.StatusUnauthorized && failingFor < refusalGrace:
+			i.stream.restartWatch() // the credentials that we copied have expired, and a new watch brings new ones
+		case a.code == http.StatusUnauthorized, a.isRefusal() && (c.isAwaited() || failingFor >= refusalGrace):
+			return evidence{}, err
+		case a.isRefusal(), a.isThrottling():
+		case time.Since(reconnectedAt) >= reconnectAfter && !server.succeededSince(reconnectedAt) && conn.Load() != nil:
+			c.reconnect(ctx, *conn.Load(), err)
+			reconnectedAt = time.Now()
+		case server.succeededSince(reconnectedAt):
+			reconnectedAt = time.Now()
+		}
+	}
+}
+
+// await waits for the store to catch up with the list behind d. Each time that the
+// watch has been silent for a while, it tries the next repair.
+func (c *check) await(ctx context.Context, d *diff, suspects sets.Set[entry]) (v verdict) {
+	i := c.informer
+	conn, began, mustRebuild := i.stream.currentConn(), time.Now(), false
+	repairs := []struct {
+		after  time.Duration
+		repair func()
+	}{
+		{500 * time.Millisecond, i.stream.restartWatch},
+		{1500 * time.Millisecond, func() { c.reconnect(ctx, conn, errors.New(d.String())) }},
+		{1500 * time.Millisecond, func() { mustRebuild = true }},
+	}
+
+	repairedAt := began
+	poll(ctx, func() bool {
+		if v = d.judge(suspects); v != lagging {
+			return true
+		}
+		c.waitFor(errors.New(d.String()))
+		if next := repairs[0]; min(i.stream.silentFor(), time.Since(repairedAt)) >= next.after {
+			next.repair()
+			repairs, repairedAt = repairs[1:], time.Now()
+		}
+		// Without versions to compare, a later change can only be seen in a new list.
+		return mustRebuild || !d.comparable() && time.Since(began) >= reminderInterval
+	})
+
+	switch {
+	case v == wrong:
+		i.pauseReads()
+		return c.rebuild(ctx, fmt.Errorf("its watch has lost events: %s", d))
+	case mustRebuild:
+		return c.rebuild(ctx, fmt.Errorf("its watch delivers nothing: %s", d))
+	}
+	return v
+}
+
+// reconnect closes conn, which may be nil. client-go then reopens the watches that
+// were using it on a new connection, which a balancer may give to another server.
+func (c *check) reconnect(ctx context.Context, conn net.Conn, reason error) {
+	if conn != nil && c.isAwaited() && conn.Close() == nil {
+		klog.FromContext(ctx).Info("Replacing a connection on which a cache cannot catch up", "resource", c.informer.String(), "reason", reason)
+	}
+}
+
+// rebuild has the informer replace its store with a consistent list. Its handlers
+// get the usual events for whatever that changes.
+func (c *check) rebuild(ctx context.Context, reason error) verdict {
+	i := c.informer
+	c.waitFor(fmt.Errorf("it is being rebuilt, because %w", reason))
+	// With client-go's AtomicFIFO feature off, a store never has a version.
+	hasVersions := i.storeVersion() != ""
+	relisting := i.stream.requestRelist()
+	klog.FromContext(ctx).Info("Rebuilding the cache", "resource", i.String(), "reason", reason)
+
+	select {
+	case <-relisting:
+		if hasVersions && poll(ctx, func() bool { return i.storeVersion() != "" }) {
+			return current
+		}
+	case <-ctx.Done():
+	}
+	return lagging
+}
+
+func (c *check) waitFor(what error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.waitingFor = what
+}
+
+// reason says why the check has not passed yet.
+func (c *check) reason() error {
+	problem := c.informer.Problem()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return cmp.Or(problem, c.waitingFor)
+}
+
+func (c *check) hasPassed() bool {
+	select {
+	case <-c.passed:
+		return true
+	default:
+		return false
+	}
+}
+
+// isRefused reports whether the server does not serve the resource to the informer
+// itself, and has said so again since the check began.
+func (c *check) isRefused() bool {
+	f := c.informer.stream.problem.get()
+	return answerOf(f.err).isRefusal() && time.Since(f.first) >= refusalGrace && !f.last.Before(c.began)
+}

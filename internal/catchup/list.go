@@ -1,0 +1,172 @@
+package catchup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/stepdown/stepdown/internal/sleep"
+)
+
+// replayDelay keeps a replay, which takes about a second, from being started
+// beside a list that is about to finish.
+const replayDelay = 200 * time.Millisecond
+
+// A round is the checks that one call began. They share what they learn of the
+// server's version, because a consistent read can be held for up to 100 ms if it
+// follows another of the same resource.
+type round struct {
+	// waiting ends when the caller stops waiting for the checks.
+	waiting context.Context
+
+	mu       sync.Mutex
+	versions map[roundKey]string
+	// cacheLags is set once a watch cache has been found behind a consistent read.
+	// That happens where etcd, and not the cache, serves those reads.
+	cacheLags bool
+	// passed holds the resources of the checks that have passed.
+	passed sets.Set[string]
+}
+
+type roundKey struct {
+	server   *server
+	resource schema.GroupVersionResource
+}
+
+func newRound(waiting context.Context) *round {
+	return &round{waiting: waiting, versions: map[roundKey]string{}, passed: sets.New[string]()}
+}
+
+func (r *round) locked(f func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	f()
+}
+
+// passedOtherThan reports whether a check of some other resource has passed.
+func (r *round) passedOtherThan(resource string) (passed bool) {
+	r.locked(func() { passed = len(r.passed) > 1 || len(r.passed) == 1 && !r.passed.Has(resource) })
+	return passed
+}
+
+// evidence is what one attempt to list has found. If it is empty, the store has
+// been proved current without a list.
+type evidence struct {
+	diff *diff
+	// ahead is set if the store has a version that the server has not reached.
+	ahead error
+}
+
+// gather lists the collection of e for a comparison with the store. If thorough is
+// set, it takes no shortcut: the list is whole, and is its own consistent read.
+func (r *round) gather(ctx context.Context, i *Informer, e *listEndpoint, thorough bool) (evidence, error) {
+	resource, _ := e.resource()
+	key, before, large := roundKey{e.server, resource}, i.storeVersion(), len(i.GetStore().ListKeys()) >= pageSize
+	var version string
+	if !thorough {
+		r.locked(func() { version = r.versions[key] })
+	}
+
+	var d *diff
+	if version == "" {
+		var err error
+		if large {
+			version, err = e.currentVersion(ctx)
+		} else if d, err = listDiff(ctx, i, e, ""); err == nil {
+			version = d.version
+		}
+		if err != nil {
+			return evidence{}, err
+		}
+		if isBefore(version, before) {
+			return evidence{ahead: fmt.Errorf("it is at version %s and the server at %s, as after a restore of etcd", before, version)}, nil
+		}
+		r.locked(func() { r.versions[key] = version })
+	}
+
+	var err error
+	switch {
+	case d != nil:
+	case large && !thorough:
+		d, err = r.listOrShortcut(ctx, i, e, version)
+	default:
+		d, err = r.listAtLeast(ctx, i, e, version)
+	}
+	return evidence{diff: d}, err
+}
+
+// listAtLeast returns a diff against a list that is no older than version.
+//
+// It first asks for any version. A watch cache answers that at once and in one
+// piece, and the consistent read has usually just brought it up to date. Without a
+// watch cache, etcd answers in pages. Asking for "not older than" instead would
+// wait three seconds and fail where nothing moves a quiet cache forward.
+func (r *round) listAtLeast(ctx context.Context, i *Informer, e *listEndpoint, version string) (*diff, error) {
+	var cacheLags bool
+	r.locked(func() { cacheLags = r.cacheLags })
+	if !cacheLags {
+		if d, err := listDiff(ctx, i, e, "0"); err != nil || atLeast(d.version, version) {
+			return d, err
+		}
+		r.locked(func() { r.cacheLags = true })
+	}
+	return listDiff(ctx, i, e, "")
+}
+
+// listOrShortcut is listAtLeast for a large store, whose list is slow. It returns a
+// nil diff if the store is shown to have reached version before the list arrives.
+func (r *round) listOrShortcut(ctx context.Context, i *Informer, e *listEndpoint, version string) (*diff, error) {
+	if atLeast(i.storeVersion(), version) {
+		return nil, nil
+	}
+	// The first of the three to return an error cancels the others.
+	errReached, errListed := errors.New("reached"), errors.New("listed")
+	group, ctx := errgroup.WithContext(ctx)
+	reach := func(version string) error {
+		if poll(ctx, func() bool { return atLeast(i.storeVersion(), version) }) {
+			return errReached
+		}
+		return nil
+	}
+
+	// On a busy resource, the next event carries the store past version.
+	group.Go(func() error { return reach(version) })
+	// On a quiet one, a second watch can show that nothing is left to wait for.
+	group.Go(func() error {
+		if sleep.For(ctx, replayDelay) {
+			if last, err := e.lastChange(ctx, i.storeVersion(), version); err == nil {
+				return reach(last)
+			}
+		}
+		return nil
+	})
+	// Only the list always works.
+	var d *diff
+	group.Go(func() (err error) {
+		if d, err = r.listAtLeast(ctx, i, e, version); err != nil {
+			return err
+		}
+		return errListed
+	})
+
+	switch err := group.Wait(); {
+	case errors.Is(err, errReached):
+		return nil, nil
+	case errors.Is(err, errListed):
+		return d, nil
+	default:
+		return nil, err
+	}
+}
+
+func listDiff(ctx context.Context, i *Informer, e *listEndpoint, resourceVersion string) (_ *diff, err error) {
+	d := &diff{store: i.GetStore()}
+	d.version, err = e.list(ctx, resourceVersion, d.add)
+	return d, err
+}

@@ -1,0 +1,148 @@
+package catchup
+
+import (
+	"context"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
+)
+
+const (
+	// probeInterval is the time between retries while nothing succeeds, however
+	// many requests are waiting.
+	probeInterval = 900 * time.Millisecond
+
+	firstRetry = 50 * time.Millisecond
+	// maxRefusalRetry is the longest pause after a 403 or 404. Someone has to fix
+	// those, so there is no point in asking every second.
+	maxRefusalRetry = 10 * time.Second
+)
+
+// A retry is the history of one request that is repeated until it succeeds.
+type retry struct {
+	// hurry lets the request skip its wait. It may be nil.
+	hurry <-chan struct{}
+
+	backoff                   wait.Backoff
+	firstFailure, lastFailure time.Time
+	notBefore                 time.Time
+}
+
+func newRetry(hurry <-chan struct{}) *retry {
+	return &retry{hurry: hurry, backoff: wait.Backoff{Duration: firstRetry, Factor: 2, Steps: math.MaxInt, Cap: maxRefusalRetry}}
+}
+
+func (r *retry) failed(err error) {
+	if r.lastFailure = time.Now(); r.firstFailure.IsZero() {
+		r.firstFailure = r.lastFailure
+	}
+	pause, a := r.backoff.Step(), answerOf(err)
+	if !a.isRefusal() {
+		pause = min(pause, probeInterval)
+	}
+	r.notBefore = r.lastFailure.Add(max(pause, a.retryAfter))
+}
+
+// A retryQueue makes all failing requests share one probe of the server.
+//
+// While nothing succeeds, it lets one request through in each probe interval. Each
+// success lets two more through, so when the server is back the queue empties in
+// a few round trips, and a server that is still struggling gets no more than it
+// can answer.
+//
+// Some requests may fail for a reason of their own, such as an aggregated API
+// that is down, and those are useless as probes. So the queue takes turns between
+// the request that began to fail last, which was healthy until then, and the one
+// that has waited longest.
+type retryQueue struct {
+	mu        sync.Mutex
+	waiting   []*waiter
+	credit    int
+	nextProbe time.Time
+	takeOld   bool
+	timer     *time.Timer
+}
+
+type waiter struct {
+	retry
+	admitted chan struct{}
+}
+
+// wait returns when r may be sent. A first attempt does not wait.
+func (q *retryQueue) wait(ctx context.Context, r *retry) error {
+	if r.lastFailure.IsZero() {
+		return nil
+	}
+	w := &waiter{*r, make(chan struct{})}
+	q.update(func() { q.waiting = append(q.waiting, w) })
+	select {
+	case <-w.admitted:
+		return nil
+	case <-r.hurry:
+	case <-ctx.Done():
+	}
+	q.update(func() { q.remove(w) })
+	return ctx.Err()
+}
+
+func (q *retryQueue) succeeded() { q.update(func() { q.credit += 2 }) }
+
+func (q *retryQueue) remove(w *waiter) {
+	q.waiting = slices.DeleteFunc(q.waiting, func(other *waiter) bool { return other == w })
+}
+
+// update applies change, admits every request whose turn has come, and sets the
+// timer for the next.
+func (q *retryQueue) update(change func()) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	change()
+
+	now := time.Now()
+	for q.credit > 0 || !now.Before(q.nextProbe) {
+		w := q.pick(now)
+		if w == nil {
+			break
+		}
+		if q.credit > 0 {
+			q.credit--
+		} else {
+			q.nextProbe = now.Add(probeInterval)
+		}
+		q.remove(w)
+		close(w.admitted)
+	}
+	q.credit = min(q.credit, len(q.waiting))
+
+	if q.timer != nil {
+		q.timer.Stop()
+	}
+	if len(q.waiting) > 0 {
+		wake := slices.MinFunc(q.waiting, func(a, b *waiter) int { return a.notBefore.Compare(b.notBefore) }).notBefore
+		if q.credit == 0 && wake.Before(q.nextProbe) {
+			wake = q.nextProbe
+		}
+		q.timer = time.AfterFunc(wake.Sub(now), func() { q.update(func() {}) })
+	}
+}
+
+// pick chooses among the requests whose own pause is over. It returns nil if there
+// is none.
+func (q *retryQueue) pick(now time.Time) (best *waiter) {
+	for _, w := range q.waiting {
+		switch {
+		case now.Before(w.notBefore):
+		case best == nil,
+			q.takeOld && w.lastFailure.Before(best.lastFailure),
+			!q.takeOld && w.firstFailure.After(best.firstFailure):
+			best = w
+		}
+	}
+	if best != nil {
+		q.takeOld = !q.takeOld
+	}
+	return best
+}

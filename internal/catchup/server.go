@@ -1,0 +1,134 @@
+package catchup
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/time/rate"
+)
+
+const (
+	// maxConcurrent is how many lists, and watches that are being opened, may be
+	// waiting for one server.
+	maxConcurrent = 8
+	// maxSlotTime is how long one request may keep others waiting. Without this
+	// limit, a few requests for a kind that hangs would stop every other kind.
+	maxSlotTime = 2 * time.Second
+	// throttleMemory is how long the concurrency stays reduced after a 429.
+	throttleMemory = 30 * time.Second
+
+	// reopenInterval spaces out the reopening of silent watches. Some servers send
+	// no bookmarks on a quiet resource, and there every quiet watch looks silent.
+	reopenInterval = 15 * time.Second
+)
+
+// A server paces the requests that informers and their checks send to one host.
+type server struct {
+	retries retryQueue
+
+	slots *semaphore.Weighted
+	// nextInLine is held by the one request that is waiting for slots, so that
+	// the others learn what a request costs only when their turn comes.
+	nextInLine *semaphore.Weighted
+	reopens    *rate.Limiter
+
+	mu sync.Mutex
+	// cost is how many slots a request takes. It doubles with each 429.
+	cost        int64
+	throttledAt time.Time
+	succeededAt time.Time
+	// stalledWatchAt is when a reopened watch last turned out to have missed something.
+	stalledWatchAt time.Time
+}
+
+func newServer() *server {
+	return &server{
+		slots:      semaphore.NewWeighted(maxConcurrent),
+		nextInLine: semaphore.NewWeighted(1),
+		reopens:    rate.NewLimiter(rate.Every(reopenInterval), 1),
+	}
+}
+
+// try waits until r may make its next attempt, calls send, and records the result.
+func (s *server) try(ctx context.Context, r *retry, send func() error) error {
+	if err := s.retries.wait(ctx, r); err != nil {
+		return err
+	}
+	release, err := s.acquire(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
+
+	switch err = send(); {
+	case ctx.Err() != nil:
+	case err == nil:
+		s.succeeded()
+	default:
+		r.failed(err)
+		if answerOf(err).isThrottling() {
+			s.throttled()
+		}
+	}
+	return err
+}
+
+func (s *server) acquire(ctx context.Context) (release func(), err error) {
+	if err := s.nextInLine.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
+	defer s.nextInLine.Release(1)
+
+	cost := s.currentCost()
+	if err := s.slots.Acquire(ctx, cost); err != nil {
+		return nil, err
+	}
+	free := sync.OnceFunc(func() { s.slots.Release(cost) })
+	timer := time.AfterFunc(maxSlotTime, free)
+	return func() { timer.Stop(); free() }, nil
+}
+
+func (s *server) currentCost() int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if time.Since(s.throttledAt) > throttleMemory {
+		s.cost = 1
+	}
+	return s.cost
+}
+
+func (s *server) throttled() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.cost, s.throttledAt = min(2*s.cost, maxConcurrent), time.Now()
+}
+
+func (s *server) succeeded() {
+	s.mu.Lock()
+	s.succeededAt = time.Now()
+	s.mu.Unlock()
+	s.retries.succeeded()
+}
+
+// succeededSince reports whether any request has succeeded after t.
+func (s *server) succeededSince(t time.Time) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.succeededAt.After(t)
+}
+
+// mayReopen reports whether one more silent watch may be reopened now. Once one
+// of them is found to have stalled, the others do not have to wait.
+func (s *server) mayReopen() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return time.Since(s.stalledWatchAt) < silenceLimit || s.reopens.Allow()
+}
+
+func (s *server) foundStalledWatch() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.stalledWatchAt = time.Now()
+}

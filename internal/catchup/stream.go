@@ -1,0 +1,297 @@
+package catchup
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"strconv"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+)
+
+// reportInterval is how often a list that keeps failing is returned to the
+// reflector, so that the informer's error handler hears of it. It is just over the
+// two minutes after which the reflector resets its backoff.
+const reportInterval = 2*time.Minute + 5*time.Second
+
+// A requestKind says what a reflector's request is for.
+type requestKind int
+
+const (
+	plainList     requestKind = iota
+	nextPage                  // of a plain list
+	streamingList             // a watch that begins with every object
+	resumedWatch              // a watch that continues from a version
+)
+
+func kindOf(req *http.Request) requestKind {
+	switch query := req.URL.Query(); {
+	case query.Get("sendInitialEvents") == "true":
+		return streamingList
+	case query.Has("watch"):
+		return resumedWatch
+	case query.Has("continue"):
+		return nextPage
+	}
+	return plainList
+}
+
+func (k requestKind) isWatch() bool    { return k == streamingList || k == resumedWatch }
+func (k requestKind) startsList() bool { return k == streamingList || k == plainList }
+
+// A stream is the sequence of requests that one informer's reflector makes. The
+// reflector makes one at a time.
+//
+// The stream retries failed requests itself. The reflector would back off for up to
+// a minute, would ignore its context while it did, and would do so separately for
+// each informer.
+type stream struct {
+	informer *Informer
+	hurry    chan struct{}
+	problem  problem
+
+	mu       sync.Mutex
+	endpoint *listEndpoint // nil until a request has passed the tap
+	conn     net.Conn      // used by the latest request
+	watch    *openWatch    // nil between watches
+	// hasListed is set once a plain list has succeeded.
+	hasListed bool
+	// reportedAt is when a failed list was last returned to the reflector.
+	reportedAt time.Time
+
+	// previous is the last watch, if the latest request was one.
+	previous *openWatch
+
+	// breaks counts the failures during which etcd may have been restored. The
+	// store is known to be right about the first verifiedBreaks of them.
+	breaks, verifiedBreaks int
+
+	// relisting is not nil while a rebuild waits for the reflector to list again,
+	// and is closed when it does.
+	relisting chan struct{}
+	// rebuilt is set once a rebuild has cleared the store's version.
+	rebuilt bool
+}
+
+func (s *stream) locked(f func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f()
+}
+
+func (s *stream) roundTrip(req *http.Request, e *listEndpoint) (*http.Response, error) {
+	ctx, kind := req.Context(), kindOf(req)
+	var previous *openWatch
+	s.locked(func() { s.endpoint, previous, s.previous = e, s.previous, nil })
+
+	if kind == streamingList && previous.failedToList(s.informer.LastSyncResourceVersion()) {
+		// The reflector repeats a streaming list that ends in an error event, and
+		// tells nobody. A plain list fails with a status that we can report.
+		return statusResponse(req, apierrors.NewBadRequest("the last streaming list did not finish")), nil
+	}
+
+	r := newRetry(s.hurry)
+	r.firstFailure = s.problem.get().failingSince
+	for {
+		if kind == resumedWatch && s.mustRelist() {
+			return statusResponse(req, apierrors.NewResourceExpired("the cache is being rebuilt")), nil
+		}
+		var resp *http.Response
+		err := e.server.try(ctx, r, func() (err error) {
+			resp, err = s.send(req, e, kind, previous) //nolint:bodyclose // the reflector closes it, or readAnswer has
+			return err
+		})
+		switch {
+		case err == nil:
+			s.problem.clear()
+			return resp, nil
+		case ctx.Err() != nil:
+			return nil, ctx.Err()
+		case errors.Is(err, errRestart):
+			r = newRetry(s.hurry)
+		case s.failed(kind, err):
+			return resp, nil
+		}
+	}
+}
+
+// send makes one attempt. If the server answers with a failure, it returns both
+// the response and an error.
+func (s *stream) send(req *http.Request, e *listEndpoint, kind requestKind, previous *openWatch) (*http.Response, error) {
+	// If there is another tap below this one, it must leave the request alone.
+	ctx, cancel := context.WithCancelCause(context.WithValue(req.Context(), streamKey{}, nil))
+	req = req.Clone(traceConn(ctx, func(conn net.Conn) { s.locked(func() { s.conn = conn }) }))
+	if kind != resumedWatch {
+		s.prepareList(req, kind)
+	}
+	var w *openWatch
+	var breaks int
+	s.locked(func() {
+		if breaks = s.breaks; kind.isWatch() {
+			w = newOpenWatch(s, e.server, req, cancel, previous)
+			if s.watch = w; s.relisting != nil {
+				cancel(errRestart) // a rebuild was requested while this watch waited its turn
+			}
+		}
+	})
+
+	timeout := time.AfterFunc(answerTimeout, func() { cancel(errNoAnswer) })
+	resp, err := e.transport.RoundTrip(req)
+	if err == nil && resp.StatusCode != http.StatusOK {
+		err = readAnswer(resp)
+	}
+	timeout.Stop()
+	if err = causeOr(ctx, err); err != nil {
+		cancel(nil)
+		s.locked(func() { s.watch = nil })
+		return resp, err
+	}
+
+	s.locked(func() {
+		s.previous, s.hasListed = w, s.hasListed || kind == plainList
+		if kind.startsList() {
+			s.verifiedBreaks = breaks // this list replaces the store
+		}
+	})
+	if kind.isWatch() {
+		resp.Body = w.opened(ctx, resp.Body, s.informer.LastSyncResourceVersion())
+	} else {
+		resp.Body = cancelOnClose{resp.Body, cancel}
+	}
+	return resp, nil
+}
+
+// prepareList begins a rebuild if one has been requested, and turns req into a
+// consistent read if the store's next contents have to be current.
+func (s *stream) prepareList(req *http.Request, kind requestKind) {
+	i := s.informer
+	var relisting chan struct{}
+	if kind.startsList() {
+		s.locked(func() { relisting, s.relisting = s.relisting, nil })
+	}
+	if relisting != nil {
+		i.clearStoreVersion(req.Context())
+		s.locked(func() { s.rebuilt = true })
+		close(relisting)
+	}
+
+	var consistent bool
+	s.locked(func() { consistent = s.rebuilt && i.storeVersion() == "" || i.startsCurrent && !i.HasSynced() })
+	if !consistent {
+		return
+	}
+	query := req.URL.Query()
+	query.Del("resourceVersion")
+	if !kind.isWatch() {
+		query.Del("resourceVersionMatch")
+		query.Set("limit", cmp.Or(query.Get("limit"), strconv.Itoa(pageSize)))
+	}
+	req.URL.RawQuery = query.Encode()
+}
+
+// failed records a failed attempt, and reports whether the reflector should get the
+// response. If not, the stream tries again.
+func (s *stream) failed(kind requestKind, err error) (tellReflector bool) {
+	a := answerOf(err)
+	switch {
+	case a.code == http.StatusGone, a.versionTooLarge,
+		kind == streamingList && (a.code == http.StatusBadRequest || a.code == http.StatusUnprocessableEntity):
+		return true // the reflector knows another way to ask
+	case !a.isThrottling():
+		s.broke()
+	}
+	s.problem.set(err)
+
+	switch a.code {
+	case 0, http.StatusTooManyRequests, http.StatusBadGateway, http.StatusServiceUnavailable:
+		return false
+	case http.StatusUnauthorized:
+		return true // only a new request gets new credentials
+	}
+	// After a failed watch, the reflector falls back to a plain list.
+	s.locked(func() {
+		if tellReflector = kind != plainList || time.Since(s.reportedAt) > reportInterval; tellReflector && kind == plainList {
+			s.reportedAt = time.Now()
+		}
+	})
+	return tellReflector
+}
+
+func (s *stream) broke() { s.locked(func() { s.breaks++ }) }
+
+// unverifiedBreaks returns the count of breaks, and whether any of them came after
+// the store was last verified.
+func (s *stream) unverifiedBreaks() (breaks int, unverified bool) {
+	s.locked(func() { breaks, unverified = s.breaks, s.breaks > s.verifiedBreaks })
+	return breaks, unverified
+}
+
+func (s *stream) verified(breaks int) {
+	s.locked(func() { s.verifiedBreaks = max(s.verifiedBreaks, breaks) })
+}
+
+func (s *stream) mustRelist() (must bool) {
+	s.locked(func() { must = s.relisting != nil })
+	return must
+}
+
+func (s *stream) currentEndpoint() (e *listEndpoint) {
+	s.locked(func() { e = s.endpoint })
+	return e
+}
+
+func (s *stream) currentConn() (conn net.Conn) {
+	s.locked(func() { conn = s.conn })
+	return conn
+}
+
+func (s *stream) isWatching() (watching bool) {
+	s.locked(func() { watching = s.watch != nil })
+	return watching
+}
+
+// silentFor is how long the watch has received nothing. It is zero while there is
+// no watch, because the stream is then already busy with getting one.
+func (s *stream) silentFor() (silence time.Duration) {
+	s.locked(func() {
+		if s.watch != nil {
+			silence = s.watch.silentFor()
+		}
+	})
+	return silence
+}
+
+// restartWatch ends the watch. The reflector then opens another, from the same version.
+func (s *stream) restartWatch() {
+	s.locked(func() {
+		if s.watch != nil {
+			s.watch.cancel(errRestart)
+		}
+	})
+}
+
+// requestRelist makes the reflector replace its store with a consistent list. The
+// channel is closed when the reflector asks for that list.
+func (s *stream) requestRelist() (relisting <-chan struct{}) {
+	s.locked(func() {
+		if s.relisting == nil {
+			s.relisting = make(chan struct{})
+		}
+		relisting = s.relisting
+	})
+	s.restartWatch()
+	s.retryNow()
+	return relisting
+}
+
+// retryNow sends a request that is waiting for its retry, if there is one.
+func (s *stream) retryNow() {
+	select {
+	case s.hurry <- struct{}{}:
+	default:
+	}
+}
