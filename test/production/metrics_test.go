@@ -16,7 +16,9 @@ import (
 var promisedSeries = []string{
 	"leader_election_master_status{name}",
 	"stepdown_build_info{goversion,revision,version}",
+	"stepdown_data_connections_replaced_total{name}",
 	"stepdown_goroutines{role}",
+	"stepdown_lease_can_campaign{name}",
 	"stepdown_lease_losses_total{name}",
 	"stepdown_lease_renewal_duration_seconds_bucket{name,le}",
 	"stepdown_lease_renewal_duration_seconds_count{name}",
