@@ -78,7 +78,9 @@ func isInterruption(err error) bool {
 }
 
 // The API server answers 500 to these, but the same request can never succeed.
-var permanentServerErrors = []string{"request is too large", "larger than max", "denied the request"}
+var permanentServerErrors = []string{"request is too large", "larger than max"}
+
+var backendFailures = []string{"rpc error", "etcdserver:", "connection refused", "connection reset", "context deadline exceeded"}
 
 // An API server answers 403 with these while it starts, until its authorizer and
 // its admission plugins have synced. It does the same just after a role or a quota
@@ -93,10 +95,19 @@ func isTransientStatus(status *apierrors.StatusError) bool {
 		return true
 	case http.StatusForbidden:
 		return containsAny(status, transientDenials)
+	case http.StatusInternalServerError:
+		if containsAny(status, permanentServerErrors) {
+			return false
+		}
+		// A webhook that denies a request has made a decision, unless it is passing
+		// on trouble of its own.
+		if strings.Contains(status.Error(), "denied the request") {
+			return apierrors.IsServerTimeout(status) || containsAny(status, backendFailures)
+		}
+		// Failures of etcd and of calls to webhooks have too many wordings to list.
+		return true
 	default:
-		// Failures of etcd and of webhooks arrive as a plain 500, in too many
-		// wordings to list.
-		return code >= http.StatusInternalServerError && !containsAny(status, permanentServerErrors)
+		return code > http.StatusInternalServerError
 	}
 }
 

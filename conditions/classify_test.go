@@ -38,6 +38,7 @@ func TestKindsOfError(t *testing.T) {
 			apierrors.NewTimeoutError("late", 1),
 			apierrors.NewServerTimeout(configMaps, "update", 1),
 			errBusy,
+			internal(`admission webhook "a" denied the request: etcdserver: leader changed`),
 			internal(`failed calling webhook "a": no endpoints available for service "a"`),
 			internal(`failed calling webhook "a": failed to call webhook: EOF`),
 			internal("conversion webhook for example.com/v1, Kind=Widget failed: tls: bad certificate"),
