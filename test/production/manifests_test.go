@@ -114,7 +114,11 @@ func TestTheOperatorRunsAsDeployed(t *testing.T) {
 			}
 		}
 		_, metrics := prometheus.get(t, r, "/metrics")
-		contains(t, metrics, metricsInAlerts(t)...)
+		for _, metric := range metricsInAlerts(t) {
+			if name := strings.TrimSuffix(metric, "{"); name != "stepdown_cache_problems" { // A healthy replica has none.
+				contains(t, metrics, "# TYPE "+name+" ")
+			}
+		}
 	}
 
 	must(t, a.Signal(syscall.SIGKILL), errorOf(a.Wait(ctx)))

@@ -34,3 +34,51 @@ spec:
           annotations:
             summary: "{{ $labels.namespace }}/{{ $labels.pod }} keeps trying to write while it does not lead."
             description: Something writes outside a write loop, or a loop ignores its context.
+
+        # The metric counts an item only after --work-warn-after.
+        - alert: DemoOperatorWorkIsStuck
+          expr: max by (namespace, pod) (stepdown_stuck_work_items{job="demo-operator"}) > 0
+          for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.namespace }}/{{ $labels.pod }} has work that does not finish."
+            description: Look for "Work is stuck" in its log, which names the item and shows its stack.
+
+        - alert: DemoOperatorCacheIsBroken
+          expr: max by (namespace, pod, resource, reason) (stepdown_cache_problems{job="demo-operator"}) > 0
+          for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.namespace }}/{{ $labels.pod }} cannot cache {{ $labels.resource }} ({{ $labels.reason }})."
+            description: Its /debug/lifecycle page and its log give the API server's own message.
+
+        # The metric is also 0 for a moment at start, and during an API server outage.
+        - alert: DemoOperatorCannotCampaign
+          expr: min by (namespace, pod) (stepdown_lease_can_campaign{job="demo-operator"}) == 0
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.namespace }}/{{ $labels.pod }} could not take over the Lease."
+            description: Look for "This replica cannot campaign" in its log, and check its token and its RBAC.
+
+        # One broken API server costs a replacement for each connection, all at once.
+        - alert: DemoOperatorConnectionsKeepStalling
+          expr: sum by (namespace, pod) (increase(stepdown_data_connections_replaced_total{job="demo-operator"}[5m])) > 0
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.namespace }}/{{ $labels.pod }} keeps replacing its connections to the API server."
+            description: An API server or a load balancer accepts connections but delivers no events.
+
+        - alert: DemoOperatorLogIsBlocked
+          expr: max by (namespace, pod) (stepdown_log_blocked{job="demo-operator"}) > 0
+          for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.namespace }}/{{ $labels.pod }} cannot write its log."
+            description: It will not campaign until the log drains. Check the node's container runtime and disk.
