@@ -56,7 +56,14 @@ type Options struct {
 	// ClientCAFile names a file of PEM CA certificates, which is reloaded when it
 	// changes. If it is set, a request gets a 401 unless it has a client
 	// certificate signed by one of them.
+	// Unless ReviewClientCerts is set, every such certificate is admitted.
 	ClientCAFile string
+
+	// ReviewClientCerts accepts either a client certificate or a bearer token, and
+	// has the filter from [NewReviewFilter] authorize both. A certificate's common
+	// name is the user, and its organizations are the groups. It must be signed by
+	// a CA in ClientCAFile or, if that is empty, by the cluster's own client CA.
+	ReviewClientCerts bool
 
 	// TLS, if set, can change the TLS settings. The defaults are TLS 1.2 or later
 	// and HTTP/1.1. If it supplies a certificate, the Server uses that one.
@@ -117,6 +124,9 @@ func (o Options) validate() error {
 	}
 	if !o.Secure && (o.CertFile != "" || o.ClientCAFile != "") {
 		reject("the metrics server has a certificate or a client CA but would serve plain HTTP: turn secure metrics on, or leave them out")
+	}
+	if o.ReviewClientCerts && (!o.Secure || o.Filter == nil) {
+		reject("the metrics server cannot review client certificates without TLS and a review filter: turn secure metrics on")
 	}
 	if o.FinalScrape < 0 {
 		reject(fmt.Sprintf("the wait for a final scrape is %v: make it positive, or zero for none", o.FinalScrape))

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/cache"
 	authenticationclient "k8s.io/client-go/kubernetes/typed/authentication/v1"
 	authorizationclient "k8s.io/client-go/kubernetes/typed/authorization/v1"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/flowcontrol"
 	"k8s.io/klog/v2"
@@ -41,6 +42,8 @@ const (
 //
 // config needs permission to create tokenreviews and subjectaccessreviews. It may
 // be a guarded config, because the guard lets reviews through on a standby.
+//
+// With [Options.ReviewClientCerts], a client certificate can replace the token.
 func NewReviewFilter(config *rest.Config) (func(http.Handler) http.Handler, error) {
 	if config == nil {
 		return nil, fmt.Errorf("%w: token review needs an API server: pass a client configuration", lifecycle.ErrUsage)
@@ -55,11 +58,16 @@ func NewReviewFilter(config *rest.Config) (func(http.Handler) http.Handler, erro
 	if err != nil {
 		return nil, fmt.Errorf("making a client for access reviews: %w", err)
 	}
+	core, err := coreclient.NewForConfig(config)
+	if err != nil {
+		return nil, fmt.Errorf("making a client for the cluster's client CA: %w", err)
+	}
 	r := &reviewer{
-		tokens:  authentication.TokenReviews(),
-		access:  authorization.SubjectAccessReviews(),
-		allowed: cache.NewLRUExpireCache(maxDecisions),
-		denied:  cache.NewLRUExpireCache(maxDecisions),
+		clusterCAs: clusterCAs{configMaps: core.ConfigMaps(metav1.NamespaceSystem)},
+		tokens:     authentication.TokenReviews(),
+		access:     authorization.SubjectAccessReviews(),
+		allowed:    cache.NewLRUExpireCache(maxDecisions),
+		denied:     cache.NewLRUExpireCache(maxDecisions),
 	}
 	return r.filter, nil
 }
@@ -68,17 +76,24 @@ type reviewer struct {
 	tokens authenticationclient.TokenReviewInterface
 	access authorizationclient.SubjectAccessReviewInterface
 
+	clusterCAs clusterCAs
+
 	// The caches are separate so that a flood of bad tokens cannot evict the good
 	// ones.
 	allowed, denied *cache.LRUExpireCache
 }
 
-type accessRequest struct{ token, verb, path string }
+// An accessRequest has either a token, or the user and groups of a certificate.
+type accessRequest struct {
+	token, user string
+	groups      []string
+	verb, path  string
+}
 
 // key returns the request's cache key. It is a hash, so that its size is fixed
 // and the cache holds no tokens.
 func (a accessRequest) key() [sha256.Size]byte {
-	return sha256.Sum256(fmt.Appendf(nil, "%q %q %q", a.token, a.verb, a.path))
+	return sha256.Sum256(fmt.Appendf(nil, "%q %q %q %q %q", a.token, a.user, a.groups, a.verb, a.path))
 }
 
 type decision struct {
@@ -101,11 +116,20 @@ func (r *reviewer) filter(next http.Handler) http.Handler {
 }
 
 func (r *reviewer) decide(req *http.Request) decision {
-	fields := strings.Fields(req.Header.Get("Authorization"))
-	if len(fields) != 2 || !strings.EqualFold(fields[0], "Bearer") {
-		return decision{http.StatusUnauthorized, "send a bearer token"}
+	a := accessRequest{verb: strings.ToLower(req.Method), path: req.URL.Path}
+	var err error
+	if a.user, a.groups, err = r.certificateUser(req); a.user == "" {
+		switch fields := strings.Fields(req.Header.Get("Authorization")); {
+		case len(fields) == 2 && strings.EqualFold(fields[0], "Bearer"):
+			a.token = fields[1]
+		case err != nil:
+			return cannotReview(req, err)
+		case req.Context().Value(reviewCertificatesKey{}) != nil:
+			return decision{http.StatusUnauthorized, "send a bearer token, or a client certificate from a trusted CA"}
+		default:
+			return decision{http.StatusUnauthorized, "send a bearer token"}
+		}
 	}
-	a := accessRequest{fields[1], strings.ToLower(req.Method), req.URL.Path}
 	key := a.key()
 	for _, decisions := range []*cache.LRUExpireCache{r.allowed, r.denied} {
 		if d, ok := decisions.Get(key); ok {
@@ -116,16 +140,20 @@ func (r *reviewer) decide(req *http.Request) decision {
 	d, err := r.review(req.Context(), a)
 	switch {
 	case err != nil:
-		if req.Context().Err() == nil {
-			klog.FromContext(req.Context()).Error(err, "Cannot review a request", "path", a.path)
-		}
-		return decision{http.StatusServiceUnavailable, "the request could not be reviewed: see the operator's log"}
+		return cannotReview(req, err)
 	case d.code == http.StatusOK:
 		r.allowed.Add(key, d, allowedTTL)
 	default:
 		r.denied.Add(key, d, deniedTTL)
 	}
 	return d
+}
+
+func cannotReview(req *http.Request, err error) decision {
+	if req.Context().Err() == nil {
+		klog.FromContext(req.Context()).Error(err, "Cannot review a request", "path", req.URL.Path)
+	}
+	return decision{http.StatusServiceUnavailable, "the request could not be reviewed: see the operator's log"}
 }
 
 func (r *reviewer) review(ctx context.Context, a accessRequest) (decision, error) {
@@ -135,17 +163,20 @@ func (r *reviewer) review(ctx context.Context, a accessRequest) (decision, error
 	// and this body contains the token.
 	ctx = klog.NewContext(ctx, klog.Logger{})
 
-	token, err := r.tokens.Create(ctx, &authenticationv1.TokenReview{
-		Spec: authenticationv1.TokenReviewSpec{Token: a.token},
-	}, metav1.CreateOptions{})
-	if err != nil {
-		return decision{}, fmt.Errorf("token review: %w", err)
-	}
-	if !token.Status.Authenticated {
-		return decision{http.StatusUnauthorized, "the API server does not accept the token"}, nil
+	user := authenticationv1.UserInfo{Username: a.user, Groups: a.groups}
+	if a.user == "" {
+		token, err := r.tokens.Create(ctx, &authenticationv1.TokenReview{
+			Spec: authenticationv1.TokenReviewSpec{Token: a.token},
+		}, metav1.CreateOptions{})
+		if err != nil {
+			return decision{}, fmt.Errorf("token review: %w", err)
+		}
+		if !token.Status.Authenticated {
+			return decision{http.StatusUnauthorized, "the API server does not accept the token"}, nil
+		}
+		user = token.Status.User
 	}
 
-	user := token.Status.User
 	extra := map[string]authorizationv1.ExtraValue{}
 	for name, values := range user.Extra {
 		extra[name] = authorizationv1.ExtraValue(values)

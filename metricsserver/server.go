@@ -200,7 +200,9 @@ func (s *Server) protectedPages() http.Handler {
 	if s.opts.Filter != nil {
 		handler = s.opts.Filter(handler)
 	}
-	if s.opts.ClientCAFile != "" {
+	if s.opts.ReviewClientCerts {
+		handler = reviewCertificates(handler)
+	} else if s.opts.ClientCAFile != "" {
 		handler = requireClientCertificate(handler)
 	}
 	return handler

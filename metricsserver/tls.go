@@ -37,6 +37,8 @@ func loadCredentials(opts Options) (*credentials, error) {
 		// may share the listener. requireClientCertificate enforces it instead.
 		base.ClientAuth = tls.VerifyClientCertIfGiven
 		c.sources = append(c.sources, &source{what: "client CA", paths: []string{opts.ClientCAFile}, use: c.useClientCAs})
+	} else if opts.ReviewClientCerts {
+		base.ClientAuth = tls.RequestClientCert // The filter verifies it.
 	}
 	if opts.TLS != nil {
 		opts.TLS(base)
