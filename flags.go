@@ -3,7 +3,9 @@ package stepdown
 import (
 	"cmp"
 	"flag"
+	"fmt"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"k8s.io/utils/ptr"
@@ -16,23 +18,49 @@ import (
 //
 // If fs already has one of the flags, such as controller-runtime's --kubeconfig
 // or klog's -v, that flag keeps its meaning and its default, and also sets o.
+//
+// [New] makes sure that none of these flags is ignored. It applies one that is on
+// the command line but did not reach o, as happens when fs is added to a pflag set
+// that has a flag of the same name. It returns a usage error for a flag that
+// follows an argument, and for a boolean flag written as "--leader-elect false".
 func (o *Options) AddFlags(fs *flag.FlagSet) {
-	own := flag.NewFlagSet("", flag.ContinueOnError)
-	o.addProcessFlags(own)
-	o.addElectionFlags(own)
-	o.addServerFlags(own)
-
-	own.VisitAll(func(f *flag.Flag) {
+	ownsKubeconfig := fs.Lookup("kubeconfig") == nil
+	o.newFlagSet().VisitAll(func(f *flag.Flag) {
 		existing := fs.Lookup(f.Name)
 		if existing == nil {
 			fs.Var(f.Value, f.Name, f.Usage)
 			return
 		}
-		if value := existing.Value.String(); value != "" {
-			_ = f.Value.Set(value) // if it does not parse as our type, o keeps its own default
-		}
+		adoptDefault(f, existing.Value)
 		existing.Value = sharedFlag{existing.Value, f.Value}
 	})
+	o.commandLine = &commandLine{goFlags: fs, defaults: o.flagValues(), ownsKubeconfig: ownsKubeconfig}
+}
+
+// ParseFlags adds o's flags to [flag.CommandLine], and parses the command line. It
+// is for a program that takes only flags: [New] returns a usage error if there is
+// any other argument. Define the program's own flags first.
+func (o *Options) ParseFlags() {
+	o.AddFlags(flag.CommandLine)
+	o.commandLine.noArguments = true
+	flag.Parse()
+}
+
+// newFlagSet returns our flags, bound to o.
+func (o *Options) newFlagSet() *flag.FlagSet {
+	fs := flag.NewFlagSet("", flag.ContinueOnError)
+	o.addProcessFlags(fs)
+	o.addElectionFlags(fs)
+	o.addServerFlags(fs)
+	return fs
+}
+
+// adoptDefault gives our flag the default of the program's flag of the same name.
+func adoptDefault(ours *flag.Flag, existing fmt.Stringer) {
+	// pflag prints an empty list as "[]".
+	if value := existing.String(); value != "" && value != "[]" {
+		_ = ours.Value.Set(value) // if it does not parse as our type, ours keeps its own default
+	}
 }
 
 func (o *Options) addProcessFlags(fs *flag.FlagSet) {
@@ -45,7 +73,9 @@ func (o *Options) addProcessFlags(fs *flag.FlagSet) {
 	fs.DurationVar(&l.WorkTimeout, "work-timeout", l.WorkTimeout, "How long one work item may run before the process steps down and fails. By default there is no limit.")
 	fs.DurationVar(&l.SignalDebounce, "signal-debounce", l.SignalDebounce, "How long a repeated TERM or INT counts as the first, instead of exiting at once.")
 	fs.Func("restart-on-change", "Step down and exit with 0 when this `file` changes. May be repeated.", func(path string) error {
-		o.RestartOnChange = append(o.RestartOnChange, path)
+		if !slices.Contains(o.RestartOnChange, path) {
+			o.RestartOnChange = append(o.RestartOnChange, path)
+		}
 		return nil
 	})
 	fs.StringVar(&o.LogFormat, "logging-format", cmp.Or(o.LogFormat, "text"), "The log's `format`: text or json.")
@@ -63,6 +93,8 @@ func (o *Options) addElectionFlags(fs *flag.FlagSet) {
 	fs.DurationVar(&c.RenewDeadline, "leader-elect-renew-deadline", c.RenewDeadline, "How long a leader may write after its last renewal. By default the profile's.")
 	fs.DurationVar(&c.RetryPeriod, "leader-elect-retry-period", c.RetryPeriod, "The time between renewals. By default the profile's.")
 	fs.DurationVar(&c.AcquireTimeout, "leader-elect-acquire-timeout", c.AcquireTimeout, "Fail if not elected in this time, and report what holds the lock. By default there is no limit.")
+	fs.StringVar(&c.Identity, "leader-elect-identity", c.Identity, "The `name` of this replica in the Lease. A unique suffix is added. By default the Pod's or the host's name.")
+	fs.BoolVar(&c.WriteBeforeFirstTerm, "leader-elect-write-before-first-term", c.WriteBeforeFirstTerm, "Let a replica that has never been the leader write, as it could without the guard.")
 	fs.StringVar(&c.StateDir, "leader-elect-state-dir", c.StateDir, "A `directory` on an emptyDir, with which a restarted container takes over from itself at once.")
 	fs.BoolVar(&o.Lifecycle.Rejoin, "leader-elect-rejoin", o.Lifecycle.Rejoin, "After losing the Lease, campaign again instead of exiting.")
 	fs.StringVar(&c.LegacyConfigMap, "leader-elect-legacy-configmap", c.LegacyConfigMap, "The `name` of an older release's ConfigMap lock, to hold as well.")
@@ -80,7 +112,8 @@ func (o *Options) addServerFlags(fs *flag.FlagSet) {
 		}
 		return nil
 	})
-	fs.StringVar(&m.ClientCAFile, "metrics-client-ca", m.ClientCAFile, "A `file` of CA certificates. Secure metrics then ask for a client certificate instead of a token.")
+	fs.StringVar(&m.ClientCAFile, "metrics-client-ca", m.ClientCAFile, "A `file` of CA certificates. Secure metrics then admit every client certificate that they have signed, unless --metrics-review-client-certs is set.")
+	fs.BoolVar(&m.ReviewClientCerts, "metrics-review-client-certs", m.ReviewClientCerts, "Secure metrics accept a client certificate or a token, and authorize both with a SubjectAccessReview.")
 	fs.BoolVar(&m.Pprof, "metrics-pprof", m.Pprof, "Serve profiles under /debug/pprof/.")
 	fs.DurationVar(&m.FinalScrape, "metrics-final-scrape", m.FinalScrape, "How long to wait for one more scrape before exiting. It does not delay the handover.")
 }
@@ -92,10 +125,7 @@ func (f sharedFlag) Set(text string) error {
 	return cmp.Or(f.existing.Set(text), f.added.Set(text))
 }
 
-func (f sharedFlag) IsBoolFlag() bool {
-	boolean, ok := f.existing.(interface{ IsBoolFlag() bool })
-	return ok && boolean.IsBoolFlag()
-}
+func (f sharedFlag) IsBoolFlag() bool { return isBoolFlag(f.existing) }
 
 // String handles the zero value, because package flag calls it on one to print
 // defaults.

@@ -45,3 +45,17 @@ func TestBadKubeconfigNamesTheFileAndTheMend(t *testing.T) {
 		}
 	}
 }
+
+func TestBrokenContextNamesTheCause(t *testing.T) {
+	for want, edit := range map[string][2]string{
+		`names the cluster "gone", which does not exist: its clusters are ["here"]`: {"cluster: here", "cluster: gone"},
+		`current context "gone" does not exist`:                                     {"current-context: here", "current-context: gone"},
+		`no current context: its contexts are ["here"]`:                             {"current-context: here", ""},
+		`cluster "here" has no server`:                                              {"https://127.0.0.1:1", ""},
+	} {
+		path := write(t, "config", strings.Replace(kubeconfig(1, ""), edit[0], edit[1], 1))
+		if _, _, err := loadConfig(path); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}

@@ -4,12 +4,15 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"sync"
 
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 
 	"github.com/stepdown/stepdown/informers"
+	"github.com/stepdown/stepdown/internal/clientmetrics"
+	"github.com/stepdown/stepdown/internal/events"
 	"github.com/stepdown/stepdown/internal/filewatch"
 	"github.com/stepdown/stepdown/internal/names"
 	"github.com/stepdown/stepdown/lease"
@@ -30,6 +33,11 @@ type Operator struct {
 	// Config.WrapTransport would remove the guard, so it makes Run fail.
 	Config *rest.Config
 
+	// UnguardedConfig is like Config, but its clients can write on a standby too.
+	// Use it only for writes that are safe from several replicas at once, such as
+	// those of a certificate rotator or a webhook.
+	UnguardedConfig *rest.Config
+
 	// Namespace is the namespace in which the operator runs.
 	Namespace string
 
@@ -41,7 +49,8 @@ type Operator struct {
 	// it.
 	Metrics *metricsserver.Server
 
-	wrappers wrapperCheck
+	wrappers    wrapperCheck
+	eventSender func() (*events.Sender, error)
 }
 
 // A guardingElector is a *lease.Elector, or a program's own type that embeds one.
@@ -62,7 +71,8 @@ func New(opts Options) (*Operator, error) {
 	if opts.Lease.Name != "" {
 		return nil, fmt.Errorf("%w: Options.Lease.Name is set, but --leader-elect-resource-name cannot override it: set Options.Name instead", lifecycle.ErrUsage)
 	}
-	op := &Operator{Config: opts.Config, Namespace: opts.Namespace}
+	op := &Operator{Config: opts.Config, UnguardedConfig: informers.Tap(opts.Config), Namespace: opts.Namespace}
+	op.eventSender = sync.OnceValues(op.startEventSender)
 
 	if ptr.Deref(opts.LeaderElect, true) {
 		var err error
@@ -110,13 +120,18 @@ func newElector(opts Options) (*lease.Elector, error) {
 func (op *Operator) serveMetrics(opts Options) (err error) {
 	m := opts.Metrics
 	m.Version = cmp.Or(m.Version, opts.Version)
-	if m.Secure && m.Filter == nil && m.ClientCAFile == "" {
+	if m.Secure && m.Filter == nil && (m.ClientCAFile == "" || m.ReviewClientCerts) {
 		if m.Filter, err = metricsserver.NewReviewFilter(opts.Config); err != nil {
 			return err
 		}
 	}
 	if op.Metrics, err = metricsserver.New(op.Runner, m); err != nil {
 		return err
+	}
+	if !opts.NoClientMetrics {
+		if err := op.Metrics.Register(clientmetrics.Install()); err != nil {
+			return err
+		}
 	}
 	op.Serve(names.Metrics, func(ctx context.Context, report func(error)) error {
 		// Servers start first, so this runs after the program has set itself up, and

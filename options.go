@@ -3,6 +3,7 @@ package stepdown
 import (
 	"cmp"
 	"fmt"
+	"os"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -67,13 +68,26 @@ type Options struct {
 	// logr.FromSlogHandler.
 	Logger klog.Logger
 
-	logsSetUp bool
+	// NoClientMetrics leaves client-go's work queue and REST client metrics alone.
+	// client-go accepts only the first provider of each, so set this if the program
+	// installs its own after calling New.
+	NoClientMetrics bool
+
+	commandLine *commandLine // set from AddFlags until Complete
+	logsSetUp   bool
 }
 
 // Complete sets up logging, and fills in Config and Namespace. It sends no
 // request. [New] calls it, so you only need to call it if you want those fields
 // earlier.
 func (o *Options) Complete() error {
+	if o.commandLine != nil {
+		if err := o.commandLine.apply(o, os.Args[1:]); err != nil {
+			_ = o.setUpLogs() // so that the caller logs err in the requested format
+			return err
+		}
+		o.commandLine = nil
+	}
 	if err := o.setUpLogs(); err != nil {
 		return err
 	}
@@ -101,6 +115,9 @@ func (o *Options) setUpLogs() error {
 	}
 	if err := logging.Setup(o.LogFormat, o.Verbosity, o.Logger); err != nil {
 		return err
+	}
+	if o.LogFormat == "json" && o.Logger.GetSink() != nil {
+		klog.Background().Info("Warning: --logging-format has no effect, because the program supplies its own logger")
 	}
 	if o.logsSetUp = true; o.Version != "" {
 		klog.Background().Info("Starting", "version", o.Version)

@@ -86,7 +86,7 @@ func (r *Runner) catchUp(writers *stage) bool {
 	return writers.start(names.RoleCatchUp)
 }
 
-// endUnusedTerm ends a term whose guard never opened. Nothing can have written in
+// endUnusedTerm ends a term whose guard never opened. No write loop has run in
 // it, so a goroutine that is slow to stop need not delay the release.
 func (r *Runner) endUnusedTerm(writers *stage) {
 	r.logShutdownOnce()

@@ -76,10 +76,10 @@ func (m *mirrorLoop) enqueue(changed *corev1.ConfigMap) {
 
 // begin is leader init. It makes the term's queue, with every copy in it.
 func (m *mirrorLoop) begin(context.Context) error {
-	q := &queue{workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedMaxOfRateLimiter(
+	q := &queue{workqueue.NewTypedRateLimitingQueueWithConfig(workqueue.NewTypedMaxOfRateLimiter(
 		workqueue.NewTypedItemExponentialFailureRateLimiter[types.NamespacedName](100*time.Millisecond, longestBackoff),
 		&workqueue.TypedBucketRateLimiter[types.NamespacedName]{Limiter: rate.NewLimiter(retriesPerSecond, 2*retriesPerSecond)},
-	))}
+	), workqueue.TypedRateLimitingQueueConfig[types.NamespacedName]{Name: "mirror"})}
 	if last := m.queue.Swap(q); last != nil {
 		last.ShutDown() // Its term may have ended before run was called.
 	}

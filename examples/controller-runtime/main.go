@@ -26,10 +26,9 @@ func main() {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		opts.Version = info.Main.Version
 	}
-	opts.AddFlags(flag.CommandLine)
 	drainDelay := flag.Duration("drain-delay", 0, "Step down in slow motion: keep mirroring for this long, ignoring every context.")
 	printVersion := flag.Bool("version", false, "Print the version and exit.")
-	flag.Parse()
+	opts.ParseFlags()
 	if *printVersion {
 		fmt.Println("controller-runtime", opts.Version)
 		return

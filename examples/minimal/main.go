@@ -4,7 +4,6 @@ package main
 
 import (
 	"context"
-	"flag"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -18,8 +17,7 @@ import (
 
 func main() {
 	opts := stepdown.Options{Name: "minimal"} // the Lease
-	opts.AddFlags(flag.CommandLine)
-	flag.Parse()
+	opts.ParseFlags()
 	op, err := stepdown.New(opts)
 	if err != nil {
 		lifecycle.Exit(err)

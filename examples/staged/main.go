@@ -9,7 +9,6 @@ package main
 
 import (
 	"context"
-	"flag"
 	"fmt"
 	"sync"
 
@@ -25,8 +24,7 @@ import (
 
 func main() {
 	opts := stepdown.Options{Name: "staged"}
-	opts.AddFlags(flag.CommandLine)
-	flag.Parse()
+	opts.ParseFlags()
 	op, err := stepdown.New(opts)
 	if err != nil {
 		lifecycle.Exit(err)

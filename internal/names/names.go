@@ -45,6 +45,9 @@ const (
 	// Elector runs the campaign.
 	Elector = "elector"
 
+	// EventRecorder sends the queued Events at shutdown.
+	EventRecorder = "event-recorder"
+
 	// Metrics serves metrics, probes and debug pages.
 	Metrics = "metrics"
 
@@ -55,5 +58,5 @@ const (
 // Reserved returns the names of the library's own goroutines. Code that makes up
 // goroutine names must avoid them.
 func Reserved() []string {
-	return []string{Elector, Metrics, RestartOnChange}
+	return []string{Elector, EventRecorder, Metrics, RestartOnChange}
 }

@@ -15,6 +15,10 @@ import (
 // Dashboards and alerts are written against these, so a change breaks users.
 var promisedSeries = []string{
 	"leader_election_master_status{name}",
+	"rest_client_request_duration_seconds_bucket{host,verb,le}",
+	"rest_client_request_duration_seconds_count{host,verb}",
+	"rest_client_request_duration_seconds_sum{host,verb}",
+	"rest_client_requests_total{code,host,method}",
 	"stepdown_build_info{goversion,revision,version}",
 	"stepdown_data_connections_replaced_total{name}",
 	"stepdown_goroutines{role}",
@@ -25,9 +29,22 @@ var promisedSeries = []string{
 	"stepdown_lease_renewal_duration_seconds_sum{name}",
 	"stepdown_lease_renewal_failures_total{name}",
 	"stepdown_lease_terms_total{name}",
+	"stepdown_log_blocked",
 	"stepdown_phase{phase}",
 	"stepdown_refused_writes_total{name}",
 	"stepdown_shutdown_step_seconds{step}",
+	"stepdown_stuck_work_items",
+	"workqueue_adds_total{name}",
+	"workqueue_depth{name}",
+	"workqueue_longest_running_processor_seconds{name}",
+	"workqueue_queue_duration_seconds_bucket{name,le}",
+	"workqueue_queue_duration_seconds_count{name}",
+	"workqueue_queue_duration_seconds_sum{name}",
+	"workqueue_retries_total{name}",
+	"workqueue_unfinished_work_seconds{name}",
+	"workqueue_work_duration_seconds_bucket{name,le}",
+	"workqueue_work_duration_seconds_count{name}",
+	"workqueue_work_duration_seconds_sum{name}",
 }
 
 // The final scrape is the one that has every series.
@@ -49,6 +66,9 @@ func TestTheMetricsAreThosePromised(t *testing.T) {
 			series.Insert(name)
 		}
 	}
+	// These appear only once client-go has had to retry or to wait.
+	series.Delete("rest_client_request_retries_total{code,host,verb}", "rest_client_rate_limiter_duration_seconds_bucket{host,verb,le}",
+		"rest_client_rate_limiter_duration_seconds_count{host,verb}", "rest_client_rate_limiter_duration_seconds_sum{host,verb}")
 	if got := sets.List(series); !slices.Equal(got, promisedSeries) {
 		t.Errorf("got the series %q, want %q", got, promisedSeries)
 	}
