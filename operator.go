@@ -114,7 +114,7 @@ func newElector(opts Options) (*lease.Elector, error) {
 	case c.Namespace == "":
 		return nil, fmt.Errorf("%w: the Lease has no namespace, and this is not a Pod: set Options.Namespace or --namespace", lifecycle.ErrUsage)
 	}
-	return lease.New(opts.Config, c)
+	return lease.New(cmp.Or(opts.ElectionConfig, opts.Config), c)
 }
 
 func (op *Operator) serveMetrics(opts Options) (err error) {

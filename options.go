@@ -34,6 +34,10 @@ type Options struct {
 	Config     *rest.Config
 	Kubeconfig string
 
+	// ElectionConfig, if set, is used for the Lease in place of Config. Set it if the
+	// Lease needs other credentials, or is in another cluster.
+	ElectionConfig *rest.Config
+
 	// Namespace is the namespace in which the operator runs. If it is empty, it is
 	// the Pod's namespace, or outside a Pod that of the kubeconfig's context.
 	Namespace string
