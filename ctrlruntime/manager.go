@@ -1,19 +1,3 @@
-// Package ctrlruntime runs a controller-runtime operator under stepdown.
-//
-// [NewManager] takes the place of ctrl.NewManager. Controllers, webhooks, health
-// checks, indexers and event recorders are set up as before, while stepdown owns
-// the Lease and the order:
-//
-//   - Servers and webhooks are first up and last down, on every replica.
-//   - The cache and the controllers' queues are warm on standbys, and the cache
-//     catches up after a win.
-//   - Controllers, and runnables that do not say otherwise, are named write
-//     loops. The Lease is held until they have returned.
-//   - The manager's clients and config can write only while this process leads.
-//     Event recorders are not guarded.
-//
-// Code that has to write on a standby needs a client of its own, made from the
-// config that was passed to NewManager.
 package ctrlruntime
 
 import (
@@ -25,7 +9,6 @@ import (
 
 	"github.com/go-logr/logr"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/record"
 	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/cluster"
 	"sigs.k8s.io/controller-runtime/pkg/healthz"
@@ -35,7 +18,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/stepdown/stepdown"
-	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // A Manager is a [manager.Manager] whose runnables a [stepdown.Operator] runs.
@@ -50,39 +32,49 @@ type Manager interface {
 	// Operator takes loops, leader init and collectors that are not runnables.
 	Operator() *stepdown.Operator
 
+	// Unguarded returns a view of the manager whose client, HTTP client and config
+	// can write on any replica at any time. Pass it to a library that has to write
+	// on standbys, such as a certificate rotator. Nothing keeps such writes apart
+	// from the leader's. Everything else is shared with the manager.
+	Unguarded() manager.Manager
+
 	// private lets later releases add methods.
 	private()
 }
 
 type adapter struct {
-	// Manager makes the clients and the cache. It is never started.
-	manager.Manager
+	stock
 
-	op        *stepdown.Operator
-	cache     *managerCache
-	runnables *runnables
-	base      manager.BaseContextFunc
+	// Provider is embedded, and its methods are not written out, because the result
+	// of GetEventRecorder has a different type in each release of controller-runtime.
+	recorder.Provider
 
-	// events makes the event recorders. It is not guarded, because they write in the
-	// background, also on standbys and after the release.
-	events cluster.Cluster
+	op          *stepdown.Operator
+	runnables   *runnables
+	base        manager.BaseContextFunc
+	unguarded   func() manager.Manager
+	ready, live *checks
 
 	webhooks      webhook.Server
 	serveWebhooks func()
 }
+
+// stock is a stock manager that makes the clients and the cache, and is never
+// started. The extra level of embedding lets Provider's methods take precedence.
+type stock struct{ manager.Manager }
 
 // NewManager returns a Manager for the cluster of cfg, or of own if cfg is nil.
 //
 // The election, the addresses and the shutdown timeout that opts gives are
 // carried over, so own may be empty. Unless own.LeaderElect says otherwise, there
 // is an election if opts asks for one or own names the Lease. Options that
-// disagree, or that stepdown cannot honour, are an error that wraps
+// disagree, or that it would be unsafe to honour, are an error that wraps
 // lifecycle.ErrUsage.
 func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (Manager, error) {
 	if cfg != nil {
 		own.Config = cfg
 	}
-	if err := errors.Join(translate(opts, &own), own.Complete()); err != nil {
+	if err := errors.Join(own.Complete(), translate(opts, &own)); err != nil {
 		return nil, err
 	}
 	log.SetLogger(klog.Background()) // which does nothing if the program has set one
@@ -94,21 +86,30 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 		return nil, err
 	}
 
-	m := &adapter{op: op, cache: newManagerCache(), base: opts.BaseContext, webhooks: opts.WebhookServer}
-	if m.Manager, err = manager.New(op.Config, m.cache.instrument(withoutElectionOrServers(opts))); err != nil {
+	caches, clients := newCaches(), newClientFactory(opts)
+	opts.NewCache, opts.NewClient = caches.newPrimary(opts.NewCache), clients.newPrimary
+	if err := wrapHTTPClients(&opts, op); err != nil {
+		return nil, err
+	}
+	inner, err := manager.New(op.Config, withoutElectionOrServers(opts))
+	if err != nil {
 		return nil, fmt.Errorf("making the manager: %w", err)
 	}
-	m.events, err = cluster.New(own.Config, func(o *cluster.Options) {
-		o.Scheme, o.Logger = m.GetScheme(), m.GetLogger()
+	events, err := newEventSender(op.UnguardedConfig, func(o *cluster.Options) {
+		o.Scheme, o.Logger = inner.GetScheme(), inner.GetLogger()
 		o.EventBroadcaster = opts.EventBroadcaster //nolint:staticcheck // deprecated, and still honoured by the manager
 	})
 	if err != nil {
-		return nil, fmt.Errorf("making the event recorders: %w", err)
+		return nil, err
 	}
+	op.Serve(nameEvents, events.run)
 
-	m.runnables = newRunnables(op, m.cache)
-	m.cache.onStart = func(ctx context.Context) { lifecycle.Go(ctx, nameEvents, m.events.Start) }
-	m.cache.onSync = m.runnables.withCache.open
+	m := &adapter{
+		stock: stock{inner}, Provider: events.cluster,
+		op: op, runnables: newRunnables(op, caches, inner.GetScheme()), base: opts.BaseContext, webhooks: opts.WebhookServer,
+		ready: newChecks(op.Metrics.AddReadyCheck), live: newChecks(op.Metrics.AddLiveCheck),
+	}
+	m.unguarded = sync.OnceValue(func() manager.Manager { return m.newUnguarded(op.UnguardedConfig, clients) })
 	if m.webhooks == nil {
 		m.webhooks = webhook.NewServer(webhook.Options{})
 	}
@@ -118,6 +119,7 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 
 func (m *adapter) private()                     {}
 func (m *adapter) Operator() *stepdown.Operator { return m.op }
+func (m *adapter) Unguarded() manager.Manager   { return m.unguarded() }
 func (m *adapter) Elected() <-chan struct{}     { return m.runnables.elected }
 
 func (m *adapter) Start(ctx context.Context) error {
@@ -177,21 +179,13 @@ func (m *adapter) GetWebhookServer() webhook.Server {
 }
 
 func (m *adapter) AddHealthzCheck(name string, check healthz.Checker) error {
-	return m.op.Metrics.AddLiveCheck(name, check)
+	return m.live.set(name, check)
 }
 
 func (m *adapter) AddReadyzCheck(name string, check healthz.Checker) error {
-	return m.op.Metrics.AddReadyCheck(name, check)
+	return m.ready.set(name, check)
 }
 
 func (m *adapter) AddMetricsServerExtraHandler(path string, handler http.Handler) error {
 	return m.op.Metrics.Handle(path, handler)
-}
-
-func (m *adapter) GetEventRecorder(name string) recorder.EventRecorder {
-	return m.events.GetEventRecorder(name)
-}
-
-func (m *adapter) GetEventRecorderFor(name string) record.EventRecorder {
-	return m.events.GetEventRecorderFor(name) //nolint:staticcheck // deprecated, and still part of the interface
 }

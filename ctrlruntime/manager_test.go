@@ -3,7 +3,6 @@ package ctrlruntime
 import (
 	"context"
 	"errors"
-	"net/http"
 	"slices"
 	"strings"
 	"sync"
@@ -13,9 +12,12 @@ import (
 
 	"github.com/go-logr/logr"
 	"go.uber.org/goleak"
+	"k8s.io/apimachinery/pkg/types"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/workqueue"
-	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/config"
+	ctrlcontroller "sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
@@ -24,12 +26,17 @@ import (
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	// The default handlers share one rate limiter, which cannot serve many fake clocks.
+	utilruntime.ErrorHandlers = nil
+	goleak.VerifyTestMain(m)
+}
 
-// A world is a manager with no cluster, whose election the test decides.
+// A world is a manager on a fake API server, whose election the test decides.
 type world struct {
 	Manager
 	t      *testing.T
+	api    *apiServer
 	win    chan struct{}
 	stop   context.CancelFunc
 	result chan error
@@ -38,20 +45,20 @@ type world struct {
 	events []string
 }
 
-func inWorld(t *testing.T, opts manager.Options, story func(*testing.T, *world)) {
+func inWorld(t *testing.T, opts manager.Options, story func(*testing.T, *world), changes ...func(*rest.Config, *stepdown.Options)) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{t: t, win: make(chan struct{}), result: make(chan error, 1)}
-		opts.Metrics.BindAddress = addressOff
+		w := &world{t: t, api: newAPIServer(), win: make(chan struct{}), result: make(chan error, 1)}
+		opts.Metrics.BindAddress, opts.MapperProvider = addressOff, w.api.mapper
+		cfg, own := w.api.config(), stepdown.Options{Lifecycle: lifecycle.Options{Elector: w}}
+		for _, change := range changes {
+			change(cfg, &own)
+		}
 		var err error
-		w.Manager, err = NewManager(&rest.Config{Host: "http://127.0.0.1", Transport: w}, opts, stepdown.Options{Lifecycle: lifecycle.Options{Elector: w}})
+		w.Manager, err = NewManager(cfg, opts, own)
 		w.must(err)
+		t.Cleanup(func() { time.Sleep(time.Minute) }) // for client-go's goroutines that sleep through their cancellation
 		story(t, w)
 	})
-}
-
-func (w *world) RoundTrip(req *http.Request) (*http.Response, error) {
-	w.t.Errorf("a request was made: %s", req.URL)
-	return nil, http.ErrServerClosed
 }
 
 func (w *world) Close(context.Context) error { return nil }
@@ -88,6 +95,13 @@ func (w *world) start() {
 	go func() { w.result <- w.Start(ctx) }()
 }
 
+// finish stops the manager, which must end cleanly.
+func (w *world) finish() {
+	w.t.Helper()
+	w.stop()
+	w.must(<-w.result)
+}
+
 func (w *world) note(event string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -98,6 +112,12 @@ func (w *world) note(event string) {
 func (w *world) expect(want ...string) {
 	w.t.Helper()
 	time.Sleep(time.Second)
+	w.expectNow(want...)
+}
+
+func (w *world) expectNow(want ...string) {
+	w.t.Helper()
+	synctest.Wait()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if !slices.Equal(w.events, want) {
@@ -115,13 +135,24 @@ func (w *world) loop(name string) manager.RunnableFunc {
 	}
 }
 
+// slowLoop takes six seconds to stop.
+func (w *world) slowLoop(name string) manager.RunnableFunc {
+	return func(ctx context.Context) error {
+		w.note(name + " up")
+		<-ctx.Done()
+		time.Sleep(6 * time.Second)
+		w.note(name + " down")
+		return nil
+	}
+}
+
 type everywhere struct{ manager.Runnable }
 
 func (everywhere) NeedLeaderElection() bool { return false }
 
 // addController adds a controller whose source gives it one request.
 func (w *world) addController(name string, work func(context.Context)) {
-	c, err := controller.New(name, w, controller.Options{
+	c, err := ctrlcontroller.New(name, w, ctrlcontroller.Options{
 		SkipNameValidation: new(true),
 		Reconciler: reconcile.Func(func(ctx context.Context, _ reconcile.Request) (reconcile.Result, error) {
 			work(ctx)
@@ -131,7 +162,7 @@ func (w *world) addController(name string, work func(context.Context)) {
 	w.must(err)
 	w.must(c.Watch(source.Func(func(_ context.Context, queue workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
 		w.note(name + " warm")
-		queue.Add(reconcile.Request{})
+		queue.Add(reconcile.Request{NamespacedName: types.NamespacedName{Namespace: "shop", Name: "cart"}})
 		return nil
 	})))
 }
@@ -148,7 +179,7 @@ func (w *world) elected() bool {
 func TestRunnablesKeepTheirPlaces(t *testing.T) {
 	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
 		w.must(w.Add(w.loop("leader")))
-		w.must(w.Add(everywhere{w.loop("helper")}))
+		w.must(w.Add(everywhere{w.slowLoop("helper")}))
 		w.start()
 		if w.expect("helper up"); w.elected() {
 			t.Error("a standby says that it is elected")
@@ -157,9 +188,8 @@ func TestRunnablesKeepTheirPlaces(t *testing.T) {
 		if w.expect("leader up"); !w.elected() {
 			t.Error("the leader does not say that it is elected")
 		}
-		w.stop()
-		w.expect("leader down", "release", "helper down")
-		w.must(<-w.result)
+		w.finish()
+		w.expect("leader down", "helper down", "release")
 	})
 }
 
@@ -168,23 +198,22 @@ func TestRunnablesAddedLateKeepTheirPlaces(t *testing.T) {
 		w.start()
 		w.expect()
 		w.must(w.Add(w.loop("leader")))
-		w.must(w.Add(everywhere{w.loop("helper")}))
+		w.must(w.Add(everywhere{w.slowLoop("helper")}))
 		w.expect("helper up")
 		close(w.win)
 		w.expect("leader up")
 		w.addController("late", func(context.Context) { w.note("reconciled") })
 		w.expect("late warm", "reconciled")
-		w.stop()
-		w.expect("leader down", "release", "helper down")
-		w.must(<-w.result)
+		w.finish()
+		w.expect("leader down", "helper down", "release")
 		if w.Add(w.loop("too late")) == nil {
 			t.Error("a stopped manager took a runnable")
 		}
 	})
 }
 
-func TestStandbyIsWarmAndStopsWithoutReconciling(t *testing.T) {
-	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+func TestAWarmedUpStandbyStopsWithoutReconciling(t *testing.T) {
+	inWorld(t, manager.Options{Controller: config.Controller{EnableWarmup: new(true)}}, func(_ *testing.T, w *world) {
 		w.addController("web", func(context.Context) { w.note("reconciled") })
 		w.start()
 		w.expect("web warm")
@@ -220,10 +249,55 @@ func TestHungReconcilerIsNamedAtTheManagersTimeout(t *testing.T) {
 		w.stop()
 		began := time.Now()
 		stuck, ok := errors.AsType[*lifecycle.StuckError](<-w.result)
-		if !ok || !slices.Equal(stuck.Names, []string{"web"}) || time.Since(began) != time.Minute {
+		if !ok || !slices.Equal(stuck.Names, []string{"web"}) || time.Since(began).Truncate(time.Second) != time.Minute {
 			t.Errorf("got %v after %v, want web to be stuck after 1m", stuck, time.Since(began))
 		}
 		w.expect()
+	})
+}
+
+func TestAStuckReconcileIsNamedWhileItIsStuck(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		w.addController("web", func(context.Context) { time.Sleep(90 * time.Second) })
+		close(w.win)
+		w.start()
+		time.Sleep(80 * time.Second)
+		if stuck := w.Operator().Status().StuckWork; len(stuck) != 1 || stuck[0].Goroutine != "web" || stuck[0].Item != "shop/cart" {
+			t.Errorf("got %+v, want shop/cart to be stuck in web", stuck)
+		}
+		w.finish()
+	})
+}
+
+func TestElectedClosesAfterLeaderInit(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		finishInit := make(chan struct{})
+		w.Operator().Init("migrate", func(context.Context) error { <-finishInit; return nil })
+		close(w.win)
+		w.start()
+		w.expect()
+		w.must(w.Add(w.loop("late")))
+		if w.expect(); w.elected() {
+			t.Error("Elected closed during leader init")
+		}
+		close(finishInit)
+		if w.expect("late up"); !w.elected() {
+			t.Error("Elected did not close")
+		}
+		w.finish()
+	})
+}
+
+func TestAnErrorWhileStoppingIsNoFailure(t *testing.T) {
+	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+		w.must(w.Add(manager.RunnableFunc(func(ctx context.Context) error {
+			<-ctx.Done()
+			return errors.New("the server is closed")
+		})))
+		close(w.win)
+		w.start()
+		w.expect()
+		w.finish()
 	})
 }
 

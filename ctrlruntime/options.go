@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/labels"
+	coordinationv1 "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
@@ -18,7 +20,13 @@ import (
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
-const addressOff = "0"
+const (
+	addressOff = "0"
+
+	// briefShutdown is the timeout for a program that asks for no graceful shutdown.
+	// With no time at all, the Lease could never be released.
+	briefShutdown = 5 * time.Second
+)
 
 // A translation copies a manager's options into stepdown's, and collects an error
 // for each one that it cannot honour.
@@ -33,8 +41,6 @@ func translate(from manager.Options, to *stepdown.Options) error {
 	t.election()
 	t.shutdown()
 	t.servers()
-	t.refuse(from.Client.HTTPClient != nil, "Client.HTTPClient would bypass the write guard: wrap the REST config's transport instead")
-	t.refuse(from.Cache.HTTPClient != nil, "Cache.HTTPClient would keep the cache from catching up: wrap the REST config's transport instead")
 	return errors.Join(t.problems...)
 }
 
@@ -53,7 +59,7 @@ func carry[T comparable](t *translation, option string, from T, to *T) {
 }
 
 func (t *translation) election() {
-	from, to := t.from, t.to
+	from, to := &t.from, t.to
 	t.refuse(to.Lifecycle.Rejoin, "rejoin needs loops that can run again, and a controller starts only once: turn rejoin off")
 	to.LeaderElect = cmp.Or(to.LeaderElect, new(from.LeaderElection || to.Name != ""))
 	if !*to.LeaderElect {
@@ -65,6 +71,7 @@ func (t *translation) election() {
 		to.Lease.Profile = cmp.Or(to.Lease.Profile, lease.Kubernetes)
 	}
 
+	t.resourceLock()
 	carry(t, "LeaderElectionID", from.LeaderElectionID, &to.Name)
 	carry(t, "LeaderElectionNamespace", from.LeaderElectionNamespace, &to.Lease.Namespace)
 	t.leaseNamespace()
@@ -73,10 +80,42 @@ func (t *translation) election() {
 	carry(t, "RetryPeriod", ptr.Deref(from.RetryPeriod, 0), &to.Lease.RetryPeriod)
 	t.leaseLabels()
 
-	t.refuse(from.LeaderElectionResourceLockInterface != nil || cmp.Or(from.LeaderElectionResourceLock, resourcelock.LeasesResourceLock) != resourcelock.LeasesResourceLock,
-		"stepdown elects with a Lease: remove LeaderElectionResourceLock and LeaderElectionResourceLockInterface, and name an old ConfigMap lock in Lease.LegacyConfigMap")
-	t.refuse(from.LeaderElectionConfig != nil,
-		"LeaderElectionConfig is not supported: remove it, since the election has a connection and a rate limiter of its own")
+	// Not through carry, whose error would print the credentials.
+	t.refuse(from.LeaderElectionConfig != nil && to.ElectionConfig != nil, "the manager and stepdown's options each have a config for the election: set only one of them")
+	to.ElectionConfig = cmp.Or(to.ElectionConfig, from.LeaderElectionConfig)
+}
+
+// resourceLock reduces a lock of the program's own to the options that name the
+// same Lease. Electing on any other object would give old and new replicas a leader
+// each in a rolling update, so every other lock is refused.
+func (t *translation) resourceLock() {
+	from := &t.from
+	if from.LeaderElectionResourceLockInterface == nil {
+		t.refuse(cmp.Or(from.LeaderElectionResourceLock, resourcelock.LeasesResourceLock) != resourcelock.LeasesResourceLock,
+			"stepdown elects with a Lease: remove LeaderElectionResourceLock, and name an old ConfigMap lock in Lease.LegacyConfigMap")
+		return
+	}
+	lock, ok := from.LeaderElectionResourceLockInterface.(*resourcelock.LeaseLock)
+	if !ok || !sameServer(lock.Client, cmp.Or(from.LeaderElectionConfig, t.to.ElectionConfig, t.to.Config)) {
+		t.refuse(true, "LeaderElectionResourceLockInterface is not a LeaseLock on the manager's cluster: "+
+			"remove it, and name the Lease in LeaderElectionID and LeaderElectionNamespace, and its cluster in LeaderElectionConfig")
+		return
+	}
+	from.LeaderElectionID, from.LeaderElectionNamespace, from.LeaderElectionLabels = lock.LeaseMeta.Name, lock.LeaseMeta.Namespace, lock.Labels
+}
+
+// sameServer reports whether leases is known to talk to the server of cfg.
+func sameServer(leases coordinationv1.LeasesGetter, cfg *rest.Config) bool {
+	typed, ok := leases.(*coordinationv1.CoordinationV1Client)
+	if !ok || cfg == nil {
+		return false
+	}
+	own, err := coordinationv1.NewForConfig(cfg)
+	if err != nil {
+		return false
+	}
+	theirs, ours := typed.RESTClient().Get().URL(), own.RESTClient().Get().URL()
+	return theirs.Host == ours.Host && theirs.Path == ours.Path
 }
 
 // leaseNamespace refuses to move the Lease unasked: in a rolling update from the
@@ -105,10 +144,17 @@ func (t *translation) leaseLabels() {
 }
 
 func (t *translation) shutdown() {
-	if timeout := t.from.GracefulShutdownTimeout; timeout != nil {
-		t.refuse(*timeout <= 0, fmt.Sprintf("GracefulShutdownTimeout is %v, but stepdown always waits, and never for ever: make it positive, or remove it for %v", *timeout, 2*time.Minute))
-		carry(t, "GracefulShutdownTimeout", max(*timeout, 0), &t.to.Lifecycle.ShutdownTimeout)
+	if t.from.GracefulShutdownTimeout == nil {
+		return
 	}
+	timeout := *t.from.GracefulShutdownTimeout
+	switch {
+	case timeout < 0:
+		timeout = forever
+	case timeout == 0:
+		timeout = briefShutdown
+	}
+	carry(t, "GracefulShutdownTimeout", timeout, &t.to.Lifecycle.ShutdownTimeout)
 }
 
 // withoutElectionOrServers turns off the parts of the stock manager that stepdown
@@ -117,6 +163,5 @@ func withoutElectionOrServers(opts manager.Options) manager.Options {
 	opts.LeaderElection, opts.LeaderElectionConfig = false, nil
 	opts.Metrics = ctrlmetrics.Options{BindAddress: addressOff}
 	opts.HealthProbeBindAddress, opts.PprofBindAddress = addressOff, addressOff
-	opts.Controller.EnableWarmup = cmp.Or(opts.Controller.EnableWarmup, new(true))
 	return opts
 }

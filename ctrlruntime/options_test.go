@@ -1,10 +1,10 @@
 package ctrlruntime
 
 import (
+	"context"
 	"errors"
 	"flag"
 	"maps"
-	"net/http"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -12,7 +12,10 @@ import (
 	"testing"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	coordinationv1 "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
@@ -108,12 +111,10 @@ func TestConflictsAreRefused(t *testing.T) {
 		"turn rejoin off":             func(_ *manager.Options, s *stepdown.Options) { s.Lifecycle.Rejoin = true },
 		"turn the election off":       func(_ *manager.Options, s *stepdown.Options) { s.LeaderElect = new(false) },
 		"LeaderElectionID is web":     func(_ *manager.Options, s *stepdown.Options) { s.Name = "other" },
-		"elects with a Lease":         func(m *manager.Options, _ *stepdown.Options) { m.LeaderElectionResourceLock = "configmapsleases" },
-		"LeaderElectionConfig":        func(m *manager.Options, _ *stepdown.Options) { m.LeaderElectionConfig = &rest.Config{} },
-		"never for ever":              func(m *manager.Options, _ *stepdown.Options) { m.GracefulShutdownTimeout = new(-time.Second) },
-		"bypass the write guard":      func(m *manager.Options, _ *stepdown.Options) { m.Client.HTTPClient = &http.Client{} },
-		"the cache from catching up":  func(m *manager.Options, _ *stepdown.Options) { m.Cache.HTTPClient = &http.Client{} },
-		"the probes are at":           func(m *manager.Options, _ *stepdown.Options) { m.ReadinessEndpointName = "/ready" },
+		"not a LeaseLock on the manager's cluster": func(m *manager.Options, _ *stepdown.Options) {
+			m.LeaderElectionResourceLockInterface = leaseLock("http://127.0.0.2")
+		},
+		"elects with a Lease": func(m *manager.Options, _ *stepdown.Options) { m.LeaderElectionResourceLock = "configmapsleases" },
 	} {
 		opts := manager.Options{LeaderElection: true, LeaderElectionID: "web", LeaderElectionNamespace: "shop", LeaderElectionLabels: map[string]string{"app": "web"}}
 		var own stepdown.Options
@@ -122,4 +123,28 @@ func TestConflictsAreRefused(t *testing.T) {
 			t.Errorf("got %v, want bad usage with %q", err, want)
 		}
 	}
+}
+
+func leaseLock(host string) *resourcelock.LeaseLock {
+	return &resourcelock.LeaseLock{LeaseMeta: metav1.ObjectMeta{Namespace: "locks", Name: "own"}, Client: coordinationv1.NewForConfigOrDie(&rest.Config{Host: host})}
+}
+
+func TestALeaseLockOnTheElectionsClusterNamesTheLease(t *testing.T) {
+	election := &rest.Config{Host: "http://127.0.0.2"}
+	got := stepdown.Options{Config: &rest.Config{Host: "http://127.0.0.1"}}
+	err := translate(manager.Options{LeaderElection: true, LeaderElectionConfig: election, LeaderElectionResourceLockInterface: leaseLock(election.Host)}, &got)
+	if err != nil || got.Name != "own" || got.Lease.Namespace != "locks" || got.ElectionConfig != election {
+		t.Errorf("got %+v (%v)", got, err)
+	}
+}
+
+func TestANegativeShutdownTimeoutWaitsForEver(t *testing.T) {
+	inWorld(t, manager.Options{GracefulShutdownTimeout: new(time.Duration(-1))}, func(_ *testing.T, w *world) {
+		w.addController("web", func(context.Context) { time.Sleep(24 * time.Hour) })
+		close(w.win)
+		w.start()
+		w.expect("web warm")
+		w.finish()
+		w.expect("release")
+	})
 }

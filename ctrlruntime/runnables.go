@@ -2,31 +2,19 @@ package ctrlruntime
 
 import (
 	"context"
-	"fmt"
-	"path"
-	"reflect"
-	"runtime"
-	"strings"
+	"errors"
 	"sync"
 
-	"github.com/go-logr/logr"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/stepdown/stepdown"
-	"github.com/stepdown/stepdown/internal/names"
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lifecycle"
-)
-
-const (
-	nameCache     = "cache"
-	nameElected   = "elected"
-	nameEvents    = "events"
-	nameInformers = "informers"
-	nameLate      = "late"
-	namePprof     = "pprof"
 )
 
 // These are what the stock manager looks for in a runnable.
@@ -39,33 +27,30 @@ type (
 // the stock manager's order.
 type runnables struct {
 	op      *stepdown.Operator
-	cache   *managerCache
+	caches  *caches
+	scheme  *runtime.Scheme
 	elected chan struct{}
 
 	// A runnable that is added after the start cannot be registered with the runner
 	// any more, so one of these starts it as a child in the right stage.
-	withCache, inBackground, whileLeading deferredStarter
+	servers, background, writers deferredStarter
 
-	mu       sync.Mutex
-	started  bool
-	names    sets.Set[string]
-	webhooks []webhook.Server
+	mu      sync.Mutex
+	started bool
+	names   sets.Set[string]
 }
 
-func newRunnables(op *stepdown.Operator, cache *managerCache) *runnables {
-	r := &runnables{op: op, cache: cache, elected: make(chan struct{}), names: sets.New(names.Reserved()...)}
-	r.names.Insert(nameCache, nameElected, nameLate, namePprof, nameEvents, nameInformers)
-	op.Cache(nameCache, cache)
-	op.Background(nameLate, func(ctx context.Context) error {
-		r.inBackground.open(ctx)
-		<-ctx.Done()
-		return nil
-	})
-	op.Init(nameElected, func(ctx context.Context) error {
-		r.whileLeading.open(ctx)
+func newRunnables(op *stepdown.Operator, caches *caches, scheme *runtime.Scheme) *runnables {
+	r := &runnables{op: op, caches: caches, scheme: scheme, elected: make(chan struct{}), names: reservedNames()}
+	op.Serve(nameServers, readyAfter(func(context.Context) {}, r.servers.run))
+	op.Cache(nameCache, caches)
+	op.Background(nameLate, r.background.run)
+	// Write loops start after leader init, so this one closes Elected after it.
+	op.Lead(nameElected, lifecycle.Task(func(ctx context.Context) error {
+		r.writers.open(ctx)
 		close(r.elected)
 		return nil
-	})
+	}))
 	return r
 }
 
@@ -73,11 +58,6 @@ func newRunnables(op *stepdown.Operator, cache *managerCache) *runnables {
 func (r *runnables) markStarted() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !r.started {
-		for _, server := range r.webhooks {
-			r.cache.servesConversion = r.cache.servesConversion || hasConversionWebhook(server)
-		}
-	}
 	r.started = true
 }
 
@@ -85,36 +65,41 @@ func (r *runnables) markStarted() {
 func (r *runnables) add(runnable manager.Runnable) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	name, leads := r.uniqueName(runnable), needsLease(runnable)
-	// The stock manager does not count it as a failure when a runnable returns nil.
-	run := lifecycle.Task(runnable.Start)
-	if warm, ok := runnable.(hasWarmup); ok {
-		run = lifecycle.Task(r.warmUp(name, warm, runnable.Start))
-	}
+	name := uniqueName(r.names, runnable)
+	run := asTask(r.startFunc(name, runnable))
 
-	switch {
-	case r.started && leads:
-		return r.whileLeading.start(name, run)
-	case r.started && startsWithCache(runnable):
-		return r.withCache.start(name, run)
-	case r.started:
-		return r.inBackground.start(name, r.cache.afterSync(run))
-	case leads:
+	if needsLease(runnable) {
+		if r.started {
+			return r.writers.start(name, run)
+		}
 		r.op.Lead(name, run)
 		return true
 	}
-
 	switch runnable := runnable.(type) {
 	case *manager.Server:
-		r.op.Serve(name, readyAfter(func(context.Context) {}, run))
+		return r.serve(name, func(context.Context) {}, run)
 	case hasCache:
-		r.op.Cache(name, otherCache(readyAfter(func(ctx context.Context) { runnable.GetCache().WaitForCacheSync(ctx) }, run)))
+		return r.caches.add(name, runnable.GetCache(), run)
+	case cache.Cache:
+		return r.caches.add(name, runnable, run)
 	case webhook.Server:
-		r.webhooks = append(r.webhooks, runnable)
-		r.op.Serve(name, readyAfter(func(ctx context.Context) { awaitListening(ctx, runnable) }, run))
-	default:
-		r.op.Background(name, r.cache.afterSync(run))
+		return r.serve(name, func(ctx context.Context) { awaitListening(ctx, runnable) }, run)
 	}
+
+	// Many of these runnables act as the leader once Elected has closed.
+	beforeRelease := func(ctx context.Context) error { return run(scope.StopBeforeRelease(ctx)) }
+	if r.started {
+		return r.background.start(name, beforeRelease)
+	}
+	r.op.Background(name, beforeRelease)
+	return true
+}
+
+func (r *runnables) serve(name string, awaitReady func(context.Context), run func(context.Context) error) bool {
+	if r.started {
+		return r.servers.start(name, run)
+	}
+	r.op.Serve(name, readyAfter(awaitReady, run))
 	return true
 }
 
@@ -124,78 +109,65 @@ func needsLease(runnable manager.Runnable) bool {
 		return false
 	case manager.LeaderElectionRunnable:
 		return runnable.NeedLeaderElection()
+	case cache.Cache:
+		return false
 	}
 	return true
 }
 
-// startsWithCache reports whether the cache may need runnable in order to get warm.
-func startsWithCache(runnable manager.Runnable) bool {
-	switch runnable.(type) {
-	case *manager.Server, hasCache, webhook.Server:
-		return true
+// startFunc returns the function that runs runnable, and arranges for what has to
+// happen on every replica before that.
+func (r *runnables) startFunc(name string, runnable manager.Runnable) func(context.Context) error {
+	start, controller := runnable.Start, asController(name, runnable, r.caches, r.scheme)
+	if controller != nil {
+		start = controller.starting(start)
+		if controller.wantsWarmInformers() {
+			r.caches.warm(controller)
+		}
 	}
-	return false
+
+	warm, ok := runnable.(hasWarmup)
+	switch {
+	case !ok:
+		return start
+	case controller != nil && controller.warmsUp():
+		return r.warmUp(name, func(ctx context.Context) error {
+			controller.prepare()
+			return warm.Warmup(ctx)
+		}, start)
+	}
+	return r.warmUp(name, warm.Warmup, start)
 }
 
-// warmUp has Warmup called on every replica, and returns start tied to it. A
-// controller's queue shuts down with the context that warmed it, and its workers
-// do not return until then.
-func (r *runnables) warmUp(name string, runnable hasWarmup, start func(context.Context) error) func(context.Context) error {
+// warmUp has warmup called on every replica, and returns a start that also ends
+// warmup's context when its own ends. A controller's queue shuts down with the
+// context that warmed it up, and its workers do not return until then.
+func (r *runnables) warmUp(name string, warmup, start func(context.Context) error) func(context.Context) error {
 	stopping, stop := context.WithCancel(context.Background())
-	// Only a controller's Warmup is known to return.
-	_, isController := runnable.(interface{ GetLogger() logr.Logger })
-	warmed := func() {}
-	if isController && !r.started {
-		warmed = r.cache.expectWarmup(name)
-	}
-
-	r.withCache.start(name+"/warm-up", lifecycle.Task(func(ctx context.Context) error {
+	r.background.start(name+"/warm-up", func(ctx context.Context) error {
 		ctx, cancel := context.WithCancel(ctx)
 		context.AfterFunc(stopping, cancel)
-		err := runnable.Warmup(ctx)
-		if ctx.Err() != nil {
-			return nil // a source that is interrupted may say only that it did not sync
-		}
-		if err == nil {
-			warmed()
-		}
-		return err
-	}))
+		return asTask(warmup)(ctx)
+	})
 	return func(ctx context.Context) error {
 		context.AfterFunc(ctx, stop)
 		return start(ctx)
 	}
 }
 
-func (r *runnables) uniqueName(runnable manager.Runnable) string {
-	base := nameOf(runnable)
-	name := base
-	for n := 2; r.names.Has(name); n++ {
-		name = fmt.Sprintf("%s-%d", base, n)
-	}
-	r.names.Insert(name)
-	return name
-}
-
-// nameOf names a controller by its Name field, which takes reflection because its
-// type is internal. Any other runnable is named after its function or its type.
-func nameOf(runnable manager.Runnable) string {
-	if _, ok := runnable.(webhook.Server); ok {
-		return "webhooks"
-	}
-	switch value := reflect.Indirect(reflect.ValueOf(runnable)); value.Kind() {
-	case reflect.Func:
-		return strings.TrimSuffix(path.Base(runtime.FuncForPC(value.Pointer()).Name()), "-fm")
-	case reflect.Struct:
-		if field, ok := value.Type().FieldByName("Name"); ok && len(field.Index) == 1 && field.Type.Kind() == reflect.String {
-			if name := value.Field(field.Index[0]).String(); name != "" {
-				return name
-			}
+// asTask judges the result of run as the stock manager does. A runnable may return
+// at any time, and an error that it returns while stopping is only logged.
+func asTask(run func(context.Context) error) func(context.Context) error {
+	return lifecycle.Task(func(ctx context.Context) error {
+		err := run(ctx)
+		if err == nil || ctx.Err() == nil {
+			return err
 		}
-	default:
-	}
-	name, _, _ := strings.Cut(strings.TrimPrefix(fmt.Sprintf("%T", runnable), "*"), "[")
-	return name
+		if !errors.Is(err, context.Canceled) {
+			klog.FromContext(ctx).Error(err, "A runnable returned an error while stopping")
+		}
+		return nil
+	})
 }
 
 // readyAfter runs run, and reports it ready once await has returned.
@@ -213,10 +185,3 @@ func readyAfter(await func(context.Context), run func(context.Context) error) fu
 		return run(ctx)
 	}
 }
-
-// An otherCache belongs to a second cluster, which the adapter did not make and
-// so cannot catch up.
-type otherCache func(ctx context.Context, report func(error)) error
-
-func (c otherCache) Run(ctx context.Context, report func(error)) error { return c(ctx, report) }
-func (otherCache) CatchUp(context.Context) error                       { return nil }

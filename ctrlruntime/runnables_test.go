@@ -3,17 +3,15 @@ package ctrlruntime
 import (
 	"context"
 	"errors"
-	"net/http"
 	"testing"
 	"time"
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
-	"sigs.k8s.io/controller-runtime/pkg/controller"
+	ctrlcontroller "sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
-	"sigs.k8s.io/controller-runtime/pkg/webhook"
 )
 
 // A slowCache has not synced until its channel is closed, like a cache with an
@@ -42,27 +40,11 @@ func TestSourcesStartOnceTheCacheCanBeRead(t *testing.T) {
 	var slow slowCache
 	inWorld(t, manager.Options{NewCache: slow.new}, func(_ *testing.T, w *world) {
 		w.addController("web", func(context.Context) {})
+		close(w.win)
 		w.start()
 		w.expect()
 		close(slow.synced)
 		w.expect("web warm")
-		w.stop()
-		w.must(<-w.result)
-	})
-}
-
-func TestConversionLetsNoRunnableStartBeforeTheCache(t *testing.T) {
-	var slow slowCache
-	opts := manager.Options{NewCache: slow.new, WebhookServer: webhook.NewServer(webhook.Options{Port: -1})}
-	inWorld(t, opts, func(t *testing.T, w *world) {
-		w.GetWebhookServer().Register("/convert", http.NotFoundHandler())
-		w.must(w.Add(everywhere{w.loop("helper")}))
-		w.start()
-		if w.expect(); w.Operator().Status().Unready != nil {
-			t.Error("a replica that converts is unready while its cache syncs")
-		}
-		close(slow.synced)
-		w.expect("helper up")
 		w.stop()
 		w.must(<-w.result)
 	})
@@ -78,7 +60,10 @@ func (c secondCluster) GetCache() cache.Cache { return c.cache }
 
 func TestASecondClusterSyncsBeforeTheElectionAndStopsAfterIt(t *testing.T) {
 	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
-		slow := &slowCache{w.GetCache(), make(chan struct{})}
+		slow := &slowCache{}
+		_, err := slow.new(w.GetConfig(), cache.Options{})
+		w.must(err)
+		w.Operator().Serve("starter", readyAfter(func(context.Context) {}, slow.Start))
 		w.must(w.Add(secondCluster{w.loop("cluster"), slow}))
 		w.must(w.Add(w.loop("leader")))
 		close(w.win)
@@ -161,12 +146,13 @@ func (stuckSource) WaitForSync(ctx context.Context) error {
 	return errors.New("cache did not sync")
 }
 
-func TestWarmupFailsTheRunOnlyIfItWasNotStopped(t *testing.T) {
+func TestASourceThatTheAdapterCannotSeeIntoKeepsItsTimeout(t *testing.T) {
 	for stopAfter, fails := range map[time.Duration]bool{time.Minute: false, 3 * time.Minute: true} {
 		inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
-			c, err := controller.New("web", w, controller.Options{SkipNameValidation: new(true), Reconciler: reconcile.Func(nil)})
+			c, err := ctrlcontroller.New("web", w, ctrlcontroller.Options{SkipNameValidation: new(true), Reconciler: reconcile.Func(nil)})
 			w.must(err)
 			w.must(c.Watch(stuckSource{}))
+			close(w.win)
 			w.start()
 			time.Sleep(stopAfter)
 			w.stop()

@@ -3,17 +3,17 @@ package ctrlruntime
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"net/http"
 	"net/http/pprof"
-	"net/url"
 	"os"
 	"path/filepath"
+	"reflect"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/log"
@@ -41,11 +41,30 @@ func (t *translation) servers() {
 		translateTLS(from, to)
 	}
 
-	t.refuse(len(from.HandlerOpts) > 0 || from.ListenConfig.Control != nil,
-		"Metrics.HandlerOpts and Metrics.ListenConfig are not supported: remove them, or serve such a handler from a manager.Server")
+	carry(t, "ReadinessEndpointName", t.from.ReadinessEndpointName, &to.ReadyPath)
+	carry(t, "LivenessEndpointName", t.from.LivenessEndpointName, &to.LivePath)
+	if !reflect.ValueOf(from.ListenConfig).IsZero() {
+		t.refuse(!reflect.ValueOf(to.ListenConfig).IsZero(), "the manager and stepdown's options each have a ListenConfig for metrics: set only one of them")
+		to.ListenConfig = from.ListenConfig
+	}
+	// HandlerOpts is looked up by name, because controller-runtime v0.24 lacks it.
+	if changes := field[[]func(*promhttp.HandlerOpts)](reflect.ValueOf(&from).Elem(), "HandlerOpts"); changes != nil && len(*changes) > 0 {
+		to.HandlerOpts = chain(*changes, to.HandlerOpts)
+	}
 	t.refuse(from.FilterProvider != nil && t.to.Metrics.Filter != nil, "the manager and stepdown's options each have a metrics filter: set only one of them")
-	t.refuse(cmp.Or(t.from.ReadinessEndpointName, "/readyz") != "/readyz" || cmp.Or(t.from.LivenessEndpointName, "/healthz") != "/healthz",
-		"the probes are at /readyz and /healthz: remove ReadinessEndpointName and LivenessEndpointName, and point the Pod's probes there")
+}
+
+// chain returns a function that makes the manager's changes, and then stepdown's
+// own, which may be nil.
+func chain[T any](managers []func(*T), own func(*T)) func(*T) {
+	return func(value *T) {
+		for _, change := range managers {
+			change(value)
+		}
+		if own != nil {
+			own(value)
+		}
+	}
 }
 
 // translateTLS keeps to the stock server, which makes its own certificate if the
@@ -62,15 +81,7 @@ func translateTLS(from ctrlmetrics.Options, to *metricsserver.Options) {
 		to.CertFile, to.KeyFile = cert, key
 	}
 
-	last := to.TLS
-	to.TLS = func(config *tls.Config) {
-		for _, change := range from.TLSOpts {
-			change(config)
-		}
-		if last != nil {
-			last(config)
-		}
-	}
+	to.TLS = chain(from.TLSOpts, to.TLS)
 }
 
 func exists(path string) bool {
@@ -129,14 +140,4 @@ func awaitListening(ctx context.Context, server webhook.Server) {
 			return check(new(http.Request).WithContext(ctx)) == nil, nil
 		})
 	}
-}
-
-// hasConversionWebhook reports whether server has the conversion webhook.
-func hasConversionWebhook(server webhook.Server) bool {
-	mux := server.WebhookMux()
-	if mux == nil {
-		return false
-	}
-	_, pattern := mux.Handler(&http.Request{URL: &url.URL{Path: "/convert"}})
-	return pattern == "/convert"
 }

@@ -4,16 +4,22 @@ import (
 	"context"
 	"crypto/tls"
 	"encoding/json"
+	"errors"
 	"io"
 	"net"
 	"net/http"
+	"reflect"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"syscall"
 	"testing"
 
 	"github.com/go-logr/logr"
 	"github.com/go-logr/logr/funcr"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/healthz"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
@@ -24,14 +30,14 @@ const anyPort = "127.0.0.1:0"
 
 // serving runs a manager until the test ends, and returns the address of the one
 // listener that stepdown has opened for it.
-func serving(t *testing.T, opts manager.Options, runnables ...manager.Runnable) string {
+func serving(t *testing.T, opts manager.Options, setups ...func(Manager) error) string {
 	t.Helper()
-	mgr, err := NewManager(&rest.Config{Host: "http://127.0.0.1", Transport: &world{t: t}}, opts, stepdown.Options{})
+	mgr, err := NewManager(newAPIServer().config(), opts, stepdown.Options{})
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, runnable := range runnables {
-		if err := mgr.Add(runnable); err != nil {
+	for _, setup := range setups {
+		if err := setup(mgr); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -121,7 +127,35 @@ func TestPprofAndAServerOfTheProgramsOwnAreServed(t *testing.T) {
 		t.Fatal(err)
 	}
 	profiles := serving(t, manager.Options{Metrics: ctrlmetrics.Options{BindAddress: addressOff}, PprofBindAddress: anyPort},
-		&manager.Server{Name: "own", Server: &http.Server{Handler: page("hello")}, Listener: listener})
+		func(mgr Manager) error {
+			return mgr.Add(&manager.Server{Name: "own", Server: &http.Server{Handler: page("hello")}, Listener: listener})
+		})
 	expectPage(t, "http://"+profiles+"/debug/pprof/", "", http.StatusOK, "goroutine")
 	expectPage(t, "http://"+listener.Addr().String(), "", http.StatusOK, "hello")
+}
+
+func TestProbesKeepTheirPathsAndTheStockRulesForNames(t *testing.T) {
+	failing := func(*http.Request) error { return errors.New("out of cheese") }
+	site := "http://" + serving(t, manager.Options{
+		Metrics:                ctrlmetrics.Options{BindAddress: addressOff},
+		HealthProbeBindAddress: anyPort, ReadinessEndpointName: "/healthz", LivenessEndpointName: "/alive",
+	}, func(mgr Manager) error {
+		return errors.Join(mgr.AddHealthzCheck("ping", failing), mgr.AddHealthzCheck("ping", healthz.Ping), mgr.AddReadyzCheck("lifecycle", failing))
+	})
+	expectPage(t, site+"/alive/ping", "", http.StatusOK, "ok")
+	expectPage(t, site+"/healthz", "", http.StatusInternalServerError, "lifecycle-manager failed: out of cheese")
+}
+
+func TestListenConfigAndHandlerOptsApply(t *testing.T) {
+	var controlled, changed atomic.Bool
+	opts := ctrlmetrics.Options{BindAddress: anyPort}
+	opts.ListenConfig.Control = func(string, string, syscall.RawConn) error { controlled.Store(true); return nil }
+	handlerOpts := reflect.ValueOf(&opts).Elem().FieldByName("HandlerOpts") // new in controller-runtime v0.25
+	if handlerOpts.IsValid() {
+		handlerOpts.Set(reflect.ValueOf([]func(*promhttp.HandlerOpts){func(*promhttp.HandlerOpts) { changed.Store(true) }}))
+	}
+	expectPage(t, "http://"+serving(t, manager.Options{Metrics: opts})+"/metrics", "", http.StatusOK, "stepdown_phase")
+	if !controlled.Load() || changed.Load() != handlerOpts.IsValid() {
+		t.Errorf("ListenConfig was used: %v. HandlerOpts was used: %v", controlled.Load(), changed.Load())
+	}
 }

@@ -25,6 +25,13 @@ func (d *deferredStarter) open(parent context.Context) {
 	d.parent, d.waiting = parent, nil
 }
 
+// run is the body of a goroutine that does nothing but be the parent.
+func (d *deferredStarter) run(ctx context.Context) error {
+	d.open(ctx)
+	<-ctx.Done()
+	return nil
+}
+
 // start runs the function now, or once open has been called. It reports false if
 // the parent's stage is already stopping.
 func (d *deferredStarter) start(name string, run func(context.Context) error) bool {

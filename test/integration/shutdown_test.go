@@ -240,8 +240,9 @@ func TestStopWhileACacheCannotSync(t *testing.T) {
 	})
 }
 
+// Under controller-runtime, a forbidden kind holds up only its own controllers.
 func TestForbiddenCacheSaysWhy(t *testing.T) {
-	forEach(t, operators, lasting, func(t *testing.T, s *harness.Scenario) {
+	forEach(t, only(harness.DemoOperator), lasting, func(t *testing.T, s *harness.Scenario) {
 		powerless, err := harness.ControlPlane().ServiceAccount(s.Context(), s.Namespace, "powerless")
 		s.Must(err)
 		a := s.Add("a")

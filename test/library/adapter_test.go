@@ -11,7 +11,6 @@ import (
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
-	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
@@ -110,29 +109,10 @@ func TestNoAdmissionIsRefusedDuringAStepDown(t *testing.T) {
 	b.Awaits(ever, proxy.Succeeded, func(r proxy.Request) bool { return strings.HasPrefix(r.URI, "/apis/events.k8s.io/") })
 }
 
-// A Service sends nothing to a replica that is not ready, and this cache cannot
-// sync until the replica's own webhook is called.
-func TestConversionWebhookIsServedBeforeTheCacheSyncs(t *testing.T) {
-	s, svc := widgetScenario(t)
-	crd := definition(widgets(s).Group, "v1", "v2")
-	crd.Spec.Conversion = &apiextensionsv1.CustomResourceConversion{Strategy: apiextensionsv1.WebhookConverter, Webhook: &apiextensionsv1.WebhookConversion{
-		ConversionReviewVersions: []string{"v1"},
-		ClientConfig:             &apiextensionsv1.WebhookClientConfig{URL: new(svc.url + "/convert"), CABundle: svc.caBundle},
-	}}
-	define(t, s, crd)
-	s.Must(second(admin().Resource(widgets(s)).Namespace(s.Namespace).Create(s.Context(), widget(s, "old"), create)))
-
-	a, route := svc.start("a", "--api-version=v2")
-	route()
-	a.Awaits(ever, painted(s, "old")...)
-	a.Send(syscall.SIGTERM)
-	a.Exits(0)
-}
-
 func TestManagerNamesAMissingDefinitionAndCanBeStopped(t *testing.T) {
 	s, svc := widgetScenario(t)
 	a, _ := svc.start("a")
-	a.Says("Waiting for the cache to sync", "Widget."+widgets(s).Group)
+	a.Says("Cannot watch a kind", "Widget."+widgets(s).Group)
 	a.Send(syscall.SIGTERM)
 	a.Exits(0)
 	s.Never("it wrote with no cache", a.Sent, proxy.Resource("widgets"), proxy.Write)

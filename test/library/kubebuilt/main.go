@@ -1,6 +1,9 @@
 // Command kubebuilt is laid out as kubebuilder would, and takes all of its
 // settings from the manager's options. It has a controller, an admission webhook
 // and a conversion webhook for Widgets.
+//
+// With --stock it runs on controller-runtime's own manager. Each --with adds
+// something that real operators do, in the same code for both managers.
 package main
 
 import (
@@ -8,6 +11,7 @@ import (
 	"flag"
 	"log/slog"
 	"os"
+	"slices"
 
 	"github.com/go-logr/logr"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -18,14 +22,19 @@ import (
 
 	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/ctrlruntime"
+	"github.com/stepdown/stepdown/internal/loopback"
 )
 
 func main() {
 	var (
-		opts    = ctrl.Options{LeaderElection: true}
-		metrics metricsserver.Options
-		hooks   = webhook.Options{Host: "127.0.0.1"}
-		kind    = schema.GroupVersionKind{Kind: "Widget"}
+		opts        = ctrl.Options{LeaderElection: true, LeaderElectionReleaseOnCancel: true}
+		metrics     metricsserver.Options
+		hooks       = webhook.Options{Host: "127.0.0.1"}
+		kind        = schema.GroupVersionKind{Kind: "Widget"}
+		own         stepdown.Options
+		convertPath string
+		with        []string
+		stock       bool
 	)
 	flag.StringVar(&metrics.BindAddress, "metrics-bind-address", "0", "")
 	flag.StringVar(&opts.HealthProbeBindAddress, "health-probe-bind-address", "0", "")
@@ -35,18 +44,45 @@ func main() {
 	flag.StringVar(&hooks.CertDir, "webhook-cert-path", "", "")
 	flag.StringVar(&kind.Group, "group", "", "")
 	flag.StringVar(&kind.Version, "api-version", "v1", "")
+	flag.StringVar(&convertPath, "convert-path", "/convert", "")
+	flag.Func("with", "", func(name string) error { with = append(with, name); return nil })
+	flag.BoolVar(&stock, "stock", false, "")
+	flag.BoolVar(&own.Lease.WriteBeforeFirstTerm, "write-before-first-term", false, "")
 	flag.String("logging-format", "json", "It is always json.")
 	flag.Parse()
 	ctrl.SetLogger(logr.FromSlogHandler(slog.NewJSONHandler(os.Stderr, nil)))
 	opts.Metrics, opts.WebhookServer = metrics, webhook.NewServer(hooks)
 
-	mgr, err := ctrlruntime.NewManager(ctrl.GetConfigOrDie(), opts, stepdown.Options{})
+	if slices.Contains(with, "read-your-writes") {
+		enableReadYourWrites(&opts)
+	}
+
+	var (
+		mgr ctrl.Manager
+		err error
+	)
+	if stock {
+		// The stock manager does not say which port it has bound, and the tests need to know.
+		probes, portErr := loopback.FreeAddress()
+		check(portErr)
+		opts.HealthProbeBindAddress = probes.String()
+		ctrl.Log.Info("Listening", "server", "probes", "address", opts.HealthProbeBindAddress)
+		mgr, err = ctrl.NewManager(ctrl.GetConfigOrDie(), opts)
+	} else {
+		mgr, err = ctrlruntime.NewManager(ctrl.GetConfigOrDie(), opts, own)
+	}
 	check(err)
+	for _, name := range with {
+		check(features[name](program{mgr, opts.LeaderElectionNamespace, kind}))
+	}
 	check((&reconciler{kind: kind}).SetupWithManager(mgr))
-	setupWebhooksWithManager(mgr)
+	setupWebhooksWithManager(mgr, convertPath)
 	check(mgr.AddHealthzCheck("healthz", healthz.Ping))
 	check(mgr.AddReadyzCheck("readyz", healthz.Ping))
-	mgr.Main(context.Background())
+	if adapter, ok := mgr.(ctrlruntime.Manager); ok {
+		adapter.Main(context.Background())
+	}
+	check(mgr.Start(ctrl.SetupSignalHandler()))
 }
 
 func check(err error) {

@@ -10,16 +10,16 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/tools/events"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/recorder"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 )
 
 // A reconciler paints each Widget, and records an Event about it.
 type reconciler struct {
 	client.Client
-	events recorder.EventRecorder
+	events events.EventRecorder
 	kind   schema.GroupVersionKind
 }
 
@@ -44,8 +44,8 @@ func (r *reconciler) Reconcile(ctx context.Context, req ctrl.Request) (ctrl.Resu
 	return ctrl.Result{}, r.Update(ctx, widget)
 }
 
-func setupWebhooksWithManager(mgr ctrl.Manager) {
-	mgr.GetWebhookServer().Register("/convert", http.HandlerFunc(convert))
+func setupWebhooksWithManager(mgr ctrl.Manager, convertPath string) {
+	mgr.GetWebhookServer().Register(convertPath, http.HandlerFunc(convert))
 	mgr.GetWebhookServer().Register("/validate", &admission.Webhook{Handler: admission.HandlerFunc(func(_ context.Context, req admission.Request) admission.Response {
 		return admission.ValidationResponse(req.Name != "ugly", "judged by its name")
 	})})

@@ -1,0 +1,127 @@
+package ctrlruntime
+
+import (
+	"context"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+// forever stands in for a timeout that should never end.
+const forever = 100 * 365 * 24 * time.Hour
+
+// A controller is a runnable that controller.New has made, or one that embeds it.
+//
+// A standby runs the informers that the controller will use, and leaves the
+// controller itself alone: it has no queue, and no predicate, map function or
+// channel source runs. After a win the controller starts as it does on the stock
+// manager, but on informers that are already full.
+type controller struct {
+	controllerFields
+	name   string
+	leads  bool
+	caches *caches
+	scheme *runtime.Scheme
+
+	// originalTimeout is the controller's CacheSyncTimeout before prepare lifts it.
+	originalTimeout time.Duration
+}
+
+// asController returns nil if runnable is not a controller.
+func asController(name string, runnable manager.Runnable, caches *caches, scheme *runtime.Scheme) *controller {
+	fields, ok := findController(runnable)
+	if !ok {
+		return nil
+	}
+	return &controller{fields, name, needsLease(runnable), caches, scheme, *fields.syncTimeout}
+}
+
+// wantsWarmInformers is false if the program has turned EnableWarmup off, which
+// asks for a standby that holds nothing for this controller.
+func (c *controller) wantsWarmInformers() bool { return ptr.Deref(*c.warmup, true) }
+
+// warmsUp is true if the program has turned EnableWarmup on, which asks for sources
+// and a queue on standbys too.
+func (c *controller) warmsUp() bool { return ptr.Deref(*c.warmup, false) }
+
+// prepare puts a kindSource into each Kind source on a followed cache, and returns
+// them. It can be called again, to cover the watches that were added since.
+func (c *controller) prepare() []*kindSource {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	kinds, waitsForOthers := c.sources()
+	var sources []*kindSource
+	for _, kind := range kinds {
+		if source := c.sourceFor(kind); source != nil {
+			*kind.cache = source
+			sources = append(sources, source)
+		} else {
+			waitsForOthers = true
+		}
+	}
+
+	// A controller whose sources time out ends the process, and with it every other
+	// controller. It can wait instead where the adapter sees what it is waiting for.
+	if len(sources) > 0 && !waitsForOthers {
+		*c.syncTimeout = forever
+	} else {
+		*c.syncTimeout = c.originalTimeout
+	}
+	return sources
+}
+
+// sourceFor returns nil for a source that is best left to controller-runtime.
+func (c *controller) sourceFor(kind kindFields) *kindSource {
+	if source, prepared := (*kind.cache).(*kindSource); prepared {
+		return source
+	}
+	owner := c.caches.ownerOf(*kind.cache)
+	if owner == nil {
+		return nil
+	}
+	gvk, err := apiutil.GVKForObject(kind.object, c.scheme)
+	if err != nil && owner.primary {
+		return nil // a mistake in the program, which waiting would only hide
+	}
+	return &kindSource{*kind.cache, owner, kind.object, gvk, c.leads && !c.warmsUp()}
+}
+
+// starting wraps the controller's Start.
+func (c *controller) starting(start func(context.Context) error) func(context.Context) error {
+	return func(ctx context.Context) error {
+		c.prepare()
+		c.trackReconciles(ctx)
+		defer time.AfterFunc(c.originalTimeout, func() { c.logIfStillStarting(ctx) }).Stop()
+		return start(ctx)
+	}
+}
+
+func (c *controller) logIfStillStarting(ctx context.Context) {
+	if c.mu.TryLock() {
+		c.mu.Unlock()
+		return
+	}
+	klog.FromContext(ctx).Error(nil, "The controller has not started, because a source has not synced or its Start blocks", "waited", c.originalTimeout)
+}
+
+// trackReconciles has the Runner report a reconcile that takes too long. Go cannot
+// make a wrapper for a type that it learns of only at run time, so this leaves out
+// controllers with a request type of their own.
+func (c *controller) trackReconciles(ctx context.Context) {
+	reconciler := c.reconciler()
+	if reconciler == nil {
+		return
+	}
+	inner := *reconciler
+	*reconciler = reconcile.Func(func(reconcileCtx context.Context, req reconcile.Request) (reconcile.Result, error) {
+		defer lifecycle.Track(ctx, req.String())()
+		return inner.Reconcile(reconcileCtx, req)
+	})
+}

@@ -1,0 +1,191 @@
+package ctrlruntime
+
+// controller-runtime has no API that says which kinds a controller will watch, or
+// which informers a cache holds. This file reads both from its structs by
+// reflection, and is the only one that knows their layout.
+//
+// Every field is checked by name and type. If a later release moves one, the
+// adapter treats the controller or cache like any that it does not recognise: the
+// controller starts cold, as on the stock manager, and the cache is reported in
+// the log as one that cannot be caught up.
+
+import (
+	"context"
+	"net/http"
+	"reflect"
+	"strings"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/rest"
+	toolscache "k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+)
+
+const packagePrefix = "sigs.k8s.io/controller-runtime/pkg/"
+
+// controllerFields points into a controller that controller.New has made.
+type controllerFields struct {
+	value reflect.Value
+
+	// mu guards the other fields. The controller holds it while its sources start.
+	mu          *sync.Mutex
+	warmup      **bool
+	syncTimeout *time.Duration
+}
+
+// findController returns the controller that runnable is or embeds.
+func findController(runnable manager.Runnable) (_ controllerFields, ok bool) {
+	found := find(reflect.ValueOf(runnable), "internal/controller", "Controller")
+	if len(found) != 1 {
+		return controllerFields{}, false
+	}
+	v := found[0]
+	c := controllerFields{v, field[sync.Mutex](v, "mu"), field[*bool](v, "EnableWarmup"), field[time.Duration](v, "CacheSyncTimeout")}
+	return c, c.mu != nil && c.warmup != nil && c.syncTimeout != nil && v.FieldByName("startWatches").Kind() == reflect.Slice
+}
+
+// reconciler is nil if the controller has a request type of its own.
+func (c controllerFields) reconciler() *reconcile.Reconciler {
+	return field[reconcile.Reconciler](c.value, "Do")
+}
+
+// kindFields points into a source that source.Kind has made.
+type kindFields struct {
+	object client.Object
+	cache  *cache.Cache
+}
+
+// sources returns the controller's Kind sources that have not been started, and
+// reports whether the controller will also wait for another source to sync.
+func (c controllerFields) sources() (kinds []kindFields, waitsForOthers bool) {
+	for _, source := range c.value.FieldByName("startWatches").Seq2() {
+		if kind, ok := asKind(source); ok {
+			kinds = append(kinds, kind)
+		} else if !source.IsNil() && source.Elem().Type().Implements(reflect.TypeFor[interface{ WaitForSync(context.Context) error }]()) {
+			waitsForOthers = true
+		}
+	}
+	return kinds, waitsForOthers
+}
+
+// asKind does not look inside a source that wraps a Kind, because such a wrapper
+// often exists in order not to start it.
+func asKind(source reflect.Value) (_ kindFields, ok bool) {
+	v := indirect(source)
+	if !isType(v, "internal/source", "Kind") {
+		return kindFields{}, false
+	}
+	object, kindCache := v.FieldByName("Type"), field[cache.Cache](v, "Cache")
+	if !indirect(object).IsValid() || kindCache == nil || *kindCache == nil {
+		return kindFields{}, false
+	}
+	typed, ok := reflect.NewAt(object.Type(), object.Addr().UnsafePointer()).Elem().Interface().(client.Object)
+	return kindFields{typed, kindCache}, ok
+}
+
+type newInformerFunc = func(toolscache.ListerWatcher, runtime.Object, time.Duration, toolscache.Indexers) toolscache.SharedIndexInformer
+
+// informerMapFields points into one of the maps of informers that a cache is made
+// of. cache.New makes one for each combination of namespace and settings.
+type informerMapFields struct {
+	// mu guards the other fields. Its address also identifies the map.
+	mu          *sync.RWMutex
+	started     *bool
+	newInformer *newInformerFunc
+	config      **rest.Config
+	httpClient  **http.Client
+	tracker     reflect.Value
+}
+
+// findInformerMaps returns the informer maps of c, or nil if it is not a cache
+// from cache.New and does not embed one.
+func findInformerMaps(c cache.Cache) []informerMapFields {
+	var maps []informerMapFields
+	for _, v := range find(reflect.ValueOf(c), "cache/internal", "Informers") {
+		m := informerMapFields{
+			field[sync.RWMutex](v, "mu"), field[bool](v, "started"), field[newInformerFunc](v, "newInformer"),
+			field[*rest.Config](v, "config"), field[*http.Client](v, "httpClient"), v.FieldByName("tracker"),
+		}
+		if m.mu == nil || m.started == nil || m.newInformer == nil || m.config == nil || m.httpClient == nil || m.tracker.Kind() != reflect.Struct {
+			return nil
+		}
+		maps = append(maps, m)
+	}
+	return maps
+}
+
+// informers points to the informers that the map holds now.
+func (m informerMapFields) informers() []*toolscache.SharedIndexInformer {
+	var informers []*toolscache.SharedIndexInformer
+	for _, byKind := range m.tracker.Fields() {
+		if byKind.Kind() != reflect.Map {
+			continue
+		}
+		for _, entry := range byKind.Seq2() {
+			if informer := field[toolscache.SharedIndexInformer](indirect(entry), "Informer"); informer != nil {
+				informers = append(informers, informer)
+			}
+		}
+	}
+	return informers
+}
+
+// find returns the structs of one controller-runtime type that v is made of. It
+// looks into embedded fields that can be started, and into the parts of
+// controller-runtime's own composite caches. It leaves a program's other fields
+// alone, since it cannot know what guards them.
+func find(v reflect.Value, pkg, name string) []reflect.Value {
+	if v = indirect(v); isType(v, pkg, name) {
+		return []reflect.Value{v}
+	}
+	if v.Kind() != reflect.Struct {
+		return nil
+	}
+	composite, cacheType := v.Type().PkgPath() == packagePrefix+"cache", reflect.TypeFor[cache.Cache]()
+	var found []reflect.Value
+	for f, value := range v.Fields() {
+		switch {
+		case f.Anonymous && f.Type.Implements(reflect.TypeFor[manager.Runnable]()), composite && f.Type == cacheType:
+			found = append(found, find(value, pkg, name)...)
+		case composite && f.Type.Kind() == reflect.Map && f.Type.Elem() == cacheType:
+			for _, part := range value.Seq2() {
+				found = append(found, find(part, pkg, name)...)
+			}
+		}
+	}
+	return found
+}
+
+// isType ignores type arguments.
+func isType(v reflect.Value, pkg, name string) bool {
+	if v.Kind() != reflect.Struct || !v.CanAddr() {
+		return false
+	}
+	base, _, _ := strings.Cut(v.Type().Name(), "[")
+	return v.Type().PkgPath() == packagePrefix+pkg && base == name
+}
+
+func indirect(v reflect.Value) reflect.Value {
+	for v.Kind() == reflect.Interface || v.Kind() == reflect.Pointer {
+		v = v.Elem()
+	}
+	return v
+}
+
+// field returns the address of a field of the struct v, exported or not. It
+// returns nil if v has no field of that name and type.
+func field[T any](v reflect.Value, name string) *T {
+	if v.Kind() != reflect.Struct {
+		return nil
+	}
+	f := v.FieldByName(name)
+	if !f.CanAddr() || f.Type() != reflect.TypeFor[T]() {
+		return nil
+	}
+	return (*T)(f.Addr().UnsafePointer())
+}

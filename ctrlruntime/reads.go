@@ -1,0 +1,58 @@
+package ctrlruntime
+
+import (
+	"context"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
+)
+
+// A managerCache is what GetCache returns, and what the manager's client reads
+// from. It keeps trouble with one kind from holding up those who use another.
+type managerCache struct {
+	cache.Cache
+	followed *followedCache
+	scheme   *runtime.Scheme
+}
+
+func (c *managerCache) Get(ctx context.Context, key client.ObjectKey, obj client.Object, opts ...client.GetOption) error {
+	if err := c.awaitCurrent(ctx, obj, ""); err != nil {
+		return err
+	}
+	return c.Cache.Get(ctx, key, obj, opts...)
+}
+
+func (c *managerCache) List(ctx context.Context, list client.ObjectList, opts ...client.ListOption) error {
+	if err := c.awaitCurrent(ctx, list, "List"); err != nil {
+		return err
+	}
+	return c.Cache.List(ctx, list, opts...)
+}
+
+// awaitCurrent fails a read whose kind stays behind the server, so that the worker
+// is free for other items. A read of a kind that has never synced is left to wait,
+// because programs rely on that at start-up.
+func (c *managerCache) awaitCurrent(ctx context.Context, obj runtime.Object, kindSuffix string) error {
+	kind, _ := apiutil.GVKForObject(obj, c.scheme) // the read itself reports a type that is not registered
+	if kind.Empty() {
+		return nil
+	}
+	kind.Kind = strings.TrimSuffix(kind.Kind, kindSuffix)
+	for _, i := range c.followed.informersOf(kind) {
+		if i.Informer.HasSynced() {
+			if err := i.AwaitCurrent(ctx); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// WaitForCacheSync does not wait for a kind that is in trouble. Readiness checks
+// and every Kind source call it, whichever kinds they need.
+func (c *managerCache) WaitForCacheSync(ctx context.Context) bool {
+	return c.followed.awaitSync(ctx, func(error) {}) == nil
+}
