@@ -36,6 +36,7 @@ import (
 	"github.com/stepdown/stepdown/ctrlruntime"
 	"github.com/stepdown/stepdown/informers"
 	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 var secrets = corev1.SchemeGroupVersion.WithResource("secrets")
@@ -71,7 +72,11 @@ func ofSecrets(e *embedded) *subject {
 }
 
 func ofWidgets(e *embedded) *subject {
-	define(e.t, e.Scenario, definition(widgets(e.Scenario).Group, "v1"))
+	e.Define(harness.WidgetDefinition(e.Widgets().Group, "v1"))
+	return ofUndefinedWidgets(e)
+}
+
+func ofUndefinedWidgets(e *embedded) *subject {
 	blank := func(name string) *unstructured.Unstructured { return widget(e.Scenario, name) }
 	return &subject{e, widgets(e.Scenario), e.Namespace, blank, make(chan view, 1)}
 }
@@ -257,7 +262,7 @@ func TestEveryKindOfCacheCatchesUp(t *testing.T) {
 
 func TestLargeCacheCatchesUp(t *testing.T) {
 	t.Parallel()
-	for name, withheld := range map[string]string{"by its list": "timeoutSeconds=3&", "by a replay": "resourceVersionMatch=NotOlderThan"} {
+	for name, withheld := range map[string]string{"by its list": "timeoutSeconds=3&", "by a replay": "resourceVersion=0"} {
 		t.Run(name, func(t *testing.T) {
 			s := ofSecrets(embed(t))
 			names := []string{"a", "ignored"}
