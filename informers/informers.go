@@ -7,10 +7,10 @@
 // list, and the write loops start only when the two agree. A cache that does not
 // catch up is repaired: with a new watch, then a new connection, then a rebuild.
 //
-// The informers may come from any factory: typed, generated, dynamic or metadata.
-// Hand over each one that is used, and do not start the factory. Their client must
-// be made from a config that has been through [Tap]. Each informer's watch error
-// handler is replaced.
+// Hand over a whole factory with [Factory]. Or hand over single informers with
+// [Required], [Optional] or [LeaderOnly], which run them and replace their watch
+// error handlers; their factory must then not be started. Either way, their client
+// must be made from a config that has been through [Tap].
 package informers
 
 import (
@@ -46,6 +46,25 @@ func Tap(cfg *rest.Config) *rest.Config { return catchup.Tap(cfg) }
 // without it. Its informer keeps what it last saw.
 func Required(informers ...cache.SharedIndexInformer) lifecycle.Cache {
 	return required{newGroup(informers)}
+}
+
+// Factory returns a cache of all the informers of a factory: typed, generated for a
+// CRD, dynamic or metadata. It treats those that exist at the start as [Required]
+// does.
+//
+// The cache starts the factory. It also starts, within a moment, any informer that
+// the factory is asked for later, and includes it in later catch-ups. The factory
+// may have been started already, which adds about a second to the start, but then
+// no other started informer may watch the same resource in the same namespace.
+func Factory[K comparable](factory interface {
+	Start(stopCh <-chan struct{})
+	WaitForCacheSync(stopCh <-chan struct{}) map[K]bool
+}) lifecycle.Cache {
+	f, err := catchup.NewFactory[K](factory)
+	if err != nil {
+		return required{group{err: err}}
+	}
+	return f
 }
 
 // Optional returns a cache that the runner never waits for, as for a resource that
@@ -161,7 +180,7 @@ type group struct {
 	err       error
 }
 
-var errRunTwice = errors.New("the informer is run by something else: hand it to one cache only, and do not start its factory")
+var errRunTwice = errors.New("the informer is run by something else: hand it to one cache only, and do not start its factory, or else use informers.Factory")
 
 func newGroup(informers []cache.SharedIndexInformer) (g group) {
 	for _, informer := range informers {

@@ -39,7 +39,8 @@
 //
 // # Where things are
 //
-//   - catchup.go and set.go wait for the checks of many informers.
+//   - catchup.go waits for the checks of many informers. set.go and factory.go do
+//     that for collections of informers that change.
 //   - check.go is one check, with its repairs. list.go gets its evidence, and
 //     diff.go judges it.
 //   - stream.go handles one informer's own requests, and watch.go its open watch.

@@ -52,20 +52,20 @@ type listEndpoint struct {
 	onConn func(net.Conn)
 }
 
-func newListEndpoint(req *http.Request, transport http.RoundTripper, s *server) *listEndpoint {
-	selectors := req.URL.Query()
+func selectorsOf(u *url.URL) url.Values {
+	selectors := u.Query()
 	for _, other := range []string{
 		"watch", "allowWatchBookmarks", "sendInitialEvents", "resourceVersion", "resourceVersionMatch",
 		"limit", "continue", "timeout", "timeoutSeconds",
 	} {
 		selectors.Del(other)
 	}
-	return &listEndpoint{server: s, transport: transport, header: req.Header.Clone(), url: *req.URL, selectors: selectors, timeout: answerTimeout}
+	return selectors
 }
 
-// resource reads the path from its end, since a proxy may have put a prefix on it.
-func (e *listEndpoint) resource() (_ schema.GroupVersionResource, namespace string) {
-	segments := strings.Split(e.url.Path, "/")
+// resourceOf reads the path from its end, since a proxy may have put a prefix on it.
+func resourceOf(u *url.URL) (_ schema.GroupVersionResource, namespace string) {
+	segments := strings.Split(u.Path, "/")
 	fromEnd := func(n int) string { return segments[max(0, len(segments)-n)] }
 
 	depth := 0
@@ -81,7 +81,7 @@ func (e *listEndpoint) resource() (_ schema.GroupVersionResource, namespace stri
 
 // String names the resource as kubectl would, and its namespace.
 func (e *listEndpoint) String() string {
-	resource, namespace := e.resource()
+	resource, namespace := resourceOf(&e.url)
 	if namespace == "" {
 		return resource.GroupResource().String()
 	}
@@ -172,7 +172,7 @@ func (e *listEndpoint) get(ctx context.Context, query url.Values, accept string)
 	all, target := maps.Clone(e.selectors), e.url
 	maps.Copy(all, query)
 	target.RawQuery = all.Encode()
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String(), nil)
+	req, err := http.NewRequestWithContext(passThrough(ctx), http.MethodGet, target.String(), nil)
 	if err != nil {
 		return nil, err
 	}

@@ -42,10 +42,11 @@ type Informer struct {
 	mu sync.Mutex
 	// ctx is nil until the informer runs. It has the logger and the runner's
 	// values, and ends when the informer stops.
-	ctx       context.Context
-	check     *check // nil unless one is running
-	lastError error  // the last that the reflector reported
-	handlers  map[cache.ResourceEventHandlerRegistration]*trackedHandler
+	ctx        context.Context
+	stopChecks context.CancelFunc
+	check      *check // nil unless one is running
+	lastError  error  // the last that the reflector reported
+	handlers   map[cache.ResourceEventHandlerRegistration]*trackedHandler
 }
 
 // Follow takes over the watch error handler of informer, which must not have been
@@ -53,12 +54,17 @@ type Informer struct {
 func Follow(informer cache.SharedIndexInformer) (*Informer, error) {
 	i, followed := informer.(*Informer)
 	if !followed {
-		i = &Informer{SharedIndexInformer: informer, onError: cache.DefaultWatchErrorHandler}
-		i.stream = &stream{informer: i, hurry: make(chan struct{})}
-		i.stream.problem.informer, i.stream.problem.message = i, "Warning: an informer's request failed, and will be retried"
-		i.listProblem.informer, i.listProblem.message = i, "Cannot list for catch-up"
+		i = newInformer(informer)
 	}
 	return i, i.SharedIndexInformer.SetWatchErrorHandlerWithContext(i.reflectorFailed)
+}
+
+func newInformer(informer cache.SharedIndexInformer) *Informer {
+	i := &Informer{SharedIndexInformer: informer, onError: cache.DefaultWatchErrorHandler}
+	i.stream = &stream{informer: i, hurry: make(chan struct{})}
+	i.stream.problem.informer, i.stream.problem.message = i, "Warning: an informer's request failed, and will be retried"
+	i.listProblem.informer, i.listProblem.message = i, "Cannot list for catch-up"
+	return i
 }
 
 // SetWatchErrorHandlerWithContext sets a handler that runs after the Informer's own.
@@ -70,25 +76,31 @@ func (i *Informer) SetWatchErrorHandlerWithContext(handler cache.WatchErrorHandl
 // RunWithContext runs the informer, and marks its requests for the tap. Like
 // client-go's, it returns at once if the informer has been run before.
 func (i *Informer) RunWithContext(ctx context.Context) {
-	own, stop := context.WithCancel(context.WithoutCancel(i.set.valuesOr(ctx)))
-	defer stop()
-
-	i.mu.Lock()
-	again := i.ctx != nil
-	if !again {
-		i.ctx = own
-	}
-	i.mu.Unlock()
-	if again {
+	if !i.attach(i.set.valuesOr(ctx)) {
 		return
 	}
-
+	defer i.detach()
 	i.set.add(i)
+	defer i.set.remove(i)
 	i.SharedIndexInformer.RunWithContext(context.WithValue(ctx, streamKey{}, i.stream))
-	i.set.remove(i)
+}
 
+// attach lets checks run, with the logger and the runner's values of ctx. It
+// reports false if it has been called before.
+func (i *Informer) attach(ctx context.Context) bool {
 	i.mu.Lock()
-	stop() // under the lock, so that no check starts during the wait
+	defer i.mu.Unlock()
+	if i.ctx != nil {
+		return false
+	}
+	i.ctx, i.stopChecks = context.WithCancel(context.WithoutCancel(ctx))
+	return true
+}
+
+// detach ends the informer's check, and withdraws its problems.
+func (i *Informer) detach() {
+	i.mu.Lock()
+	i.stopChecks() // under the lock, so that no check starts during the wait
 	i.mu.Unlock()
 	i.checks.Wait()
 	i.stream.problem.clear()
@@ -118,7 +130,7 @@ func (i *Informer) String() string {
 // resourceName is like String, but without the namespace.
 func (i *Informer) resourceName() string {
 	if e := i.stream.currentEndpoint(); e != nil {
-		resource, _ := e.resource()
+		resource, _ := resourceOf(&e.url)
 		return resource.GroupResource().String()
 	}
 	return i.Kind()

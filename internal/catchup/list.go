@@ -66,7 +66,7 @@ type evidence struct {
 // gather lists the collection of e for a comparison with the store. If thorough is
 // set, it takes no shortcut: the list is whole, and is its own consistent read.
 func (r *round) gather(ctx context.Context, i *Informer, e *listEndpoint, thorough bool) (evidence, error) {
-	resource, _ := e.resource()
+	resource, _ := resourceOf(&e.url)
 	key, before, large := roundKey{e.server, resource}, i.storeVersion(), len(i.GetStore().ListKeys()) >= pageSize
 	var version string
 	if !thorough {

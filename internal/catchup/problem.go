@@ -34,6 +34,10 @@ func (p *problem) set(err error) {
 	report := scope.CacheProblem{Resource: p.informer.resourceName(), Reason: reason, Err: err}
 
 	p.mu.Lock()
+	if ctx.Err() != nil { // the informer is no longer followed, so nothing would clear it
+		p.mu.Unlock()
+		return
+	}
 	isNew := p.current.err == nil || answerOf(p.current.err).reason() != reason
 	if p.current.err, p.current.last = err, time.Now(); isNew {
 		p.current.first = p.current.last

@@ -56,9 +56,12 @@ func (s *Set) Informers() []*Informer {
 // AwaitSync returns nil once each informer has synced, or has a problem that may be
 // particular to its resource. Until then it passes the reasons to report.
 func (s *Set) AwaitSync(ctx context.Context, report func(error)) error {
-	return awaitSync(ctx, s.Informers(), syncOptions{report: report, skip: func(i *Informer) bool {
-		return i.hasOwnProblem() || i.stream.silentFor() >= silentListLimit
-	}})
+	informers := s.Informers()
+	skip := func(i *Informer) bool { return i.hasOwnProblem() || i.stream.silentFor() >= silentListLimit }
+	if err := awaitSync(ctx, informers, syncOptions{report: report, skip: skip}); err != nil {
+		return err
+	}
+	return requireTapped(ctx, informers, report)
 }
 
 // CatchUp is like [All], but leaves an informer behind if the server cannot serve

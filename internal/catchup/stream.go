@@ -122,8 +122,7 @@ func (s *stream) roundTrip(req *http.Request, e *listEndpoint) (*http.Response, 
 // send makes one attempt. If the server answers with a failure, it returns both
 // the response and an error.
 func (s *stream) send(req *http.Request, e *listEndpoint, kind requestKind, previous *openWatch) (*http.Response, error) {
-	// If there is another tap below this one, it must leave the request alone.
-	ctx, cancel := context.WithCancelCause(context.WithValue(req.Context(), streamKey{}, nil))
+	ctx, cancel := context.WithCancelCause(passThrough(req.Context()))
 	req = req.Clone(traceConn(ctx, func(conn net.Conn) { s.locked(func() { s.conn = conn }) }))
 	if kind != resumedWatch {
 		s.prepareList(req, kind)

@@ -104,8 +104,21 @@ func AwaitUsable(ctx context.Context, informers []*Informer, report func(error))
 		return nil
 	}
 	informers = slices.DeleteFunc(slices.Clone(informers), (*Informer).IsStopped)
+	if err := requireTapped(ctx, informers, report); err != nil {
+		return err
+	}
+	var group errgroup.Group
 	for _, i := range informers {
-		if i.stream.currentEndpoint() == nil {
+		group.Go(func() error { return i.awaitListPermission(ctx, report) })
+	}
+	return group.Wait()
+}
+
+// requireTapped returns nil if the tap has seen the requests of each informer that
+// has synced. If not, nothing will change that, so it waits for ctx to end.
+func requireTapped(ctx context.Context, informers []*Informer, report func(error)) error {
+	for _, i := range informers {
+		if i.HasSynced() && i.stream.currentEndpoint() == nil && scope.HasElection(i.logContext()) {
 			err := fmt.Errorf("cannot catch up on %s: %w", i, errUntapped)
 			report(err)
 			klog.FromContext(ctx).Error(err, "This replica could not lead, so it stays unready")
@@ -113,11 +126,18 @@ func AwaitUsable(ctx context.Context, informers []*Informer, report func(error))
 			return ctx.Err()
 		}
 	}
-	var group errgroup.Group
-	for _, i := range informers {
-		group.Go(func() error { return i.awaitListPermission(ctx, report) })
+	return nil
+}
+
+// logEvery returns report, made to log its reason once in each reminder interval.
+func logEvery(ctx context.Context, message string, report func(error)) func(error) {
+	loggedAt := time.Now()
+	return func(reason error) {
+		if report(reason); time.Since(loggedAt) >= reminderInterval {
+			loggedAt = time.Now()
+			klog.FromContext(ctx).Info(message, "reason", reason)
+		}
 	}
-	return group.Wait()
 }
 
 // awaitListPermission is needed because a streaming list takes only the watch verb.

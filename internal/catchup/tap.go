@@ -1,6 +1,7 @@
 package catchup
 
 import (
+	"context"
 	"net/http"
 	"sync"
 
@@ -29,11 +30,36 @@ type streamKey struct{}
 func (t *tap) WrappedRoundTripper() http.RoundTripper { return t.next }
 
 func (t *tap) RoundTrip(req *http.Request) (*http.Response, error) {
-	s, _ := req.Context().Value(streamKey{}).(*stream)
-	if s == nil || req.Method != http.MethodGet {
+	s, isMarked := req.Context().Value(streamKey{}).(*stream)
+	if req.Method != http.MethodGet || isMarked && s == nil {
 		return t.next.RoundTrip(req)
 	}
-	return s.roundTrip(req, newListEndpoint(req, t.next, t.servers.get(req.URL.Host)))
+	if s == nil {
+		s = streamOfFactory(req)
+	}
+	if s == nil {
+		s = adoptedStream(t, req)
+	}
+	switch {
+	case s != nil:
+		return s.roundTrip(req, t.endpointOf(req))
+	case isReflectorWatch(req):
+		return noteWatch(t, req)
+	}
+	return t.next.RoundTrip(req)
+}
+
+func (t *tap) endpointOf(req *http.Request) *listEndpoint {
+	return &listEndpoint{
+		server: t.servers.get(req.URL.Host), transport: t.next, timeout: answerTimeout,
+		header: req.Header.Clone(), url: *req.URL, selectors: selectorsOf(req.URL),
+	}
+}
+
+// passThrough marks a request that a tap has dealt with, in case there is another
+// tap below it.
+func passThrough(ctx context.Context) context.Context {
+	return context.WithValue(ctx, streamKey{}, (*stream)(nil))
 }
 
 type servers struct {
