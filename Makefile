@@ -6,6 +6,10 @@ GOLANGCI_LINT ?= $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-li
 # Its cache holds paths, and gives false reports if two checkouts share it.
 export GOLANGCI_LINT_CACHE := $(TOOLS)/lint$(CURDIR)
 
+# go.mod asks for the oldest supported client-go and controller-runtime, and
+# test/go.mod for the newest. This workspace builds everything with the newest.
+export GOWORK := $(CURDIR)/test/newest.work
+
 .PHONY: help demo cluster test lint api baseline bench soak
 
 help: ## List these targets.
@@ -19,13 +23,16 @@ cluster: ## Keep a control plane up until Ctrl-C, and print its kubeconfig.
 
 # The integration tests mostly wait, so more of them run at once than there are
 # cores. Their packages take turns, since each has an API server of its own.
-test: ## Run the unit and integration tests of both modules.
-	go test -race -count=1 ./...
-	cd test && go test -race -count=1 -p 1 -parallel 8 -timeout 20m ./...
+# With the workspace off, they run the demo and the examples on the oldest versions,
+# and their own programs on the newest.
+test: ## Run the unit and integration tests, on the oldest and the newest client-go.
+	GOWORK=off go test -race -count=1 ./...
+	go test -race -count=1 . ./ctrlruntime/... ./informers ./internal/catchup ./workers
+	cd test && GOWORK=off go test -race -count=1 -p 1 -parallel 8 -timeout 20m ./...
 
 lint: $(GOLANGCI_LINT) api ## Run go vet, golangci-lint and the API check, and build for macOS and Windows.
-	go mod tidy -diff && go vet ./... && $(GOLANGCI_LINT) run
-	cd test && go mod tidy -diff && go vet -tags soak ./... && $(GOLANGCI_LINT) run
+	GOWORK=off go mod tidy -diff && go vet ./... && $(GOLANGCI_LINT) run
+	cd test && GOWORK=off go mod tidy -diff && go vet -tags soak ./... && $(GOLANGCI_LINT) run
 	GOOS=darwin go build ./...
 	GOOS=windows go build ./...
 

@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/informers"
 	corev1informers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/stepdown/stepdown/conditions"
@@ -54,10 +55,10 @@ func newMirrorLoop(client kubernetes.Interface, namespace string, tracker *condi
 		factory := informers.NewSharedInformerFactoryWithOptions(client, 0, informers.WithNamespace(namespace),
 			informers.WithTweakListOptions(func(o *metav1.ListOptions) { o.LabelSelector = selector.String() }))
 		configMaps := factory.Core().V1().ConfigMaps()
-		_, err := configMaps.TypedInformer().AddTypedEventHandler(corev1informers.ConfigMapHandlerFuncs{
+		_, err := configMaps.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
 			AddFunc:    m.enqueue,
-			UpdateFunc: func(before, after *corev1.ConfigMap) { m.enqueue(before); m.enqueue(after) },
-			DeleteFunc: func(deleted corev1informers.DeletedConfigMap) { m.enqueue(deleted.OptionalObj) },
+			UpdateFunc: func(before, after any) { m.enqueue(before); m.enqueue(after) },
+			DeleteFunc: m.enqueue,
 		})
 		errs = append(errs, err)
 		return configMaps
@@ -66,8 +67,12 @@ func newMirrorLoop(client kubernetes.Interface, namespace string, tracker *condi
 	return m, errors.Join(errs...)
 }
 
-func (m *mirrorLoop) enqueue(changed *corev1.ConfigMap) {
-	if q := m.queue.Load(); q != nil && changed != nil {
+func (m *mirrorLoop) enqueue(object any) {
+	if deleted, ok := object.(cache.DeletedFinalStateUnknown); ok {
+		object = deleted.Obj
+	}
+	changed, ok := object.(*corev1.ConfigMap)
+	if q := m.queue.Load(); q != nil && ok {
 		for _, key := range m.job.affected(changed) {
 			q.Add(key)
 		}

@@ -15,6 +15,7 @@ import (
 	corev1informers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/conditions"
@@ -33,7 +34,7 @@ type statusLoop struct {
 	tracker    *conditions.Tracker
 
 	// The informer is only a trigger: it lets the loop undo other people's edits.
-	informer corev1informers.ConfigMapIndexInformer
+	informer cache.SharedIndexInformer
 	edited   chan struct{}
 
 	// stored is the object as last read or written, or nil if that is unknown. It
@@ -43,13 +44,13 @@ type statusLoop struct {
 
 func newStatusLoop(client kubernetes.Interface, namespace, name string, tracker *conditions.Tracker) (*statusLoop, error) {
 	s := &statusLoop{configMaps: client.CoreV1().ConfigMaps(namespace), name: name, tracker: tracker, edited: make(chan struct{}, 1)}
-	s.informer = corev1informers.NewTypedFilteredConfigMapInformer(client, namespace, 0, nil, func(o *metav1.ListOptions) {
+	s.informer = corev1informers.NewFilteredConfigMapInformer(client, namespace, 0, nil, func(o *metav1.ListOptions) {
 		o.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()
 	})
-	_, err := s.informer.AddTypedEventHandler(corev1informers.ConfigMapHandlerFuncs{
-		AddFunc:    func(*corev1.ConfigMap) { s.noteEdit() },
-		UpdateFunc: func(_, _ *corev1.ConfigMap) { s.noteEdit() },
-		DeleteFunc: func(corev1informers.DeletedConfigMap) { s.noteEdit() },
+	_, err := s.informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    func(any) { s.noteEdit() },
+		UpdateFunc: func(_, _ any) { s.noteEdit() },
+		DeleteFunc: func(any) { s.noteEdit() },
 	})
 	return s, err
 }

@@ -43,7 +43,7 @@ func main() {
 		}
 	}
 	op.Background("settings", func(ctx context.Context) error {
-		return onChange(ctx, configMaps.TypedInformer(), stopIfChanged)
+		return onChange(ctx, configMaps.Informer(), stopIfChanged)
 	})
 
 	status := status{client.CoreV1().ConfigMaps(op.Namespace)}

@@ -4,9 +4,8 @@ import (
 	"cmp"
 	"context"
 
-	corev1 "k8s.io/api/core/v1"
-	corev1informers "k8s.io/client-go/informers/core/v1"
 	corev1listers "k8s.io/client-go/listers/core/v1"
+	"k8s.io/client-go/tools/cache"
 )
 
 const defaultChannel = "stable"
@@ -22,11 +21,11 @@ func channelReader(configMaps corev1listers.ConfigMapNamespaceLister) func() str
 }
 
 // onChange calls changed after each change to the cache, until ctx ends.
-func onChange(ctx context.Context, informer corev1informers.ConfigMapIndexInformer, changed func()) error {
-	handler, err := informer.AddTypedEventHandler(corev1informers.ConfigMapHandlerFuncs{
-		AddFunc:    func(*corev1.ConfigMap) { changed() },
-		UpdateFunc: func(_, _ *corev1.ConfigMap) { changed() },
-		DeleteFunc: func(corev1informers.DeletedConfigMap) { changed() },
+func onChange(ctx context.Context, informer cache.SharedIndexInformer, changed func()) error {
+	handler, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    func(any) { changed() },
+		UpdateFunc: func(_, _ any) { changed() },
+		DeleteFunc: func(any) { changed() },
 	})
 	if err != nil {
 		return err
