@@ -48,7 +48,7 @@ type watchKey struct {
 func keyOf(t *tap, req *http.Request) watchKey {
 	collection := *req.URL
 	collection.RawQuery = selectorsOf(req.URL).Encode()
-	return watchKey{t, req.Context().Done(), collection.String(), strings.Contains(req.Header.Get("Accept"), asObject)}
+	return watchKey{t, req.Context().Done(), collection.String(), strings.Contains(req.Header.Get("Accept"), "as=PartialObjectMetadata")}
 }
 
 // A foreignWatch is the response body of a watch that no stream owns.
