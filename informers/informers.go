@@ -105,7 +105,8 @@ func Await(ctx context.Context, c lifecycle.Cache) error {
 
 // TrackHandlers returns informer with one difference: a catch-up also waits until
 // each event handler that was added through the result has handled all that is in
-// the store. Pass the result to the cache in place of informer.
+// the store. Pass the result to [Required], [Optional] or [LeaderOnly] in place of
+// informer. [Factory] cannot know of it.
 //
 // Use it if a write loop reads state that a handler builds. A handler that only
 // queues keys does not need it. It costs a map entry for each object and handler.

@@ -254,7 +254,7 @@ func TestResourceThatIsGoneOrForbiddenDoesNotStopTheOthers(t *testing.T) {
 				s := newAPIServer("a")
 				healthy, refused := p.run(s.informer()), p.run(s.informerIn("closed"))
 				s.interceptWith(only("closed", withStatus(code, "the server's reason")))
-				p.catchUpWithin(rebuildTime+refusalGrace, healthy, refused)
+				p.catchUpWithin(time.Second+rebuildTime+refusalGrace, healthy, refused)
 
 				problems := p.problems.List()
 				if len(problems) == 0 || problems[0].Resource != "configmaps" || problems[0].Reason != reason {

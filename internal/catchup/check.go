@@ -13,6 +13,9 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/scope"
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 const (
@@ -26,8 +29,8 @@ const (
 	// succeeding, before their connection is replaced.
 	reconnectAfter = 2 * time.Second
 
-	// refusalGrace is how long a 403 or 404 must last before it is believed. An API
-	// server that has just started gives both for a moment.
+	// refusalGrace is how long a 403 or 404 must last before we go on without the
+	// resource. An API server that has just started gives both for a moment.
 	refusalGrace = 3 * time.Second
 )
 
@@ -57,22 +60,23 @@ func (i *Informer) startCheckLocked(r *round) *check {
 	if i.ctx == nil || i.ctx.Err() != nil {
 		return nil
 	}
-	if i.check != nil {
-		i.check.cancel()
-	}
 	ctx, cancel := context.WithCancel(i.ctx)
 	c := &check{informer: i, round: r, began: time.Now(), cancel: cancel, passed: make(chan struct{})}
+	if replaced := i.check; replaced != nil {
+		// The new check proves all that the old one would have, so it takes over its waiters.
+		replaced.cancel()
+		c.passed = replaced.passed
+	}
 	i.check = c
 	i.checks.Go(func() {
 		defer cancel()
 		passed := c.run(ctx)
 
 		i.mu.Lock()
-		isLatest := i.check == c
-		if passed {
-			close(c.passed)
-		}
-		if isLatest {
+		if i.check == c {
+			if passed {
+				close(c.passed)
+			}
 			i.check = nil
 			i.listProblem.clear()
 			i.resumeReads()
@@ -102,8 +106,7 @@ func (i *Informer) checkIfBroken() {
 	}
 }
 
-// isAwaited reports whether write loops are waiting for this check. Only then may
-// it close a connection, since that would cut off their writes.
+// isAwaited reports whether work is waiting for this check.
 func (c *check) isAwaited() bool { return c.round.waiting.Err() == nil }
 
 // run reports whether the store was proved current before ctx ended.
@@ -115,8 +118,18 @@ func (c *check) run(ctx context.Context) bool {
 	case <-ctx.Done():
 		return false
 	}
-	if i.stream.currentEndpoint() == nil {
-		return true // it is not tapped, but its first list came after the check began
+	if i.stream.currentEndpoint() == nil && !scope.HasElection(ctx) {
+		return true // there is no predecessor, and the client may be a fake
+	}
+	c.waitFor(errUntapped) // unless a Factory adopts it
+	if !poll(ctx, func() bool { return i.stream.currentEndpoint() != nil }) {
+		return false
+	}
+	// An earlier check may have found the store wrong. It cannot be judged until it
+	// has been replaced, because it has no version in the meantime.
+	c.waitFor(errors.New("it is being rebuilt"))
+	if !poll(ctx, func() bool { return !i.stream.isRebuilding() }) {
+		return false
 	}
 
 	breaks, thorough := i.stream.unverifiedBreaks()
@@ -178,7 +191,7 @@ func (c *check) list(ctx context.Context, thorough bool) (found evidence, _ erro
 		switch a, failingFor := answerOf(err), time.Since(r.firstFailure); {
 		case a.code == http.StatusUnauthorized && failingFor < refusalGrace:
 			i.stream.restartWatch() // the credentials that we copied have expired, and a new watch brings new ones
-		case a.code == http.StatusUnauthorized, a.isRefusal() && (c.isAwaited() || failingFor >= refusalGrace):
+		case a.code == http.StatusUnauthorized, a.isRefusal() && (c.isAwaited() && failingFor >= settleTime || failingFor >= refusalGrace):
 			return evidence{}, err
 		case a.isRefusal(), a.isThrottling():
 		case time.Since(reconnectedAt) >= reconnectAfter && !server.succeededSince(reconnectedAt) && conn.Load() != nil:
@@ -204,15 +217,19 @@ func (c *check) await(ctx context.Context, d *diff, suspects sets.Set[entry]) (v
 		{1500 * time.Millisecond, func() { mustRebuild = true }},
 	}
 
-	repairedAt := began
+	// The wait for the next repair begins anew after a repair, and when the store moves.
+	waitingSince, version := began, i.storeVersion()
 	poll(ctx, func() bool {
 		if v = d.judge(suspects); v != lagging {
 			return true
 		}
 		c.waitFor(errors.New(d.String()))
-		if next := repairs[0]; min(i.stream.silentFor(), time.Since(repairedAt)) >= next.after {
+		if now := i.storeVersion(); now != version {
+			waitingSince, version = time.Now(), now
+		}
+		if next := repairs[0]; min(i.stream.silentFor(), time.Since(waitingSince)) >= next.after {
 			next.repair()
-			repairs, repairedAt = repairs[1:], time.Now()
+			repairs, waitingSince = repairs[1:], time.Now()
 		}
 		// Without versions to compare, a later change can only be seen in a new list.
 		return mustRebuild || !d.comparable() && time.Since(began) >= reminderInterval
@@ -230,8 +247,12 @@ func (c *check) await(ctx context.Context, d *diff, suspects sets.Set[entry]) (v
 
 // reconnect closes conn, which may be nil. client-go then reopens the watches that
 // were using it on a new connection, which a balancer may give to another server.
+//
+// It does nothing while a write is in flight, since that may be on the same
+// connection. If the write hangs too, the elector's check of connections closes it.
 func (c *check) reconnect(ctx context.Context, conn net.Conn, reason error) {
-	if conn != nil && c.isAwaited() && conn.Close() == nil {
+	writing := c.informer.stream.currentEndpoint().server.writes.Load() > 0
+	if conn != nil && c.isAwaited() && !writing && conn.Close() == nil {
 		klog.FromContext(ctx).Info("Replacing a connection on which a cache cannot catch up", "resource", c.informer.String(), "reason", reason)
 	}
 }
@@ -241,18 +262,16 @@ func (c *check) reconnect(ctx context.Context, conn net.Conn, reason error) {
 func (c *check) rebuild(ctx context.Context, reason error) verdict {
 	i := c.informer
 	c.waitFor(fmt.Errorf("it is being rebuilt, because %w", reason))
-	// With client-go's AtomicFIFO feature off, a store never has a version.
-	hasVersions := i.storeVersion() != ""
-	relisting := i.stream.requestRelist()
+	hasVersion := i.storeVersion() != ""
+	i.stream.requestRelist()
 	klog.FromContext(ctx).Info("Rebuilding the cache", "resource", i.String(), "reason", reason)
 
-	select {
-	case <-relisting:
-		if hasVersions && poll(ctx, func() bool { return i.storeVersion() != "" }) {
-			return current
-		}
-	case <-ctx.Done():
+	if poll(ctx, func() bool { return !i.stream.isRebuilding() }) && hasVersion {
+		return current
 	}
+	// With client-go's AtomicFIFO feature off, a store never has a version. Then we
+	// know only that the list has been requested, and have to compare again.
+	sleep.For(ctx, probeInterval)
 	return lagging
 }
 

@@ -2,12 +2,14 @@ package catchup
 
 import (
 	"fmt"
+	"net/http"
 	"slices"
 	"sync"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/cache"
 )
 
@@ -28,7 +30,7 @@ func TestStalledCatchUpIsRepairedStepByStep(t *testing.T) {
 		}, 2200 * time.Millisecond, 1, 0},
 		"by a new connection, for the list": {func(s *apiServer) { s.freezeConnection(); s.put("a") }, firstListTimeout + time.Second, 1, 0},
 		"by a rebuild":                      {func(s *apiServer) { s.lose(func(s *apiServer) { s.put("a") }) }, 3700*time.Millisecond + rebuildTime, 1, 1},
-		"by a rebuild, without list":        {func(s *apiServer) { s.lose(func(s *apiServer) { s.put("a") }); s.interceptWith(forbidLists) }, rebuildTime, 0, 1},
+		"by a rebuild, without list":        {func(s *apiServer) { s.lose(func(s *apiServer) { s.put("a") }); s.interceptWith(forbidLists) }, time.Second + rebuildTime, 0, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inProcess(t, func(t *testing.T, p *process) {
@@ -69,6 +71,10 @@ func TestLostEventIsFoundAlthoughTheVersionHasMovedOn(t *testing.T) {
 	for name, lost := range changes {
 		for then, moveOn := range map[string]func(*apiServer){
 			"to the list's": func(s *apiServer) { s.bookmark() },
+			"by later updates": func(s *apiServer) {
+				s.writeElsewhere()
+				time.AfterFunc(time.Millisecond, func() { s.put("1"); s.put("2") })
+			},
 			"past the list's": func(s *apiServer) {
 				s.lag()
 				s.put("1")
@@ -157,6 +163,55 @@ func TestRebuildSendsHandlersTheUsualEvents(t *testing.T) {
 		defer mu.Unlock()
 		if want := []string{"add added", "delete deleted", "update updated"}; !slices.Equal(slices.Sorted(slices.Values(events)), want) {
 			t.Errorf("got %q, want %q", events, want)
+		}
+	})
+}
+
+func TestWinDuringARebuildWaitsForIt(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a")
+		informer := p.run(s.informer())
+		restore := s.backUp()
+		s.put("a")
+		time.Sleep(time.Second)
+		s.interceptWith(only("sendInitialEvents", answering(http.StatusTooManyRequests)))
+		restore()
+		time.Sleep(10 * time.Second)
+
+		result := p.startCatchUp(informer)
+		wantWaiting(t, result, 10*time.Second)
+		s.interceptWith(nil)
+		wantDone(t, result)
+		s.wantCurrent(t, informer)
+	})
+}
+
+func TestOverlappingCatchUpsBothEnd(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a")
+		informer := p.run(s.informer())
+		s.lag()
+		s.put("a")
+		first := p.startCatchUp(informer)
+		wantWaiting(t, first, time.Millisecond)
+		second := p.startCatchUp(informer)
+		wantWaiting(t, second, time.Millisecond)
+		s.deliver()
+		wantDone(t, first)
+		wantDone(t, second)
+	})
+}
+
+func TestRepairDoesNotCutOffAWrite(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a")
+		informer := p.run(s.informer())
+		s.interceptWith(only("/configmaps/slow", hanging))
+		go func() { _ = s.client.CoreV1().ConfigMaps("shop").Delete(p.ctx, "slow", metav1.DeleteOptions{}) }()
+		s.lose(func(s *apiServer) { s.put("a") })
+		p.catchUpWithin(time.Minute, informer)
+		if p.logged("Replacing a connection") > 0 {
+			t.Error("it closed the connection of a write")
 		}
 	})
 }

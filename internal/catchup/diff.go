@@ -2,6 +2,7 @@ package catchup
 
 import (
 	"fmt"
+	"hash/maphash"
 	"slices"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -18,12 +19,13 @@ import (
 // enough to wait for the newest listed object, which would miss a deletion.
 type diff struct {
 	store cache.Store
-	// version is that of the list.
-	version string
-	// listed counts the list's entries. matched counts those that the store has
-	// been seen to hold at the same version, and pending holds the rest.
-	listed, matched int
-	pending         []entry
+	// version is that of the list, and before is the store's from before the list.
+	version, before string
+	// listed has a hash of each key in the list, which takes less memory than the key.
+	listed []uint64
+	seed   maphash.Seed
+	// pending holds the entries that the store has not been seen to hold.
+	pending []entry
 }
 
 type entry struct{ key, version string }
@@ -42,13 +44,14 @@ const (
 	unsure
 )
 
-// add is the visitor for the list. It keeps only what the store lacks, which is
-// usually nothing.
+func newDiff(store cache.Store) *diff {
+	return &diff{store: store, before: store.LastStoreSyncResourceVersion(), seed: maphash.MakeSeed()}
+}
+
+// add is the visitor for the list.
 func (d *diff) add(key, version string) {
-	d.listed++
-	if stored, exists := d.storedVersion(key); exists && stored == version {
-		d.matched++
-	} else {
+	d.listed = append(d.listed, maphash.String(d.seed, key))
+	if stored, exists := d.storedVersion(key); !exists || stored != version {
 		d.pending = append(d.pending, entry{key, version})
 	}
 }
@@ -65,7 +68,6 @@ func (d *diff) judge(suspects sets.Set[entry]) verdict {
 		case !exists:
 			return false
 		case stored == e.version:
-			d.matched++
 			return true
 		case stored == "": // a transform has dropped the version, so only the store's own counts
 			return covers
@@ -77,11 +79,11 @@ func (d *diff) judge(suspects sets.Set[entry]) verdict {
 	})
 
 	switch {
-	case len(d.pending) == 0 && len(d.store.ListKeys()) == d.listed:
+	case !covers && len(d.pending) == 0 && len(d.store.ListKeys()) == len(d.listed) && !d.hasUnlisted(covers):
 		return current
 	case !covers:
 		return lagging
-	case outdated, d.countNotNewer() > d.matched:
+	case outdated, d.hasUnlisted(covers):
 		return wrong
 	case len(d.pending) == 0:
 		return current
@@ -93,15 +95,22 @@ func (d *diff) judge(suspects sets.Set[entry]) verdict {
 	return current
 }
 
-// countNotNewer counts the stored objects that have not changed since the list.
-// Each of them must be in the list.
-func (d *diff) countNotNewer() (n int) {
-	for _, item := range d.store.List() {
-		if atLeast(d.version, versionOf(item)) {
-			n++
-		}
+// hasUnlisted reports whether the store holds an object that the list says is gone.
+// If the store covers the list, only an object that is no newer than the list counts.
+func (d *diff) hasUnlisted(covers bool) bool {
+	keys := d.store.ListKeys()
+	// If the store has not changed, it still holds every listed key, and the counts tell.
+	if len(d.pending) == 0 && d.before != "" && d.store.LastStoreSyncResourceVersion() == d.before {
+		return len(keys) != len(d.listed)
 	}
-	return n
+	slices.Sort(d.listed)
+	return slices.ContainsFunc(keys, func(key string) bool {
+		if _, listed := slices.BinarySearch(d.listed, maphash.String(d.seed, key)); listed {
+			return false
+		}
+		version, _ := d.storedVersion(key)
+		return !covers || atLeast(d.version, version)
+	})
 }
 
 func (d *diff) storedVersion(key string) (version string, exists bool) {
@@ -127,7 +136,7 @@ func (d *diff) String() string {
 	if version, exists := d.storedVersion(first); exists && version == "" {
 		return fmt.Sprintf("its copy of %q has no resourceVersion: keep that field in the informer's transform", first)
 	}
-	return fmt.Sprintf("it is behind on %d of %d objects, such as %q", len(d.pending), d.listed, first)
+	return fmt.Sprintf("it is behind on %d of %d objects, such as %q", len(d.pending), len(d.listed), first)
 }
 
 // versionOf takes an item of a store, which has no type.

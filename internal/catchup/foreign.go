@@ -28,9 +28,6 @@ import (
 // each of its informers. It then ends that watch. The reflector opens another with
 // the same context and address, which the tap passes to the informer's stream.
 
-// minWatchAge keeps a reflector from taking the end of its watch for an error.
-const minWatchAge = 1100 * time.Millisecond
-
 var (
 	errAdopting  = errors.New("its watch is being taken over")
 	errAmbiguous = errors.New("something else has started it, and its requests cannot be told from those of another informer: " +
@@ -48,7 +45,11 @@ type watchKey struct {
 func keyOf(t *tap, req *http.Request) watchKey {
 	collection := *req.URL
 	collection.RawQuery = selectorsOf(req.URL).Encode()
-	return watchKey{t, req.Context().Done(), collection.String(), strings.Contains(req.Header.Get("Accept"), "as=PartialObjectMetadata")}
+	stop := req.Context().Done()
+	if _, ok := req.Context().Deadline(); ok {
+		stop = nil // a client with a timeout gives each request a context of its own
+	}
+	return watchKey{t, stop, collection.String(), strings.Contains(req.Header.Get("Accept"), "as=PartialObjectMetadata")}
 }
 
 // A foreignWatch is the response body of a watch that no stream owns.

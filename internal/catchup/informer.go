@@ -17,8 +17,8 @@ import (
 	"k8s.io/client-go/tools/cache"
 )
 
-// drainTimeout is far longer than an informer takes to apply the events that it has
-// received. The limit is for an event that never reaches the store, as when a
+// drainTimeout is far longer than an informer takes to apply one event. The
+// limit is for an event that never reaches the store, as when a
 // transform rejects it.
 const drainTimeout = 5 * time.Second
 
@@ -29,7 +29,6 @@ type Informer struct {
 	stream *stream
 	// listProblem is why the lists of checks are failing.
 	listProblem problem
-	onError     cache.WatchErrorHandlerWithContext
 	// set is nil unless the informer belongs to one.
 	set *Set
 	// startsCurrent makes the first list a consistent read.
@@ -46,6 +45,7 @@ type Informer struct {
 	stopChecks context.CancelFunc
 	check      *check // nil unless one is running
 	lastError  error  // the last that the reflector reported
+	onError    cache.WatchErrorHandlerWithContext
 	handlers   map[cache.ResourceEventHandlerRegistration]*trackedHandler
 }
 
@@ -69,9 +69,19 @@ func newInformer(informer cache.SharedIndexInformer) *Informer {
 
 // SetWatchErrorHandlerWithContext sets a handler that runs after the Informer's own.
 func (i *Informer) SetWatchErrorHandlerWithContext(handler cache.WatchErrorHandlerWithContext) error {
+	i.mu.Lock()
+	defer i.mu.Unlock()
 	i.onError = handler
 	return nil
 }
+
+// SetWatchErrorHandler is SetWatchErrorHandlerWithContext for a handler without a context.
+func (i *Informer) SetWatchErrorHandler(handler cache.WatchErrorHandler) error {
+	return i.SetWatchErrorHandlerWithContext(func(_ context.Context, r *cache.Reflector, err error) { handler(r, err) })
+}
+
+// Run is RunWithContext for a stop channel.
+func (i *Informer) Run(stop <-chan struct{}) { i.RunWithContext(wait.ContextForChannel(stop)) }
 
 // RunWithContext runs the informer, and marks its requests for the tap. Like
 // client-go's, it returns at once if the informer has been run before.
@@ -142,12 +152,13 @@ func (i *Informer) reflectorFailed(ctx context.Context, reflector *cache.Reflect
 	if ctx.Err() != nil {
 		return // client-go would log the cancellation as an error
 	}
+	i.mu.Lock()
 	if !apierrors.IsResourceExpired(err) && !apierrors.IsGone(err) && !errors.Is(err, io.EOF) {
-		i.mu.Lock()
 		i.lastError = err
-		i.mu.Unlock()
 	}
-	i.onError(ctx, reflector, err)
+	onError := i.onError
+	i.mu.Unlock()
+	onError(ctx, reflector, err)
 }
 
 // Problem returns the reason why requests for the informer are failing, or nil.
@@ -183,13 +194,18 @@ func (i *Informer) storeVersion() string { return i.GetStore().LastStoreSyncReso
 
 // clearStoreVersion is called just before the list of a rebuild. The store has a
 // version again only when that list has replaced its contents, and there is no
-// other way to tell when that has happened.
-func (i *Informer) clearStoreVersion(ctx context.Context) {
+// other way to tell when that has happened. It reports whether the store had one.
+func (i *Informer) clearStoreVersion(ctx context.Context) (hadVersion bool) {
 	// Events that the reflector has queued would set the version too.
-	ctx, cancel := context.WithTimeout(ctx, drainTimeout)
-	defer cancel()
-	poll(ctx, func() bool { return !isBefore(i.storeVersion(), i.LastSyncResourceVersion()) })
+	version, movedAt := i.storeVersion(), time.Now()
+	poll(ctx, func() bool {
+		if now := i.storeVersion(); now != version {
+			version, movedAt = now, time.Now()
+		}
+		return !isBefore(version, i.LastSyncResourceVersion()) || time.Since(movedAt) >= drainTimeout
+	})
 	i.GetStore().Bookmark("")
+	return version != ""
 }
 
 // poll reports whether done became true before ctx ended. Polling is the only way

@@ -166,7 +166,7 @@ func (r *round) listOrShortcut(ctx context.Context, i *Informer, e *listEndpoint
 }
 
 func listDiff(ctx context.Context, i *Informer, e *listEndpoint, resourceVersion string) (_ *diff, err error) {
-	d := &diff{store: i.GetStore()}
+	d := newDiff(i.GetStore())
 	d.version, err = e.list(ctx, resourceVersion, d.add)
 	return d, err
 }

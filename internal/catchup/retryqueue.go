@@ -16,8 +16,8 @@ const (
 	probeInterval = 900 * time.Millisecond
 
 	firstRetry = 50 * time.Millisecond
-	// maxRefusalRetry is the longest pause after a 403 or 404. Someone has to fix
-	// those, so there is no point in asking every second.
+	// maxRefusalRetry is the longest pause after a 403, a 404 or a failed conversion.
+	// Someone has to fix those, so there is no point in asking every second.
 	maxRefusalRetry = 10 * time.Second
 )
 
@@ -40,7 +40,7 @@ func (r *retry) failed(err error) {
 		r.firstFailure = r.lastFailure
 	}
 	pause, a := r.backoff.Step(), answerOf(err)
-	if !a.isRefusal() {
+	if !a.isRefusal() && !a.isConversionFailure() {
 		pause = min(pause, probeInterval)
 	}
 	r.notBefore = r.lastFailure.Add(max(pause, a.retryAfter))

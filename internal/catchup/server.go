@@ -3,6 +3,7 @@ package catchup
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -27,6 +28,8 @@ const (
 // A server paces the requests that informers and their checks send to one host.
 type server struct {
 	retries retryQueue
+	// writes counts the other requests than GETs that are in flight.
+	writes atomic.Int32
 
 	slots *semaphore.Weighted
 	// nextInLine is held by the one request that is waiting for slots, so that

@@ -11,12 +11,16 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 )
 
 // reportInterval is how often a list that keeps failing is returned to the
 // reflector, so that the informer's error handler hears of it. It is just over the
 // two minutes after which the reflector resets its backoff.
 const reportInterval = 2*time.Minute + 5*time.Second
+
+// maxStreamingRetries is how often a streaming list is retried before a plain one.
+const maxStreamingRetries = 2
 
 // A requestKind says what a reflector's request is for.
 type requestKind int
@@ -70,12 +74,20 @@ type stream struct {
 	// store is known to be right about the first verifiedBreaks of them.
 	breaks, verifiedBreaks int
 
-	// relisting is not nil while a rebuild waits for the reflector to list again,
-	// and is closed when it does.
-	relisting chan struct{}
-	// rebuilt is set once a rebuild has cleared the store's version.
-	rebuilt bool
+	rebuild rebuildState
 }
+
+// A rebuildState says how far the latest rebuild of a store has come.
+type rebuildState int
+
+const (
+	neverRebuilt rebuildState = iota
+	// relistRequested: the reflector's watches are refused until it lists again.
+	relistRequested
+	// relisting: the store's version has been cleared, and the list will set it.
+	relisting
+	rebuilt
+)
 
 func (s *stream) locked(f func()) {
 	s.mu.Lock()
@@ -91,12 +103,12 @@ func (s *stream) roundTrip(req *http.Request, e *listEndpoint) (*http.Response, 
 	if kind == streamingList && previous.failedToList(s.informer.LastSyncResourceVersion()) {
 		// The reflector repeats a streaming list that ends in an error event, and
 		// tells nobody. A plain list fails with a status that we can report.
-		return statusResponse(req, apierrors.NewBadRequest("the last streaming list did not finish")), nil
+		return usePlainList(req), nil
 	}
 
 	r := newRetry(s.hurry)
 	r.firstFailure = s.problem.get().failingSince
-	for {
+	for failures := 0; ; failures++ {
 		if kind == resumedWatch && s.mustRelist() {
 			return statusResponse(req, apierrors.NewResourceExpired("the cache is being rebuilt")), nil
 		}
@@ -115,8 +127,15 @@ func (s *stream) roundTrip(req *http.Request, e *listEndpoint) (*http.Response, 
 			r = newRetry(s.hurry)
 		case s.failed(kind, err):
 			return resp, nil
+		case kind == streamingList && failures >= maxStreamingRetries && answerOf(err).code != http.StatusTooManyRequests && !utilnet.IsConnectionRefused(err):
+			return usePlainList(req), nil // as the reflector would: a proxy may fail only watches
 		}
 	}
+}
+
+// usePlainList answers a streaming list as a server without that feature would.
+func usePlainList(req *http.Request) *http.Response {
+	return statusResponse(req, apierrors.NewBadRequest("streaming lists are failing"))
 }
 
 // send makes one attempt. If the server answers with a failure, it returns both
@@ -132,7 +151,7 @@ func (s *stream) send(req *http.Request, e *listEndpoint, kind requestKind, prev
 	s.locked(func() {
 		if breaks = s.breaks; kind.isWatch() {
 			w = newOpenWatch(s, e.server, req, cancel, previous)
-			if s.watch = w; s.relisting != nil {
+			if s.watch = w; s.rebuild == relistRequested {
 				cancel(errRestart) // a rebuild was requested while this watch waited its turn
 			}
 		}
@@ -153,7 +172,7 @@ func (s *stream) send(req *http.Request, e *listEndpoint, kind requestKind, prev
 	s.locked(func() {
 		s.previous, s.hasListed = w, s.hasListed || kind == plainList
 		if kind.startsList() {
-			s.verifiedBreaks = breaks // this list replaces the store
+			s.verifiedBreaks = breaks // the reflector lists until it has replaced its store
 		}
 	})
 	if kind.isWatch() {
@@ -168,18 +187,18 @@ func (s *stream) send(req *http.Request, e *listEndpoint, kind requestKind, prev
 // consistent read if the store's next contents have to be current.
 func (s *stream) prepareList(req *http.Request, kind requestKind) {
 	i := s.informer
-	var relisting chan struct{}
-	if kind.startsList() {
-		s.locked(func() { relisting, s.relisting = s.relisting, nil })
-	}
-	if relisting != nil {
-		i.clearStoreVersion(req.Context())
-		s.locked(func() { s.rebuilt = true })
-		close(relisting)
+	if kind.startsList() && s.mustRelist() {
+		next := relisting
+		if !i.clearStoreVersion(req.Context()) {
+			next = rebuilt // there is no version to wait for
+		}
+		s.locked(func() { s.rebuild = next })
 	}
 
 	var consistent bool
-	s.locked(func() { consistent = s.rebuilt && i.storeVersion() == "" || i.startsCurrent && !i.HasSynced() })
+	s.locked(func() {
+		consistent = s.rebuild != neverRebuilt && i.storeVersion() == "" || i.startsCurrent && !i.HasSynced()
+	})
 	if !consistent {
 		return
 	}
@@ -234,7 +253,7 @@ func (s *stream) verified(breaks int) {
 }
 
 func (s *stream) mustRelist() (must bool) {
-	s.locked(func() { must = s.relisting != nil })
+	s.locked(func() { must = s.rebuild == relistRequested })
 	return must
 }
 
@@ -254,7 +273,7 @@ func (s *stream) isWatching() (watching bool) {
 }
 
 // silentFor is how long the watch has received nothing. It is zero while there is
-// no watch, because the stream is then already busy with getting one.
+// no watch: the reflector is then listing, or backing off, and no repair would help.
 func (s *stream) silentFor() (silence time.Duration) {
 	s.locked(func() {
 		if s.watch != nil {
@@ -267,24 +286,31 @@ func (s *stream) silentFor() (silence time.Duration) {
 // restartWatch ends the watch. The reflector then opens another, from the same version.
 func (s *stream) restartWatch() {
 	s.locked(func() {
-		if s.watch != nil {
-			s.watch.cancel(errRestart)
+		if w := s.watch; w != nil {
+			time.AfterFunc(minWatchAge-time.Since(w.sentAt), func() { w.cancel(errRestart) })
 		}
 	})
 }
 
-// requestRelist makes the reflector replace its store with a consistent list. The
-// channel is closed when the reflector asks for that list.
-func (s *stream) requestRelist() (relisting <-chan struct{}) {
+// requestRelist makes the reflector replace its store with a consistent list.
+func (s *stream) requestRelist() {
 	s.locked(func() {
-		if s.relisting == nil {
-			s.relisting = make(chan struct{})
+		if s.rebuild = relistRequested; s.watch != nil {
+			s.watch.cancel(errRestart)
 		}
-		relisting = s.relisting
 	})
-	s.restartWatch()
 	s.retryNow()
-	return relisting
+}
+
+// isRebuilding reports whether the store has yet to be replaced after requestRelist.
+func (s *stream) isRebuilding() (is bool) {
+	s.locked(func() {
+		if s.rebuild == relisting && s.informer.storeVersion() != "" {
+			s.rebuild = rebuilt
+		}
+		is = s.rebuild == relistRequested || s.rebuild == relisting
+	})
+	return is
 }
 
 // retryNow sends a request that is waiting for its retry, if there is one.

@@ -41,7 +41,7 @@ func TestSaysWhyItCannotSyncAndRecovers(t *testing.T) {
 		"throttled":          {answering(429), []string{"429 Too Many Requests"}, probeInterval},
 		"refused":            {refusingConnections, []string{"refused"}, probeInterval},
 		"broken watch cache": {withStatus(429, "storage is (re)initializing"), []string{"storage is (re)initializing"}, probeInterval},
-		"error event":        {failingInTheStream, []string{"conversion webhook for Widget failed", "informers.Await"}, 2 * rebuildTime},
+		"error event":        {failingInTheStream, []string{"conversion webhook for Widget failed", "informers.Await"}, maxRefusalRetry + rebuildTime},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inProcess(t, func(t *testing.T, p *process) {
@@ -251,5 +251,14 @@ func TestRetryAfterIsHonoured(t *testing.T) {
 		if p.catchUpWithin(7*time.Second, informer); time.Since(began) != 7*time.Second {
 			t.Errorf("it took %v, want 7s", time.Since(began))
 		}
+	})
+}
+
+func TestPlainListIsTriedIfOnlyWatchesFail(t *testing.T) {
+	inProcess(t, func(_ *testing.T, p *process) {
+		s := newAPIServer("a")
+		s.interceptWith(only("watch=true", answering(http.StatusBadGateway)))
+		informers := []*Informer{p.start(s.informer())}
+		p.within(2*time.Second, func(ctx context.Context) error { return AwaitSync(ctx, informers, func(error) {}) })
 	})
 }

@@ -30,8 +30,14 @@ type streamKey struct{}
 func (t *tap) WrappedRoundTripper() http.RoundTripper { return t.next }
 
 func (t *tap) RoundTrip(req *http.Request) (*http.Response, error) {
+	if req.Method != http.MethodGet {
+		writes := &t.servers.get(req.URL.Host).writes
+		writes.Add(1)
+		defer writes.Add(-1)
+		return t.next.RoundTrip(req)
+	}
 	s, isMarked := req.Context().Value(streamKey{}).(*stream)
-	if req.Method != http.MethodGet || isMarked && s == nil {
+	if isMarked && s == nil {
 		return t.next.RoundTrip(req)
 	}
 	if s == nil {

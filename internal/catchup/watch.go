@@ -20,6 +20,9 @@ const (
 	// settleTime is how long a resumed watch takes to deliver what it has missed,
 	// or to be told that its version has expired.
 	settleTime = 500 * time.Millisecond
+	// minWatchAge keeps a reflector from taking the end of its watch for an error,
+	// which it does within the first second.
+	minWatchAge = 1100 * time.Millisecond
 )
 
 var (
@@ -76,6 +79,9 @@ func (w *openWatch) Read(p []byte) (int, error) {
 	n, err := w.body.Read(p)
 	if n > 0 {
 		w.received()
+	}
+	if errors.Is(err, io.EOF) && time.Since(w.sentAt) < w.lifetime-silenceRecheck {
+		w.stream.broke() // the server is shutting down, or has lost its own watch of etcd
 	}
 	if err == nil || errors.Is(err, io.EOF) {
 		return n, err
