@@ -10,6 +10,7 @@ import (
 	"path"
 	"strconv"
 	"sync"
+	"syscall"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -22,8 +23,11 @@ import (
 
 var kinds = map[string]string{"configmaps": "ConfigMap", "secrets": "Secret"}
 
-// noAnswer is a refusal that leaves requests waiting.
-const noAnswer = -1
+// These are refusals that have no status.
+const (
+	noAnswer     = -1
+	noConnection = -2
+)
 
 // An apiServer is a transport and a REST mapper that serve ConfigMaps and Secrets,
 // which can be created and no more. It accepts every write after 20 ms, and only
@@ -119,6 +123,8 @@ func (s *apiServer) RoundTrip(req *http.Request) (*http.Response, error) {
 		}
 	}
 	switch {
+	case s.refusals[resource] == noConnection:
+		return nil, syscall.ECONNREFUSED
 	case s.refusals[resource] != 0:
 		return refusal(s.refusals[resource]), nil
 	case query.Has("sendInitialEvents"):

@@ -16,6 +16,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
+	"github.com/stepdown/stepdown/internal/catchup"
 	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lifecycle"
 )
@@ -190,13 +191,30 @@ func (c *caches) Run(ctx context.Context, report func(error)) error {
 	tried.Wait()
 
 	for _, followed := range c.list() {
-		if err := followed.awaitSync(ctx, report); err != nil {
+		if err := followed.awaitReady(ctx, report); err != nil {
 			return err
 		}
 	}
 	report(nil)
 	<-ctx.Done()
 	return nil
+}
+
+// awaitReady is awaitSync, except that it stops waiting for a secondary cache once
+// all that it lacks is failing for any reason. Its whole cluster may be down.
+func (c *followedCache) awaitReady(ctx context.Context, report func(error)) error {
+	if c.primary {
+		return c.awaitSync(ctx, report)
+	}
+	waiting, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	_ = c.awaitSync(waiting, func(reason error) { // fails only when waiting ends
+		report(reason)
+		if !slices.ContainsFunc(c.set.Informers(), func(i *catchup.Informer) bool { return !i.HasSynced() && i.Problem() == nil }) {
+			giveUp()
+		}
+	})
+	return ctx.Err()
 }
 
 // CatchUp returns once each informer is current, or is marked as behind so that

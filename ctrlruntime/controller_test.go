@@ -253,6 +253,27 @@ func TestASecondClusterThatIsDownDoesNotHoldUpTheLeader(t *testing.T) {
 	})
 }
 
+func TestASecondClusterThatIsDownAtTheStartDoesNotHoldUpTheReplica(t *testing.T) {
+	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+		other := newAPIServer()
+		other.create("secrets", "remote")
+		other.refuse("secrets", noConnection)
+		c, err := cluster.New(other.config(), func(o *cluster.Options) { o.MapperProvider = other.mapper })
+		w.must(err)
+		w.must(w.Add(c))
+		w.watch("remote", c.GetCache(), &corev1.Secret{})
+		w.must(w.Add(w.loop("leader")))
+		close(w.win)
+		w.start()
+		time.Sleep(10 * time.Second)
+		w.expect("leader up")
+		other.refuse("secrets", 0)
+		time.Sleep(time.Minute)
+		w.expect("reconciled remote")
+		w.finish()
+	})
+}
+
 func TestWriteLoopsWaitForASlowHandler(t *testing.T) {
 	withEachCache(t, func(t *testing.T, w *world, c cache.Cache) {
 		informer, err := c.GetInformer(t.Context(), &corev1.ConfigMap{})
