@@ -7,7 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// ReleasedDuration, together with an empty holder, marks a lock that its holder
+// ReleasedDuration is the duration, beside an empty holder, in a lock that was
 // released. client-go writes the same.
 const ReleasedDuration = time.Second
 
