@@ -12,7 +12,7 @@ import (
 // reminderInterval is how often a campaign logs again what it is waiting for.
 const reminderInterval = driver.MaxIdle
 
-var errStoodAside = errors.New("the campaign gave the Lease back")
+var errStoodAside = errors.New("the campaign is giving the Lease back")
 
 // A campaign is one attempt to begin a term, under one identity.
 type campaign struct {
@@ -57,12 +57,25 @@ func (c *campaign) run(ctx context.Context) (won *term, err error) {
 	}
 	e.driver.Update(func(s driver.State) { s.Withdraw() })
 	if errors.Is(err, errStoodAside) {
-		finished = e.driver.Await(ctx, func(s driver.State) bool { return !s.Releasing() })
+		finished = c.awaitGivenBack(ctx)
 	}
 	if !finished {
 		return nil, fmt.Errorf("%w: waiting for the %s: %s", context.Cause(ctx), c.reason.lock, c.reason.text)
 	}
 	return nil, err
+}
+
+// awaitGivenBack waits for the release of a campaign that stood aside, and reports
+// whether ctx allowed that. The legacy lock gets one renew deadline, and is then left to
+// expire. There is no such limit for the Lease: it is no longer renewed, and a new
+// campaign would gain nothing while writes to it fail.
+func (c *campaign) awaitGivenBack(ctx context.Context) bool {
+	began := time.Now()
+	return c.elector.driver.Await(ctx, func(s driver.State) bool {
+		limit := began.Add(s.Timings.RenewDeadline)
+		s.UpdateAt(limit)
+		return !s.Releasing() || !s.Now.Before(limit) && !s.Locks()[0].NeedsRelease()
+	})
 }
 
 // step begins the term if it can. It returns neither a term nor an error if the
@@ -79,10 +92,11 @@ func (c *campaign) step(s driver.State) (*term, error) {
 	}
 	first := s.LastTerm() == nil
 	if state := s.BeginTerm(s.Now); state != nil {
-		if first && e.opts.WriteBeforeFirstTerm {
-			state.AdmitBeforeOpen()
-		}
 		e.term = newTerm(e, state)
+		if first && e.opts.WriteBeforeFirstTerm {
+			e.term.adopt(e.standbyWrites)
+			clear(e.standbyWrites)
+		}
 		e.term.reportStart(s)
 		return e.term, nil
 	}

@@ -50,6 +50,9 @@ func withDataPlane(t *testing.T, opts Options, test func(*testing.T, *dataPlane)
 	})
 }
 
+// throttled stands for the 429 of priority and fairness, which has no Status body.
+const throttled = -1
+
 func isCheck(req *http.Request) bool { return strings.HasSuffix(req.UserAgent(), "/connection-check") }
 
 func (p *dataPlane) intercept(w http.ResponseWriter, req *http.Request) bool {
@@ -61,8 +64,14 @@ func (p *dataPlane) intercept(w http.ResponseWriter, req *http.Request) bool {
 		p.data[fakeapi.ConnectionOf(req)]++
 	}
 	status := p.answer(req)
-	if status != 0 {
+	switch status {
+	case 0:
+	case throttled:
+		http.Error(w, "Too many requests, please try again later.", http.StatusTooManyRequests)
+	default:
+		w.Header().Set("Content-Type", "application/json")
 		w.WriteHeader(status)
+		_, _ = w.Write(fakeapi.Encode(&metav1.Status{Status: metav1.StatusFailure, Code: int32(status)}))
 	}
 	return status != 0
 }
@@ -213,6 +222,16 @@ func TestAServerThatRefusesWatchesIsLeft(t *testing.T) {
 			p.wantRecovery(10*time.Second, seen)
 		})
 	}
+}
+
+func TestAThrottledCheckIsNoReasonToReconnect(t *testing.T) {
+	withDataPlane(t, plain, func(t *testing.T, p *dataPlane) {
+		p.answerWith(func(req *http.Request) int { return map[bool]int{true: throttled}[isCheck(req)] })
+		p.informer(t.Context())
+		p.lead()
+		time.Sleep(time.Minute)
+		check.Equal(t, "connections replaced", p.replaced(), 0)
+	})
 }
 
 func TestWithoutTheWatchVerbConnectionsAreCheckedByReads(t *testing.T) {

@@ -59,6 +59,9 @@ type Elector struct {
 	driver *driver.Driver
 	// term is the term under way, or nil. Access it only in a driver update.
 	term *term
+	// standbyWrites are the writes in flight that WriteBeforeFirstTerm allowed. Access
+	// them only in a driver update.
+	standbyWrites map[*write]struct{}
 }
 
 var _ lifecycle.Elector = (*Elector)(nil)
@@ -97,7 +100,7 @@ func New(cfg *rest.Config, opts Options) (*Elector, error) {
 }
 
 func newElector(opts Options, host string) *Elector {
-	e := &Elector{opts: opts, host: host, metrics: newMetrics(opts.Name), random: rand.Float64}
+	e := &Elector{opts: opts, host: host, metrics: newMetrics(opts.Name), random: rand.Float64, standbyWrites: map[*write]struct{}{}}
 	e.closing, e.beginClosing = context.WithCancelCause(context.Background())
 	e.connections = conncheck.New(conncheck.Config{})
 	e.driver = driver.New(driver.Hooks{

@@ -3,6 +3,7 @@ package lease
 import (
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"net/http"
 	"strings"
@@ -82,7 +83,15 @@ type guard struct {
 type write struct {
 	apirequest.Info
 	cancel context.CancelCauseFunc
+	// term is nil for a write that was sent before the first term, until that begins.
+	// Access it only in a driver update.
+	term *term
 }
+
+// A termEndedError is the cause with which the end of a term cancels a write.
+type termEndedError struct{ error }
+
+func (e termEndedError) Unwrap() error { return e.error }
 
 // WrappedRoundTripper lets client-go reach the transport to close connections.
 func (g *guard) WrappedRoundTripper() http.RoundTripper { return g.next }
@@ -92,7 +101,7 @@ func (g *guard) RoundTrip(req *http.Request) (*http.Response, error) {
 	case apirequest.Write:
 		return g.write(req, info)
 	case apirequest.Stream:
-		finished, err := g.admit(req.Context(), &write{info, func(error) {}})
+		finished, err := g.admit(req.Context(), &write{Info: info, cancel: func(error) {}})
 		if err != nil {
 			return nil, closeBody(req, err)
 		}
@@ -110,7 +119,7 @@ func (g *guard) write(req *http.Request, info apirequest.Info) (*http.Response, 
 		return nil, closeBody(req, caller.Err())
 	}
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(caller))
-	finished, err := g.admit(caller, &write{info, cancel})
+	finished, err := g.admit(caller, &write{Info: info, cancel: cancel})
 	if err != nil {
 		cancel(nil)
 		return nil, closeBody(req, err)
@@ -140,12 +149,24 @@ func (g *guard) write(req *http.Request, info apirequest.Info) (*http.Response, 
 	}
 	if err != nil {
 		defer cancel(nil)
-		return nil, cmp.Or(context.Cause(ctx), err)
+		if ended, ok := errors.AsType[termEndedError](context.Cause(ctx)); ok {
+			return nil, ended
+		}
+		return nil, asCallerSees(caller, err)
 	}
 	// The write has been answered, so any cancellation may end the reading of the body.
 	unhook := context.AfterFunc(caller, func() { cancel(context.Cause(caller)) })
-	resp.Body = &hookedBody{resp.Body, func() { unhook(); cancel(nil) }}
+	resp.Body = &answerBody{resp.Body, caller, func() { unhook(); cancel(nil) }}
 	return resp, nil
+}
+
+// asCallerSees returns the error that the transport would have returned under the
+// caller's own context. Under the write's, a passed deadline looks like a cancellation.
+func asCallerSees(caller context.Context, err error) error {
+	if errors.Is(err, context.Canceled) {
+		return cmp.Or(caller.Err(), err)
+	}
+	return err
 }
 
 // discardAnswer sees a write to its end after its caller has returned. *resp may be
@@ -169,31 +190,28 @@ func outcomeOf(resp *http.Response, err error) election.Outcome {
 // finished is called.
 func (g *guard) admit(ctx context.Context, w *write) (finished func(election.Outcome), err error) {
 	e := g.elector
-	var t *term
 	var advice string
 	e.driver.Update(func(s driver.State) {
 		if e.opts.WriteBeforeFirstTerm && s.LastTerm() == nil {
-			return
-		}
-		if _, err = s.Admit(s.Now); err != nil {
+			e.standbyWrites[w] = struct{}{}
+		} else if _, err = s.Admit(s.Now); err == nil {
+			w.term, e.term.writes[w] = e.term, struct{}{}
+		} else {
 			advice = refusalAdvice(s)
-			return
 		}
-		t = e.term
-		t.writes[w] = struct{}{}
 	})
-	switch {
-	case err != nil:
+	if err != nil {
 		e.metrics.refused.Inc()
 		e.refusals.log(e.logger(ctx), advice, w.Info)
 		return nil, &RefusedError{Lease: e.opts.leaseName(), Reason: err.Error()}
-	case t == nil:
-		return func(election.Outcome) {}, nil
 	}
 	return func(outcome election.Outcome) {
 		e.driver.Update(func(s driver.State) {
-			t.state.WriteFinished(s.Now, outcome)
-			delete(t.writes, w)
+			delete(e.standbyWrites, w)
+			if w.term != nil {
+				w.term.state.WriteFinished(s.Now, outcome)
+				delete(w.term.writes, w)
+			}
 		})
 	}, nil
 }
@@ -207,13 +225,19 @@ func closeBody(req *http.Request, err error) error {
 	return err
 }
 
-// A hookedBody calls onClose when it is closed.
-type hookedBody struct {
+// An answerBody is the body of the answer to a write.
+type answerBody struct {
 	io.ReadCloser
+	caller  context.Context
 	onClose func()
 }
 
-func (b *hookedBody) Close() error {
+func (b *answerBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	return n, asCallerSees(b.caller, err)
+}
+
+func (b *answerBody) Close() error {
 	defer b.onClose()
 	return b.ReadCloser.Close()
 }

@@ -168,7 +168,7 @@ func TestGuardReadsTheClockWhenTheTimerIsLate(t *testing.T) {
 }
 
 func TestWhatTheReleaseWaitsForWhenACallerGivesUp(t *testing.T) {
-	const s, quiet = time.Second, election.QuietPeriod
+	const s, quiet = time.Second, election.UncertainWriteWait
 	byShutdown, byCaller := scope.ShutdownCause(context.Canceled), context.Canceled
 	for name, c := range map[string]struct {
 		cause                             error
@@ -218,7 +218,7 @@ func TestACallerThatWaitsIsNeverCutOff(t *testing.T) {
 }
 
 func TestAnUncertainWriteDelaysTheRelease(t *testing.T) {
-	const quiet = election.QuietPeriod
+	const quiet = election.UncertainWriteWait
 	for name, c := range map[string]struct {
 		status       int
 		err          error
@@ -287,6 +287,43 @@ func TestWriteBeforeFirstTerm(t *testing.T) {
 		check.Error(t, post(), "not been opened")
 		second.Open()
 		check.NoError(t, post())
+	})
+}
+
+func TestTheFirstTermAdoptsTheWritesOfTheStandby(t *testing.T) {
+	for _, lost := range []bool{false, true} {
+		inWorld(t, Options{Profile: Kubernetes, WriteBeforeFirstTerm: true}, func(t *testing.T, w *world) {
+			a, result, began := w.spawn("a"), make(chan error, 1), time.Now()
+			client := a.guarded(t, rest.Config{Host: nowhere, Transport: answerAfter(time.Minute)})
+			go func() { result <- call(t.Context(), client, http.MethodPost, configMaps) }()
+			synctest.Wait()
+			term := a.mustWin()
+			if lost {
+				w.outage(outages["refused"])
+				check.Error(t, <-result, "may or may not have landed")
+				return
+			}
+			check.NoError(t, term.Release(t.Context()))
+			wantBetween(t, "the release", time.Since(began), time.Minute, time.Minute+5*hop)
+			check.NoError(t, <-result)
+		})
+	}
+}
+
+// The fake transport returns ctx.Err(), as the HTTP/2 transport does.
+func TestACancelledWriteFailsAsItWouldWithoutTheGuard(t *testing.T) {
+	inWorld(t, plain, func(t *testing.T, w *world) {
+		a := w.spawn("a")
+		a.mustWin()
+		client := a.guarded(t, rest.Config{Host: nowhere, Transport: answerAfter(time.Hour)})
+
+		ctx, cancel := context.WithCancelCause(t.Context())
+		time.AfterFunc(time.Second, func() { cancel(errConflict) })
+		check.Equal(t, "after a cancellation", errors.Unwrap(call(ctx, client, http.MethodPut, configMaps)), context.Canceled)
+
+		ctx, stop := context.WithTimeoutCause(t.Context(), time.Second, errConflict)
+		defer stop()
+		check.Equal(t, "after a deadline", errors.Unwrap(call(ctx, client, http.MethodPut, configMaps)), context.DeadlineExceeded)
 	})
 }
 

@@ -101,6 +101,12 @@ func TestALeaseThatCannotBecomeATermIsGivenBack(t *testing.T) {
 		"claims land, but their answers are lost": func(_ simStore, req *election.Request) fate {
 			return fate{there: hop, back: hop, unanswered: req.Verb == election.Acquire}
 		},
+		"writes to the legacy lock have no clear answer": func(s simStore, req *election.Request) fate {
+			if s.lock == s.world.legacy && req.Verb != election.Read {
+				return fate{dropped: true, err: errUnavailable}
+			}
+			return fate{there: hop, back: hop}
+		},
 		"the legacy lock cannot be written": func(s simStore, req *election.Request) fate {
 			if s.lock == s.world.legacy && req.Verb != election.Read {
 				return fate{dropped: true, err: errForbidden}
@@ -167,6 +173,7 @@ func TestAStandbyThatCannotCampaignSaysSo(t *testing.T) {
 	for cause, fault := range map[string]func(w *world, b *process){
 		"rejects its credentials": func(_ *world, b *process) { b.reviewErr = apierrors.NewUnauthorized("revoked") },
 		"not allowed to update":   func(_ *world, b *process) { b.mayNotUpdate = true },
+		"reviews keep failing":    func(_ *world, b *process) { b.reviewErr = errUnavailable },
 		"have failed for 15s":     func(_ *world, b *process) { b.brokenConnections, b.brokenFate = math.MaxInt, outages["stalled"] },
 	} {
 		t.Run(cause, func(t *testing.T) {
@@ -183,6 +190,10 @@ func TestAStandbyThatCannotCampaignSaysSo(t *testing.T) {
 
 				w.locked(func() { fault(w, b) })
 				time.Sleep(w.LeaseDuration + w.MaxSilence())
+				if cause == "reviews keep failing" {
+					check.Equal(t, "after one failed review", b.canCampaign(), true)
+					time.Sleep(w.LeaseDuration)
+				}
 				check.Equal(t, "after the fault", b.canCampaign(), false)
 				check.NoError(t, b.Status().Wedged)
 				time.Sleep(5 * time.Minute)

@@ -35,7 +35,7 @@ func refusalAdvice(s driver.State) string {
 		return "Warning: a standby tried to write. Move the write into a write loop. If it must run on every replica, give it an unguarded config, or set WriteBeforeFirstTerm in the lease options"
 	case s.Campaigning():
 		return "Warning: a standby tried to write. Move the write into a write loop. If it must run on every replica, give it an unguarded config"
-	case last.Draining() && !last.Lost():
+	case last.ReleaseRequested() && !last.Lost():
 		return "Warning: a write was refused because it came after every write loop had returned. Make each loop wait for the goroutines that it starts"
 	default:
 		return ""

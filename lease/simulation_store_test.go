@@ -81,7 +81,7 @@ func (l *simLock) apply(req *election.Request) (election.Record, error) {
 
 // writtenClaim is the claim that a write leaves on the lock.
 func writtenClaim(r *election.Request) election.Claim {
-	if r.Verb == election.Fence {
+	if r.Verb == election.Invalidate {
 		return r.Base.Claim
 	}
 	return r.Claim
@@ -213,7 +213,7 @@ func (s simStore) arrive(req *election.Request, f fate) (election.Record, error)
 		}
 		return fmt.Sprintf("%s: %s %s on %q (%v): %s", s.name, req.Verb, l.name, req.Base.Version, f, outcome)
 	})
-	if err == nil && req.Verb != election.Read && req.Verb != election.Fence {
+	if err == nil && req.Verb != election.Read && req.Verb != election.Invalidate {
 		w.checkClaim(s, req)
 		w.checkDeadline(l, req.Claim.Holder)
 		l.claimed, l.claimedAt = req.Claim, time.Now()

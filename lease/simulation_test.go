@@ -389,6 +389,6 @@ func (s *schedule) work(p *process, term lifecycle.Term) {
 		case <-p.ctx.Done():
 			working = false
 		}
-		p.write(term, d.upTo(oneOf(d, hop, s.Margin()-election.QuietPeriod)), oneOf(d, election.Certain, election.Uncertain))
+		p.write(term, d.upTo(oneOf(d, hop, s.Margin()-election.UncertainWriteWait)), oneOf(d, election.Certain, election.Uncertain))
 	}
 }

@@ -197,7 +197,7 @@ func (p *process) write(term lifecycle.Term, d time.Duration, outcome election.O
 		time.Sleep(d)
 		if outcome == election.Uncertain {
 			time.AfterFunc(0, func() { finished(outcome) }) // it waits if the process is paused
-			time.Sleep(election.QuietPeriod - 1)
+			time.Sleep(election.UncertainWriteWait - 1)
 		}
 		w.locked(func() {
 			if last := w.terms[len(w.terms)-1]; last != term && !p.dead {

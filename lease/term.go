@@ -37,6 +37,15 @@ func newTerm(e *Elector, state *election.Term) *term {
 	return &term{elector: e, state: state, lost: make(chan struct{}), writes: map[*write]struct{}{}}
 }
 
+// adopt makes writes that were sent before the term its own, so that its release waits
+// for them and its loss cancels them.
+func (t *term) adopt(writes map[*write]struct{}) {
+	t.state.ContinueStandbyWrites(len(writes))
+	for w := range writes {
+		w.term, t.writes[w] = t, struct{}{}
+	}
+}
+
 // Identity needs no update, because an identity never changes.
 func (t *term) Identity() string { return t.state.Identity() }
 
@@ -89,7 +98,7 @@ func (t *term) drain(ctx context.Context) (err error) {
 	d := t.elector.driver
 	ended := func(driver.State) bool {
 		err = t.state.Err() // an error only if something else ended the term
-		t.state.Release()
+		t.state.TryRelease()
 		return t.state.Err() != nil
 	}
 	for {
@@ -139,7 +148,7 @@ func (t *term) reportEnd(s driver.State) {
 	}
 	cause := t.state.Err()
 	for w := range t.writes {
-		w.cancel(fmt.Errorf("%w, and the write may or may not have landed: %w", cause, context.Canceled))
+		w.cancel(termEndedError{fmt.Errorf("%w, and the write may or may not have landed: %w", cause, context.Canceled)})
 	}
 	t.postEvent(s, "stopped leading")
 	if t.state.Lost() || errors.Is(cause, errClosedInTerm) {

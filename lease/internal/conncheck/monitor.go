@@ -207,10 +207,12 @@ func (m *monitor) behind(e electionState) bool {
 }
 
 // serverFailed reports whether the server answered that it cannot serve a request. A
-// server whose watch cache has lost etcd answers 429.
+// watch cache that has lost etcd answers 429 with a Status. Priority and fairness answers
+// 429 in plain text, and that server is only busy.
 func serverFailed(err error) bool {
 	status, ok := errors.AsType[*apierrors.StatusError](err)
-	return ok && (status.Status().Code >= http.StatusInternalServerError || apierrors.IsTooManyRequests(err))
+	cacheNotReady := apierrors.IsTooManyRequests(err) && !apierrors.IsUnexpectedServerError(err)
+	return ok && status.Status().Code >= http.StatusInternalServerError || cacheNotReady
 }
 
 // confirmHealthy ends the backoff, if this connection came from a replacement.

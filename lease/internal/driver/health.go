@@ -22,6 +22,8 @@ type health struct {
 	// reviewAt is when the next access review is due, and denied is the last verdict.
 	reviewAt time.Time
 	denied   error
+	// failedReviews counts the reviews in a row that gave no verdict.
+	failedReviews int
 	// problem is why the Driver cannot campaign, as last logged.
 	problem error
 }
@@ -80,13 +82,20 @@ func (d *Driver) reviewAccess() {
 			allowed, err = conn.MayUpdateLease(ctx)
 		}
 		d.Update(func(State) {
+			failedBefore := d.health.failedReviews
+			d.health.failedReviews = 0
 			switch {
 			case apierrors.IsUnauthorized(err):
 				d.health.denied = fmt.Errorf("the API server rejects its credentials: %w", clip.Error(err))
-			case apierrors.IsForbidden(err):
+			case apierrors.IsForbidden(err), apierrors.IsNotFound(err):
 				d.health.denied = nil // the credentials are good, and the cluster allows no reviews
 			case err != nil:
+				// One failure can be bad luck. After two, an attempt to take over would
+				// probably fail in the same way.
 				d.logger.V(2).Info("Access review failed", "err", clip.Error(err))
+				if d.health.failedReviews = failedBefore + 1; failedBefore > 0 {
+					d.health.denied = fmt.Errorf("its access reviews keep failing: %w", clip.Error(err))
+				}
 			case allowed:
 				d.health.denied = nil
 			default:

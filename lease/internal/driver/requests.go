@@ -87,13 +87,13 @@ func (d *Driver) handleResult(s State, l *lock, req *election.Request, r electio
 
 	l.lastErr = nil
 	if err == nil {
-		l.pacer.Answered(s.Now, req, r)
+		l.pacer.Succeeded(s.Now, req, r)
 		d.hooks.Answered()
 		if req.Verb != election.Read || !l.pacer.ConflictsUnexplained() {
 			l.failingSince = time.Time{}
 		}
 		if req.Verb != election.Read {
-			d.health.denied = nil
+			d.health.denied, d.health.failedReviews = nil, 0
 		}
 	} else {
 		l.pacer.Failed(s.Now, req, err)

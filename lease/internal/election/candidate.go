@@ -20,6 +20,8 @@ type Candidate struct {
 
 	// At most one of campaigning and releasing is set, and neither during a term.
 	campaigning, releasing bool
+	// withdrawn is set if the latest campaign ended without a term.
+	withdrawn bool
 	// term is the current term, or else the last one.
 	term *Term
 
@@ -101,7 +103,7 @@ func (c *Candidate) Campaign(identity string) error {
 		c.ids.unreleased = nil
 	}
 	c.observeOnly()
-	c.ids.current, c.campaigning, c.releasing = identity, true, false
+	c.ids.current, c.campaigning, c.releasing, c.withdrawn = identity, true, false, false
 	return nil
 }
 
@@ -112,7 +114,7 @@ func (c *Candidate) Withdraw() {
 		return
 	}
 	c.ids.markEnded(c.ids.current)
-	c.campaigning, c.releasing = false, true
+	c.campaigning, c.releasing, c.withdrawn = false, true, true
 	for _, l := range c.locks {
 		if l.state == Acquiring {
 			l.state = Observing
@@ -154,7 +156,7 @@ func (c *Candidate) Admit(now time.Time) (*Term, error) {
 		return nil, errors.New("this process has not been elected")
 	case t.err != nil:
 		return nil, t.err
-	case t.draining:
+	case t.releaseRequested:
 		return nil, errors.New("this process is stepping down")
 	case !t.opened && !t.admitsBeforeOpen:
 		return nil, errors.New("the term has not been opened yet")
@@ -202,19 +204,25 @@ func (c *Candidate) acquireInOrder() {
 	}
 }
 
-// releaseInReverse releases a lock only when all the locks after it are released,
-// and the quiet period is over. A lock that is waiting its turn is still renewed.
+// releaseInReverse starts to release the locks once the quiet period is over. After a
+// term, it releases a lock only when all the locks after it are released, and renews it
+// until then. A withdrawn campaign releases them all at once, because the reason for
+// withdrawing may be that it cannot write a later lock.
 func (c *Candidate) releaseInReverse(now time.Time) {
+	c.releasing = false
 	for _, l := range slices.Backward(c.locks) {
-		if l.NeedsRelease() {
-			if !now.Before(c.quietUntil) {
-				l.state = Releasing
-			}
+		if !l.NeedsRelease() {
+			l.state = Observing
+			continue
+		}
+		c.releasing = true
+		if !now.Before(c.quietUntil) {
+			l.state = Releasing
+		}
+		if !c.withdrawn {
 			return
 		}
-		l.state = Observing
 	}
-	c.releasing = false
 }
 
 // GiveUpRelease stops a release that has not finished. It returns the last of the

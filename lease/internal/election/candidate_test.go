@@ -25,7 +25,7 @@ func exchange(c *Candidate, now time.Time) Verb {
 	if req.Verb != Read {
 		answer = Record{Claim: req.Claim, Exists: true, Version: strconv.Itoa(req.Generation)}
 	}
-	l.Answered(now, req, answer)
+	l.Succeeded(now, req, answer)
 	c.Advance(now)
 	return req.Verb
 }
@@ -61,13 +61,13 @@ func TestAdmitChecksTheDeadlineItself(t *testing.T) {
 
 func TestLockIsRenewedUntilTheLastWriteHasFinished(t *testing.T) {
 	c, term := leaderWithAWrite(t)
-	term.Release()
+	term.TryRelease()
 	_, err := c.Admit(start)
 	check.Error(t, err, "stepping down")
 	check.Equal(t, "request with a write in flight", exchange(c, start), Renew)
 
 	term.WriteFinished(start, Certain)
-	term.Release()
+	term.TryRelease()
 	check.Equal(t, "request with none", exchange(c, start), Release)
 	check.Equal(t, "still releasing", c.Releasing(), false)
 }
@@ -95,7 +95,7 @@ func TestIdentitiesAreBounded(t *testing.T) {
 	c := newCandidate()
 	for i := range 1000 {
 		takeLock(t, c, strconv.Itoa(i), start)
-		c.BeginTerm(start).Release()
+		c.BeginTerm(start).TryRelease()
 	}
 	check.Equal(t, "ended identities", len(c.ids.ended), maxIdentities)
 	check.Equal(t, "unreleased identities", len(c.ids.unreleased), maxIdentities)

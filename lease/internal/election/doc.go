@@ -26,10 +26,16 @@
 // # The invariant
 //
 // A term is one unbroken period in which a candidate holds the lock. When a term
-// begins, no earlier term can send another write, and each write that an earlier
-// term did send has been answered, or has had time to land: the margin if that term
-// was lost, and the [QuietPeriod] if it was released. The exception is a process that
-// is proven dead, whose writes get no such time.
+// begins, no earlier term can send another write, and each write that an earlier term
+// did send has been answered, or has had time to land. That time is the margin if the
+// write was in flight when its term was lost or abandoned, and at least
+// [UncertainWriteWait] if it had ended without a clear answer.
+//
+// There are three exceptions. The writes of a process that is proven dead get no time
+// to land. A program can choose to write without a term until it first wins
+// ([Term.ContinueStandbyWrites]). And a candidate whose first sight of the lock is a
+// missing object or an empty holder takes it at once, as client-go does, although
+// someone may just have deleted or cleared it under a leader.
 //
 // # Why it holds
 //
@@ -38,23 +44,24 @@
 //     succeeds, and a takeover fails if a renewal has landed in the meantime.
 //  2. A candidate holds the lock only once a write of its own is answered with
 //     success, and only until one renew deadline after it sent that write
-//     ([Lock.Answered]). Nobody can have seen the write before it was sent, so no
+//     ([Lock.Succeeded]). Nobody can have seen the write before it was sent, so no
 //     standby started counting earlier than the leader did.
 //  3. A candidate tries to take the lock in three cases only ([Lock.Free]): the
 //     claim has not changed for its lease duration, its holder released it, or
-//     its holder is known never to write again. A lock that someone deleted or
-//     cleared by hand does not count as released ([View.Observe]).
+//     its holder is known never to write again. A candidate that has seen the lock
+//     before does not take a deletion, or a holder cleared by hand, for a release
+//     ([View.Observe]).
 //  4. Each of the program's writes must be admitted by the term, which checks the
 //     deadline at that moment ([Candidate.Admit]). So it does not matter if a
 //     timer is late or a loop ignores its context. A term that has ended never
 //     resumes.
 //  5. A leader releases the lock only after it has stopped admitting writes, and
-//     every admitted write has finished ([Term.Release]). If the outcome of a write
+//     every admitted write has finished ([Term.TryRelease]). If the outcome of a write
 //     is uncertain, it then waits out a quiet period ([Term.WriteFinished]).
 //  6. A term that is lost or abandoned may leave writes in flight. Other replicas
-//     give those the margin, by 2 and 3. The same process could take its own lock
-//     back at once, so its quiet period then lasts one margin. In a quiet period it
-//     neither begins a term nor releases a lock ([Term.Abandon]).
+//     give those the margin, by 2 and 3. The same process could take its own lock back
+//     at once, so if any write was in flight it starts a quiet period of one margin. In
+//     a quiet period it neither begins a term nor releases a lock ([Term.Abandon]).
 //  7. Each campaign has a new identity, so a late answer or a late write from one
 //     campaign cannot be mistaken for part of the next ([Candidate.Campaign]).
 //
@@ -69,8 +76,8 @@
 //
 // During a migration, a candidate also needs the legacy lock that older releases
 // use. The rules above apply to each lock, and a term lasts only while both are
-// held. Every candidate takes the Lease first and releases it last, so that two
-// candidates do not end up with one lock each ([Candidate.Advance]).
+// held. Every candidate takes the Lease first, and a term releases it last, so that
+// two candidates do not end up with one lock each ([Candidate.Advance]).
 //
 // # Leaving nothing behind
 //

@@ -26,9 +26,9 @@ func (ids *identities) markEnded(identity string) {
 
 func (ids *identities) hasEnded(identity string) bool { return slices.Contains(ids.ended, identity) }
 
-// mayRelease reports whether a lock that names holder is this candidate's to
+// isOurs reports whether a lock that names holder is this candidate's to
 // release.
-func (ids *identities) mayRelease(holder string) bool {
+func (ids *identities) isOurs(holder string) bool {
 	return holder != "" && (holder == ids.current || slices.Contains(ids.unreleased, holder))
 }
 

@@ -80,18 +80,19 @@ func (l *Lock) Free(at time.Time) bool {
 	switch {
 	case !v.Known || v.Pinned != "" || v.Unusable != nil:
 		return false
-	case !at.Before(l.FreeAt()):
+	case !at.Before(l.MayTryAt()):
 		return true
 	case l.headStart > 0:
 		return false
 	default:
 		// There is no need to wait for ourselves, or for a holder that has ended.
-		return v.HeldBy != "" && (v.HeldBy == l.ids.current || l.ids.hasEnded(v.HeldBy))
+		return v.PossibleLeader != "" && (v.PossibleLeader == l.ids.current || l.ids.hasEnded(v.PossibleLeader))
 	}
 }
 
-// FreeAt is when the lock may be taken from a holder that has not ended.
-func (l *Lock) FreeAt() time.Time { return l.view.FreeAt.Add(l.headStart) }
+// MayTryAt is when this candidate may try to take the lock from a holder that has not
+// ended: when the claim has expired, and the others have had their head start.
+func (l *Lock) MayTryAt() time.Time { return l.view.ExpiresAt.Add(l.headStart) }
 
 // WhyNotFree says why the lock cannot be taken yet.
 func (l *Lock) WhyNotFree() string {
@@ -103,18 +104,18 @@ func (l *Lock) WhyNotFree() string {
 
 // NeedsRelease reports whether the lock names this candidate, or will if a write
 // that is still unresolved lands.
-func (l *Lock) NeedsRelease() bool { return l.unresolved > 0 || l.ids.mayRelease(l.view.Holder) }
+func (l *Lock) NeedsRelease() bool { return l.unresolved > 0 || l.ids.isOurs(l.view.Holder) }
 
 // NeedsRead reports whether the lock has to be read before anything else is done.
 func (l *Lock) NeedsRead() bool {
-	return l.stale || l.state == Releasing && l.NeedsRelease() && l.cannotFence()
+	return l.stale || l.state == Releasing && l.NeedsRelease() && l.cannotInvalidate()
 }
 
-// cannotFence is true while a leader-for-life lock is missing. No write can make
+// cannotInvalidate is true while a leader-for-life lock is missing. No write can make
 // our unanswered create conflict and also leave such a lock free, so all we can do
 // is read it once more. If our create lands after that read, the lock stays until
 // it expires or our Pod is deleted.
-func (l *Lock) cannotFence() bool { return l.view.ForLife && !l.view.Exists }
+func (l *Lock) cannotInvalidate() bool { return l.view.ForLife && !l.view.Exists }
 
 // NextVerb is what a request would do if it were sent now.
 func (l *Lock) NextVerb(now time.Time) Verb {
@@ -127,9 +128,9 @@ func (l *Lock) NextVerb(now time.Time) Verb {
 		return Acquire
 	case l.state != Releasing || !l.NeedsRelease():
 		return Read
-	case l.view.Exists && !l.ids.mayRelease(l.view.Holder):
+	case l.view.Exists && !l.ids.isOurs(l.view.Holder):
 		// The claim is not ours to erase, but a write of ours may yet replace it.
-		return Fence
+		return Invalidate
 	default:
 		// If the lock is missing, this creates it with no holder, which makes an
 		// earlier create of ours conflict.
@@ -169,7 +170,7 @@ func (l *Lock) NewRequest(now time.Time) *Request {
 		req.Claim.Renewed = stamp
 	case Release:
 		req.Claim = Claim{Duration: ReleasedDuration, Acquired: stamp, Renewed: stamp, Transitions: base.Transitions}
-	case Fence, Read:
+	case Invalidate, Read:
 	}
 	return req
 }
@@ -202,17 +203,17 @@ func (l *Lock) Failed(req *Request, err error) {
 	}
 }
 
-// Answered takes in the record that a successful request returned, and reports
+// Succeeded takes in the record that a successful request returned, and reports
 // whether it changed the view. This is the only way to gain or extend a hold on
 // the lock.
-func (l *Lock) Answered(now time.Time, req *Request, r Record) (changed bool) {
+func (l *Lock) Succeeded(now time.Time, req *Request, r Record) (changed bool) {
 	l.expire(now) // an answer that comes after the deadline must not revive the hold
 
 	onCurrentView := req.Generation == l.view.Generation
 	switch {
 	case req.Verb != Read && onCurrentView:
 		l.unresolved--
-	case req.Verb == Read && l.state == Releasing && l.cannotFence() && req.writesBefore == l.writesSent:
+	case req.Verb == Read && l.state == Releasing && l.cannotInvalidate() && req.writesBefore == l.writesSent:
 		l.unresolved = 0 // this was the final read, sent after all our writes
 	}
 
@@ -246,8 +247,13 @@ func (l *Lock) observe(now time.Time, r Record) (changed bool) {
 		l.unresolved = 0
 	}
 	l.stale = false
-	if newHolder := r.Holder != "" && !l.ids.hasEnded(r.Holder); newHolder && (r.Holder != l.ids.current || l.state == Acquiring) {
-		l.headStart = 0 // a new campaign, ours or another's, has taken the lock
+
+	// The head start is over when a new campaign has taken the lock. Our identity does
+	// not count unless we are acquiring, because it may be that of the term just given up.
+	takenByOther := r.Holder != "" && r.Holder != l.ids.current && !l.ids.hasEnded(r.Holder)
+	takenByUs := r.Holder == l.ids.current && l.state == Acquiring
+	if takenByOther || takenByUs {
+		l.headStart = 0
 	}
 
 	// A deleted lock is not lost. Standbys wait a full lease duration after a

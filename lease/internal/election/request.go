@@ -21,9 +21,9 @@ const (
 	Renew Verb = "renew"
 	// Release writes an empty claim, or deletes a leader-for-life lock.
 	Release Verb = "release"
-	// Fence changes the object but not the claim, so that an earlier write that is
+	// Invalidate changes the object but not the claim, so that an earlier write that is
 	// still on its way will conflict.
-	Fence Verb = "fence"
+	Invalidate Verb = "invalidate"
 )
 
 // A Request is one attempt to read or write a lock.

@@ -5,10 +5,10 @@ import (
 	"time"
 )
 
-// QuietPeriod is how long a write with an [Uncertain] outcome is given to land, before
+// UncertainWriteWait is the quiet period that an [Uncertain] write starts, before
 // the lock is released or a new term begins. A server that has seen the cancellation
 // stops at once, so this only has to cover a write that is already on its way to etcd.
-const QuietPeriod = 500 * time.Millisecond
+const UncertainWriteWait = 500 * time.Millisecond
 
 // An Outcome is what is known about a write that is no longer in flight.
 type Outcome int
@@ -23,12 +23,12 @@ const (
 var errReleased = errors.New("the lease was released")
 
 // A Term is one unbroken period in which a [Candidate] holds all its locks. It
-// admits writes from Open until Release is first called, or until it ends.
+// admits writes from Open until TryRelease is first called, or until it ends.
 type Term struct {
 	candidate *Candidate
 	identity  string
 
-	opened, admitsBeforeOpen, draining bool
+	opened, admitsBeforeOpen, releaseRequested bool
 	// inFlight counts the writes that were admitted and have not finished.
 	inFlight int
 
@@ -48,7 +48,7 @@ func (t *Term) Err() error { return t.err }
 // Lost reports whether the term ended because a lock expired or was taken.
 func (t *Term) Lost() bool { return t.lost }
 
-// Released reports whether the term ended through [Term.Release].
+// Released reports whether the term ended through [Term.TryRelease].
 func (t *Term) Released() bool { return errors.Is(t.err, errReleased) }
 
 // TakeoverAt is the earliest time at which a standby can take over from a term
@@ -59,30 +59,33 @@ func (t *Term) TakeoverAt() time.Time { return t.takeoverAt }
 // the previous leader's writes.
 func (t *Term) Open() { t.opened = t.opened || t.err == nil }
 
-// AdmitBeforeOpen lets the term admit writes although it has not been opened. It is for
-// a program that was allowed to write as a standby just before.
-func (t *Term) AdmitBeforeOpen() { t.admitsBeforeOpen = true }
+// ContinueStandbyWrites is for the first term of a program that may write as a standby.
+// The term takes over that many writes in flight, and admits more before it is opened.
+func (t *Term) ContinueStandbyWrites(inFlight int) {
+	t.admitsBeforeOpen = true
+	t.inFlight += inFlight
+}
 
 // Opened reports whether Open was called before the term ended.
 func (t *Term) Opened() bool { return t.opened }
 
-// Draining reports whether Release has been called.
-func (t *Term) Draining() bool { return t.draining }
+// ReleaseRequested reports whether TryRelease has ever been called.
+func (t *Term) ReleaseRequested() bool { return t.releaseRequested }
 
 // WriteFinished records that a write which [Candidate.Admit] let through has been
 // answered, or has failed.
 func (t *Term) WriteFinished(now time.Time, outcome Outcome) {
 	t.inFlight--
 	if outcome == Uncertain {
-		t.candidate.stayQuietUntil(now.Add(QuietPeriod))
+		t.candidate.stayQuietUntil(now.Add(UncertainWriteWait))
 	}
 }
 
-// Release stops admitting writes. If none is in flight, it also ends the term and
+// TryRelease stops admitting writes. If none is in flight, it also ends the term and
 // starts to release the locks. Otherwise the term goes on and its locks are
 // renewed, and the caller tries again when a write has finished.
-func (t *Term) Release() {
-	t.draining = true
+func (t *Term) TryRelease() {
+	t.releaseRequested = true
 	if t.err == nil && t.inFlight == 0 {
 		t.err, t.candidate.releasing = errReleased, true
 	}

@@ -188,7 +188,7 @@ func TestTranscripts(t *testing.T) {
 			1s     -> released`,
 		"an unanswered acquisition that may yet land is fenced": acquiring + `
 			0.5s   release
-			0.5s   -> #3 fence on v1
+			0.5s   -> #3 invalidate on v1
 			0.5s   #3 ok
 			0.5s   -> released`,
 		"an acquisition that conflicted with itself is released": acquiring + `
@@ -344,7 +344,7 @@ func (p *player) apply(now time.Time, event []string) {
 		check.NoError(p.t, p.candidate.Campaign("me"))
 	case "release":
 		if p.releasing = true; p.term != nil {
-			p.term.Release()
+			p.term.TryRelease()
 		} else {
 			p.candidate.Withdraw()
 		}
@@ -368,12 +368,12 @@ func (p *player) answer(now time.Time, req *election.Request, result string) {
 	case result == "ok":
 		base, _ := strconv.Atoi(req.Base.Version)
 		r := election.Record{Claim: req.Claim, Exists: true, Version: strconv.Itoa(base + 1)}
-		if req.Verb == election.Fence {
+		if req.Verb == election.Invalidate {
 			r.Claim = req.Base.Claim
 		}
-		p.pacer.Answered(now, req, r)
+		p.pacer.Succeeded(now, req, r)
 	default:
-		p.pacer.Answered(now, req, parseRecord(result))
+		p.pacer.Succeeded(now, req, parseRecord(result))
 	}
 }
 

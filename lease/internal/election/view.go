@@ -27,11 +27,11 @@ type View struct {
 
 	// ChangedAt is when the claim was last seen to change.
 	ChangedAt time.Time
-	// FreeAt is when the lock may be taken, if the claim does not change again.
-	FreeAt time.Time
-	// HeldBy is the only identity that may be leading until FreeAt. It is empty if
+	// ExpiresAt is when the lock may be taken, if the claim does not change again.
+	ExpiresAt time.Time
+	// PossibleLeader is the only identity that may be leading until ExpiresAt. It is empty if
 	// there is none, or if it could be anyone.
-	HeldBy string
+	PossibleLeader string
 }
 
 // Observe makes r the current record, and reports whether r is a new state of the
@@ -43,8 +43,8 @@ func (v *View) Observe(now time.Time, r Record) (changed bool) {
 	// A new label does not show that the holder is alive, so it must not delay a
 	// takeover.
 	if !v.Known || r.Exists != v.Exists || r.UID != v.UID || r.Claim != v.Claim {
-		wait, heldBy := v.waitAfter(now, r)
-		v.ChangedAt, v.FreeAt, v.HeldBy = now, now.Add(wait), heldBy
+		wait, possibleLeader := v.waitAfter(now, r)
+		v.ChangedAt, v.ExpiresAt, v.PossibleLeader = now, now.Add(wait), possibleLeader
 	}
 	v.Record, v.Known, v.EverExisted = r, true, v.EverExisted || r.Exists
 	return changed
@@ -52,7 +52,7 @@ func (v *View) Observe(now time.Time, r Record) (changed bool) {
 
 // waitAfter returns how long a term may still last, and whose term that is, given
 // that the lock has just changed from the current record to r.
-func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, heldBy string) {
+func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, possibleLeader string) {
 	switch {
 	case r.Holder != "" && r.Duration > 0:
 		return r.Duration, r.Holder
@@ -70,11 +70,11 @@ func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, heldBy st
 		// Someone deleted or emptied the lock. The leader may not have noticed, and
 		// we may have missed a change of leader, so wait for the longest term that
 		// we know of.
-		return max(v.Duration, v.DefaultDuration, v.FreeAt.Sub(now)), ""
+		return max(v.Duration, v.DefaultDuration, v.ExpiresAt.Sub(now)), ""
 	case r.UID == v.UID && r.Transitions == v.Transitions:
 		// Someone cleared the holder by hand, since a release would also have
 		// shortened the duration. The holder that we knew may not have noticed.
-		return r.Duration, v.HeldBy
+		return r.Duration, v.PossibleLeader
 	default:
 		// The same, but we missed a change of leader.
 		return r.Duration, ""
@@ -94,7 +94,7 @@ func (v *View) compare(r Record) (newer, ok bool) {
 // WhyNotFree says why the lock cannot be taken yet. The text stays the same from
 // one renewal to the next, so that a caller can log it only when it changes.
 func (v View) WhyNotFree() string {
-	switch wait := v.FreeAt.Sub(v.ChangedAt); {
+	switch wait := v.ExpiresAt.Sub(v.ChangedAt); {
 	case !v.Known:
 		return "it has not been read yet"
 	case v.Pinned != "":

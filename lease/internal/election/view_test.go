@@ -11,10 +11,10 @@ import (
 
 func TestViewCountsExpiry(t *testing.T) {
 	for _, c := range []struct {
-		seen   string // one record a second, from zero
-		freeAt time.Duration
-		heldBy string
-		reason string
+		seen           string // one record a second, from zero
+		freeAt         time.Duration
+		possibleLeader string
+		reason         string
 	}{
 		{"missing", 0, "", ""},
 		{"v1 blank", 0, "", ""},
@@ -39,8 +39,8 @@ func TestViewCountsExpiry(t *testing.T) {
 			for i, text := range strings.Split(c.seen, ",") {
 				v.Observe(origin.Add(time.Duration(i)*time.Second), parseRecord(text))
 			}
-			check.Equal(t, "free at", v.FreeAt.Sub(origin), c.freeAt)
-			check.Equal(t, "held by", v.HeldBy, c.heldBy)
+			check.Equal(t, "free at", v.ExpiresAt.Sub(origin), c.freeAt)
+			check.Equal(t, "held by", v.PossibleLeader, c.possibleLeader)
 			if !strings.Contains(v.WhyNotFree(), c.reason) {
 				t.Errorf("the reason is %q, want %q", v.WhyNotFree(), c.reason)
 			}
@@ -53,6 +53,6 @@ func TestViewDoesNotAttributeABlankAcrossTerms(t *testing.T) {
 	blanked.Transitions++
 	v.Observe(origin, parseRecord("v1 dead"))
 	v.Observe(origin, blanked)
-	check.Equal(t, "held by", v.HeldBy, "")
-	check.Equal(t, "wait", v.FreeAt.Sub(origin), 15*time.Second)
+	check.Equal(t, "held by", v.PossibleLeader, "")
+	check.Equal(t, "wait", v.ExpiresAt.Sub(origin), 15*time.Second)
 }

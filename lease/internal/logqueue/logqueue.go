@@ -5,17 +5,28 @@ package logqueue
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
 )
 
-// maxLines bounds the memory that a blocked log can take up.
-const maxLines = 1000
+const (
+	// maxLines bounds the memory that a blocked log can take up.
+	maxLines = 1000
+
+	// Lines up to ownVerbosity, which is the most that the elector uses, are always
+	// queued. client-go logs whole requests at levels up to maxVerbosity.
+	ownVerbosity = 2
+	maxVerbosity = 10
+)
 
 // A Queue writes log lines in order, on a goroutine that runs only while there are
 // lines to write. The zero value is ready to use.
 type Queue struct {
+	// verbosity is the logger's, as of the last line that was written.
+	verbosity atomic.Int32
+
 	mu      sync.Mutex
 	lines   []func()
 	dropped int
@@ -81,11 +92,23 @@ type sink struct {
 	logger logr.Logger
 }
 
-func (sink) Init(logr.RuntimeInfo)    {}
-func (s sink) Enabled(level int) bool { return s.logger.V(level).Enabled() }
+func (sink) Init(logr.RuntimeInfo) {}
+
+// Enabled does not ask the logger, because even that can block: with -vmodule, klog
+// takes the mutex that a blocked write holds.
+func (s sink) Enabled(level int) bool {
+	return level <= max(ownVerbosity, int(s.queue.verbosity.Load()))
+}
 
 func (s sink) Info(level int, message string, keysAndValues ...any) {
-	s.queue.add(s.logger, func() { s.logger.V(level).Info(message, keysAndValues...) })
+	s.queue.add(s.logger, func() {
+		s.logger.V(level).Info(message, keysAndValues...)
+		var verbosity int32
+		for verbosity < maxVerbosity && s.logger.V(int(verbosity)+1).Enabled() {
+			verbosity++
+		}
+		s.queue.verbosity.Store(verbosity)
+	})
 }
 
 func (s sink) Error(err error, message string, keysAndValues ...any) {

@@ -7,6 +7,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/go-logr/logr"
 	"github.com/go-logr/logr/funcr"
 
 	"github.com/stepdown/stepdown/lease/internal/check"
@@ -24,7 +25,7 @@ func TestBlockedLogKeepsOrderAndBoundsMemory(t *testing.T) {
 
 		logger.Error(errors.New("broken"), "first")
 		synctest.Wait()
-		logger.V(2).Info("too verbose")
+		logger.V(3).Info("too verbose")
 		for i := range maxLines + 7 {
 			logger.Info("line", "n", i)
 		}
@@ -40,5 +41,32 @@ func TestBlockedLogKeepsOrderAndBoundsMemory(t *testing.T) {
 		check.Equal(t, "first line", lines[0], `elector "msg"="first" "error"="broken" "lease"="l"`)
 		check.Equal(t, "last line that fitted", strings.HasSuffix(lines[maxLines], `"n"=999`), true)
 		check.Equal(t, "count of dropped lines", strings.HasSuffix(lines[maxLines+1], `"lines"=7`), true)
+	})
+}
+
+// A lockingSink blocks in Enabled, as klog does with -vmodule while a write is blocked.
+type lockingSink struct {
+	logr.LogSink
+	unblock <-chan struct{}
+}
+
+func (s lockingSink) Enabled(level int) bool {
+	<-s.unblock
+	return s.LogSink.Enabled(level)
+}
+
+func TestAskingForTheVerbosityNeverBlocks(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var q Queue
+		lines, unblock := 0, make(chan struct{})
+		logger := q.Wrap(logr.New(lockingSink{funcr.New(func(string, string) { lines++ }, funcr.Options{Verbosity: 6}).GetSink(), unblock}))
+		logger.V(2).Info("queued")
+		logger.V(8).Info("too verbose")
+
+		close(unblock)
+		q.Flush(time.Second)
+		check.Equal(t, "lines", lines, 1)
+		check.Equal(t, "level 6 is enabled", logger.V(6).Enabled(), true)
+		check.Equal(t, "level 7 is enabled", logger.V(7).Enabled(), false)
 	})
 }

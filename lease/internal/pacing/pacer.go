@@ -167,7 +167,7 @@ func (p *Pacer) usualTime(now time.Time) time.Time {
 		poll = latest(poll, view.ChangedAt.Add(p.timings.MaxSilence()))
 	}
 	if p.lock.State() == election.Acquiring && p.lock.Free(poll) {
-		return p.lock.FreeAt()
+		return p.lock.MayTryAt()
 	}
 	return poll
 }
@@ -191,8 +191,8 @@ func (p *Pacer) hedgeDelay() time.Duration {
 	return max(usual, delay)
 }
 
-// Answered passes the result of a successful request on to the lock.
-func (p *Pacer) Answered(now time.Time, req *election.Request, r election.Record) {
+// Succeeded passes the result of a successful request on to the lock.
+func (p *Pacer) Succeeded(now time.Time, req *election.Request, r election.Record) {
 	// If req was hedged, the other request has nothing to add.
 	if p.pending != nil && p.pending.Verb == req.Verb && p.pending.Generation == req.Generation {
 		p.pending = nil
@@ -203,7 +203,7 @@ func (p *Pacer) Answered(now time.Time, req *election.Request, r election.Record
 	if req.Verb == election.Read {
 		p.readAt = now
 	}
-	if changed := p.lock.Answered(now, req, r); changed {
+	if changed := p.lock.Succeeded(now, req, r); changed {
 		p.missedByWatch++
 	}
 }

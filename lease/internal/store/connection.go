@@ -63,7 +63,7 @@ type Cluster struct {
 	config Config
 	// userAgent is the program's own, without the election's suffix.
 	userAgent string
-	// self is this process's Pod. It is set only for a leader-for-lifetime lock.
+	// self is this process's Pod. It is set only for a leader-for-life lock.
 	self *metav1.OwnerReference
 }
 

@@ -86,7 +86,7 @@ func (l *lockRemover) try(ctx context.Context, logger klog.Logger) (done bool, e
 
 	r.Exists, r.UID, r.Version = true, configMap.UID, configMap.ResourceVersion
 	now := time.Now()
-	if l.view.Observe(now, r); now.Before(l.view.FreeAt) {
+	if l.view.Observe(now, r); now.Before(l.view.ExpiresAt) {
 		return false, nil
 	}
 	if err := l.configMaps.Delete(ctx, l.name, *deleteIfUnchanged(r.UID, r.Version)); err != nil && !apierrors.IsNotFound(err) {

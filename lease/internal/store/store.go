@@ -18,7 +18,7 @@ import (
 	"github.com/stepdown/stepdown/lease/internal/election"
 )
 
-// fenceAnnotation is what a Fence request changes. Its value is the identity of
+// fenceAnnotation is what an Invalidate request changes. Its value is the identity of
 // the sender.
 const fenceAnnotation = "stepdown/fenced-by"
 
@@ -84,7 +84,7 @@ func (e endpoint[T]) write(ctx context.Context, req *election.Request, encode fu
 		object, _ = base.DeepCopyObject().(T)
 		request = e.prepare(e.client.Put()).Name(e.name)
 	}
-	if req.Verb == election.Fence {
+	if req.Verb == election.Invalidate {
 		object.SetAnnotations(withEntry(object.GetAnnotations(), fenceAnnotation, req.Sender))
 	} else {
 		encode(object)

@@ -33,7 +33,7 @@ func TestLeaseWritesCompareAndSwap(t *testing.T) {
 		_, err = do(election.Acquire, election.Record{})
 		check.Equal(t, "a second create fails", apierrors.IsAlreadyExists(err), true)
 
-		fenced, err := do(election.Fence, first)
+		fenced, err := do(election.Invalidate, first)
 		check.NoError(t, err)
 		check.Equal(t, "claim after a fence", fenced.Claim, first.Claim)
 		check.Equal(t, "fence", fakeapi.Get[*coordinationv1.Lease](s, leasePath).Annotations[fenceAnnotation], "me")
@@ -54,7 +54,7 @@ func TestLegacyLockWithOddTimesCanBeFenced(t *testing.T) {
 		check.NoError(t, err)
 		base, err := conn.Stores[1].Do(t.Context(), &election.Request{Verb: election.Read})
 		check.NoError(t, err)
-		_, err = conn.Stores[1].Do(t.Context(), &election.Request{Verb: election.Fence, Base: base, Sender: "me"})
+		_, err = conn.Stores[1].Do(t.Context(), &election.Request{Verb: election.Invalidate, Base: base, Sender: "me"})
 		check.NoError(t, err)
 		check.Equal(t, "record", fakeapi.Get[*corev1.ConfigMap](s, legacyPath).Annotations[leaderAnnotation], annotation)
 	})
