@@ -1,33 +1,33 @@
 package ctrlruntime
 
 import (
-	"context"
 	"errors"
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/util/sets"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 
 	"github.com/stepdown/stepdown/internal/catchup"
 )
 
-// syncAttempt is how long one call of a cache's own WaitForCacheSync may take.
-const syncAttempt = 20 * time.Millisecond
-
 // A followedCache is a controller-runtime cache whose informers the adapter
 // follows, so that it can catch them up and tell which of them are in trouble.
 type followedCache struct {
 	inner cache.Cache
+	maps  []informerMapFields
 	set   catchup.Set
 
 	// primary is true for the manager's own cache.
 	primary bool
+	// followed is true once the adapter knows that it is given the cache's informers.
+	followed       atomic.Bool
+	managerStarted *atomic.Bool
 
 	mu     sync.RWMutex
 	byKind map[schema.GroupVersionKind][]*informer
@@ -36,8 +36,8 @@ type followedCache struct {
 	unmapped map[string]func()
 }
 
-func newFollowedCache(inner cache.Cache) *followedCache {
-	return &followedCache{inner: inner, byKind: map[schema.GroupVersionKind][]*informer{}, unmapped: map[string]func(){}}
+func newFollowedCache(managerStarted *atomic.Bool) *followedCache {
+	return &followedCache{managerStarted: managerStarted, byKind: map[schema.GroupVersionKind][]*informer{}, unmapped: map[string]func(){}}
 }
 
 // follow wraps an informer that has not been started.
@@ -45,49 +45,69 @@ func (c *followedCache) follow(plain toolscache.SharedIndexInformer, kind schema
 	if _, followed := plain.(*informer); followed {
 		return plain
 	}
-	return &informer{c.set.Follow(plain), c, kind}
+	c.followed.Store(true)
+	return &informer{Informer: c.set.Follow(plain), cache: c, kind: kind, early: !c.managerStarted.Load()}
 }
 
 // takeOver follows the present and future informers of a cache that the program
-// made without the adapter's options, and taps its HTTP client.
-func (c *followedCache) takeOver(maps []informerMapFields, tapped sets.Set[*http.Client]) error {
-	if len(maps) == 0 {
+// made without the adapter's options, and taps its HTTP client unless that is the
+// manager's.
+func (c *followedCache) takeOver(managers *http.Client) error {
+	if len(c.maps) == 0 {
 		return errors.New("it was not made by cache.New")
 	}
-	for _, m := range maps {
+	tapped := map[*http.Client]*http.Client{managers: managers}
+	for _, m := range c.maps {
 		if err := c.takeOverMap(m, tapped); err != nil {
 			return err
 		}
 	}
+	c.followed.Store(true)
 	return nil
 }
 
-func (c *followedCache) takeOverMap(m informerMapFields, tapped sets.Set[*http.Client]) error {
+// takeOverMap keeps in tapped the tapped copy of each client that it has seen.
+func (c *followedCache) takeOverMap(m informerMapFields, tapped map[*http.Client]*http.Client) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if *m.started {
 		return errors.New("it was started before it was added to the manager")
 	}
 
-	// The client is changed in place, because the existing informers hold it too.
-	// The tap leaves every other user of the client alone.
-	if client := *m.httpClient; !tapped.Has(client) {
-		transport, err := wrapTransport(*m.config, client, catchup.Tap)
-		if err != nil {
+	client, existing := *m.httpClient, m.informers()
+	if tapped[client] == nil {
+		clone := *client
+		var err error
+		if clone.Transport, err = wrapTransport(*m.config, client, catchup.Tap); err != nil {
 			return err
 		}
-		client.Transport = transport
-		tapped.Insert(client)
+		tapped[client] = &clone
+	}
+	*m.httpClient = tapped[client]
+	if len(existing) > 0 && tapped[client] != client {
+		// These informers hold the original client, so it has to change in place. The tap
+		// leaves its other users alone.
+		client.Transport = tapped[client].Transport
 	}
 
-	for _, existing := range m.informers() {
-		*existing = c.follow(*existing, schema.GroupVersionKind{})
+	for _, informer := range existing {
+		*informer = c.follow(*informer, schema.GroupVersionKind{})
+		if *m.onWatchError != nil {
+			if err := (*informer).SetWatchErrorHandlerWithContext(*m.onWatchError); err != nil {
+				return err
+			}
+		}
 	}
 	newInformer := *m.newInformer
 	*m.newInformer = func(lw toolscache.ListerWatcher, example runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
 		return c.follow(newInformer(lw, example, resync, indexers), schema.GroupVersionKind{})
 	}
 	return nil
+}
+
+// hasStopped is false for a cache that the adapter cannot see into.
+func (c *followedCache) hasStopped() bool {
+	return len(c.maps) > 0 && !slices.ContainsFunc(c.maps, func(m informerMapFields) bool { return !m.hasStopped() })
 }
 
 // index lists i under its kind until remove is called.
@@ -112,37 +132,4 @@ func (c *followedCache) informersOf(kind schema.GroupVersionKind) []*informer {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	return c.byKind[kind]
-}
-
-// awaitSync returns once the cache has started, and each of its informers has
-// synced or has a problem of its own.
-func (c *followedCache) awaitSync(ctx context.Context, report func(error)) error {
-	for {
-		awaited := c.set.Informers()
-		if err := c.set.AwaitSync(ctx, report); err != nil {
-			return err
-		}
-		if slices.ContainsFunc(awaited, func(i *catchup.Informer) bool { return !i.HasSynced() || !i.Current() }) {
-			return c.set.AwaitSync(ctx, report) // for those that have begun to run meanwhile
-		}
-		// Only the cache itself knows whether it has started, and of informers whose
-		// goroutines have yet to begin. It is asked briefly, because it would wait for
-		// ever if one of those ran into trouble.
-		if c.innerHasSynced(ctx) {
-			return nil
-		}
-		if ctx.Err() != nil {
-			return ctx.Err()
-		}
-	}
-}
-
-func (c *followedCache) innerHasSynced(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, syncAttempt)
-	defer cancel()
-	if c.inner.WaitForCacheSync(ctx) {
-		return true
-	}
-	<-ctx.Done() // in case it gave up early
-	return false
 }

@@ -4,19 +4,19 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"reflect"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/rest"
 	toolscache "k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
-	"github.com/stepdown/stepdown/internal/catchup"
 	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lifecycle"
 )
@@ -37,18 +37,20 @@ type caches struct {
 	starter deferredStarter
 	primary *followedCache
 
+	// httpClient is that of the manager's cache, which is tapped already.
+	httpClient *http.Client
+
 	mu      sync.Mutex
 	all     []*followedCache
-	owners  map[*sync.RWMutex]*followedCache // by informer map
-	tapped  sets.Set[*http.Client]
-	running bool
+	running atomic.Bool
 	waiting []*controller // to be warmed when Run begins
 }
 
 func newCaches() *caches {
-	primary := newFollowedCache(nil)
-	primary.primary = true
-	return &caches{primary: primary, all: []*followedCache{primary}, owners: map[*sync.RWMutex]*followedCache{}, tapped: sets.New[*http.Client]()}
+	c := &caches{}
+	c.primary = newFollowedCache(&c.running)
+	c.primary.primary, c.all = true, []*followedCache{c.primary}
+	return c
 }
 
 // newPrimary returns the manager's NewCache option. custom is the program's, or nil.
@@ -70,16 +72,18 @@ func (c *caches) newPrimary(custom cache.NewCacheFunc) cache.NewCacheFunc {
 			return nil, err
 		}
 
-		c.primary.inner = inner
-		c.tapped.Insert(opts.HTTPClient)
-		maps := findInformerMaps(inner)
-		if custom != nil && len(maps) > 0 { // it may have dropped the options
-			if err := c.primary.takeOver(maps, c.tapped); err != nil {
+		c.primary.inner, c.primary.maps, c.httpClient = inner, findInformerMaps(inner), opts.HTTPClient
+		if custom == nil {
+			c.primary.followed.Store(true)
+		} else if len(c.primary.maps) > 0 { // it may have dropped the options
+			if err := c.primary.takeOver(c.httpClient); err != nil {
 				return nil, err
 			}
 		}
-		c.own(c.primary, maps)
 		c.start(nameInformers, c.primary, inner.Start)
+		if !isStock(inner) {
+			return inner, nil // the program may assert its type
+		}
 		return &managerCache{inner, c.primary, opts.Scheme}, nil
 	}
 }
@@ -90,23 +94,21 @@ func (c *caches) add(name string, inner cache.Cache, run func(context.Context) e
 	if inner == nil || c.ownerOf(inner) != nil {
 		return c.starter.start(name, run)
 	}
-	followed, maps := newFollowedCache(inner), findInformerMaps(inner)
+	followed := newFollowedCache(&c.running)
+	followed.inner, followed.maps = inner, findInformerMaps(inner)
+	if err := followed.takeOver(c.httpClient); err != nil {
+		followed.maps = nil
+		warnNotFollowed(klog.Background(), name, err)
+	}
 	c.mu.Lock()
-	err := followed.takeOver(maps, c.tapped)
-	if c.all = append(c.all, followed); err == nil {
-		c.own(followed, maps)
-	}
+	// A program that adds clusters as they come also stops them as they go.
+	c.all = append(slices.DeleteFunc(c.all, (*followedCache).hasStopped), followed)
 	c.mu.Unlock()
-	if err != nil {
-		klog.Background().Info("Warning: a cache will not be caught up after a win, so a new leader may read stale objects from it", "name", name, "reason", err)
-	}
 	return c.start(name, followed, run)
 }
 
-func (c *caches) own(followed *followedCache, maps []informerMapFields) {
-	for _, m := range maps {
-		c.owners[m.mu] = followed
-	}
+func warnNotFollowed(logger klog.Logger, name string, reason error) {
+	logger.Info("Warning: a cache may not be caught up after a win, so a standby does not fill it for its controllers", "name", name, "reason", reason)
 }
 
 func (c *caches) start(name string, followed *followedCache, run func(context.Context) error) bool {
@@ -121,13 +123,29 @@ func (c *caches) ownerOf(inner cache.Cache) *followedCache {
 	if own, ok := inner.(*managerCache); ok && own.followed == c.primary {
 		return c.primary
 	}
-	maps := findInformerMaps(inner)
-	if len(maps) == 0 {
-		return nil
+	if reflect.ValueOf(inner).Comparable() && inner == c.primary.inner {
+		return c.primary
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.owners[maps[0].mu]
+	if maps := findInformerMaps(inner); len(maps) > 0 {
+		for _, followed := range c.list() {
+			if slices.ContainsFunc(followed.maps, func(m informerMapFields) bool { return m.mu == maps[0].mu }) {
+				return followed
+			}
+		}
+	}
+	return nil
+}
+
+// afterHeld delays run until the informers that the program uses directly can be trusted.
+func (c *caches) afterHeld(run func(context.Context) error) func(context.Context) error {
+	return func(ctx context.Context) error {
+		for _, followed := range c.list() {
+			if !followed.awaitHeld(ctx) {
+				return nil
+			}
+		}
+		return run(ctx)
+	}
 }
 
 func (c *caches) list() []*followedCache {
@@ -139,7 +157,7 @@ func (c *caches) list() []*followedCache {
 // warm starts the informers that a controller will use, on every replica.
 func (c *caches) warm(controller *controller) {
 	c.mu.Lock()
-	running := c.running
+	running := c.running.Load()
 	if !running {
 		c.waiting = append(c.waiting, controller)
 	}
@@ -149,7 +167,7 @@ func (c *caches) warm(controller *controller) {
 	}
 	c.starter.start(controller.name+"/informers", lifecycle.Task(func(ctx context.Context) error {
 		if sleep.For(ctx, lateWatchDelay) {
-			startInformers(ctx, controller.prepare(), func(error) {})
+			startInformers(ctx, controller.sourcesToWarm(), func(error) {})
 		}
 		return nil
 	}))
@@ -163,12 +181,16 @@ func (c *caches) Run(ctx context.Context, report func(error)) error {
 	c.starter.open(ctx)
 	c.mu.Lock()
 	controllers := c.waiting
-	c.running, c.waiting = true, nil
+	c.running.Store(true)
+	c.waiting = nil
 	c.mu.Unlock()
+	if !c.primary.followed.Load() {
+		warnNotFollowed(klog.FromContext(ctx), nameCache, errors.New("NewCache returned a type that does not embed the result of cache.New"))
+	}
 
 	sources := map[*followedCache][]*kindSource{}
 	for _, controller := range controllers {
-		for _, source := range controller.prepare() {
+		for _, source := range controller.sourcesToWarm() {
 			sources[source.owner] = append(sources[source.owner], source)
 		}
 	}
@@ -198,23 +220,6 @@ func (c *caches) Run(ctx context.Context, report func(error)) error {
 	report(nil)
 	<-ctx.Done()
 	return nil
-}
-
-// awaitReady is awaitSync, except that it stops waiting for a secondary cache once
-// all that it lacks is failing for any reason. Its whole cluster may be down.
-func (c *followedCache) awaitReady(ctx context.Context, report func(error)) error {
-	if c.primary {
-		return c.awaitSync(ctx, report)
-	}
-	waiting, giveUp := context.WithCancel(ctx)
-	defer giveUp()
-	_ = c.awaitSync(waiting, func(reason error) { // fails only when waiting ends
-		report(reason)
-		if !slices.ContainsFunc(c.set.Informers(), func(i *catchup.Informer) bool { return !i.HasSynced() && i.Problem() == nil }) {
-			giveUp()
-		}
-	})
-	return ctx.Err()
 }
 
 // CatchUp returns once each informer is current, or is marked as behind so that

@@ -2,6 +2,7 @@ package ctrlruntime
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
@@ -52,12 +53,12 @@ func (c *controller) wantsWarmInformers() bool { return ptr.Deref(*c.warmup, tru
 func (c *controller) warmsUp() bool { return ptr.Deref(*c.warmup, false) }
 
 // prepare puts a kindSource into each Kind source on a followed cache, and returns
-// them. It can be called again, to cover the watches that were added since.
-func (c *controller) prepare() []*kindSource {
+// them. It also reports whether those are all of the controller's sources. It can be
+// called again, to cover the watches that were added since.
+func (c *controller) prepare() (sources []*kindSource, all bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	kinds, waitsForOthers := c.sources()
-	var sources []*kindSource
 	for _, kind := range kinds {
 		if source := c.sourceFor(kind); source != nil {
 			*kind.cache = source
@@ -74,7 +75,14 @@ func (c *controller) prepare() []*kindSource {
 	} else {
 		*c.syncTimeout = c.originalTimeout
 	}
-	return sources
+	return sources, len(sources) == c.sourceCount()
+}
+
+// sourcesToWarm leaves out a cache whose informers might not be caught up. They are
+// better started after the win, when their first list is current.
+func (c *controller) sourcesToWarm() []*kindSource {
+	sources, _ := c.prepare()
+	return slices.DeleteFunc(sources, func(s *kindSource) bool { return !s.owner.followed.Load() })
 }
 
 // sourceFor returns nil for a source that is best left to controller-runtime.
@@ -96,10 +104,13 @@ func (c *controller) sourceFor(kind kindFields) *kindSource {
 // starting wraps the controller's Start.
 func (c *controller) starting(start func(context.Context) error) func(context.Context) error {
 	return func(ctx context.Context) error {
-		c.prepare()
+		run := start
+		if _, all := c.prepare(); !all { // another source may be fed by any informer
+			run = c.caches.afterHeld(start)
+		}
 		c.trackReconciles(ctx)
 		defer time.AfterFunc(c.originalTimeout, func() { c.logIfStillStarting(ctx) }).Stop()
-		return start(ctx)
+		return run(ctx)
 	}
 }
 

@@ -2,6 +2,8 @@ package ctrlruntime
 
 import (
 	"context"
+	"sync/atomic"
+	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	toolscache "k8s.io/client-go/tools/cache"
@@ -15,6 +17,10 @@ type informer struct {
 	*catchup.Informer
 	cache *followedCache
 	kind  schema.GroupVersionKind // empty in a cache whose reads the adapter does not see
+
+	// early is true if the program asked for the informer before the manager started.
+	early      bool
+	hasHandler atomic.Bool
 }
 
 // RunWithContext lists the informer under its kind for as long as it runs.
@@ -28,6 +34,22 @@ func (i *informer) RunWithContext(ctx context.Context) {
 // returns stale objects, even from a cache that the program holds directly.
 func (i *informer) HasSynced() bool { return i.Informer.HasSynced() && i.Current() }
 
+// isHeld reports whether the program seems to use the informer directly, through a
+// handler or its store, where nothing can make a read wait. The alternative is that
+// the informer is there only because of an index. Every informer has one for
+// namespaces.
+func (i *informer) isHeld() bool {
+	return i.early && (i.hasHandler.Load() || len(i.GetIndexer().GetIndexers()) <= 1)
+}
+
+func (i *informer) AddEventHandler(handler toolscache.ResourceEventHandler) (toolscache.ResourceEventHandlerRegistration, error) {
+	return i.AddEventHandlerWithOptions(handler, toolscache.HandlerOptions{})
+}
+
+func (i *informer) AddEventHandlerWithResyncPeriod(handler toolscache.ResourceEventHandler, period time.Duration) (toolscache.ResourceEventHandlerRegistration, error) {
+	return i.AddEventHandlerWithOptions(handler, toolscache.HandlerOptions{ResyncPeriod: &period})
+}
+
 // A termHandler is a handler that is added after the catch-up and removed when the
 // term ends. No catch-up will ever wait for it, so it is spared the memory that
 // tracking its progress would cost.
@@ -38,6 +60,9 @@ type termHandler struct {
 func (i *informer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, opts toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
 	if term, ok := handler.(termHandler); ok {
 		return i.SharedIndexInformer.AddEventHandlerWithOptions(term.ResourceEventHandler, opts)
+	}
+	if !i.cache.managerStarted.Load() {
+		i.hasHandler.Store(true)
 	}
 	return i.Informer.AddEventHandlerWithOptions(handler, opts)
 }

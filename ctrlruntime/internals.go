@@ -60,6 +60,8 @@ type kindFields struct {
 	cache  *cache.Cache
 }
 
+func (c controllerFields) sourceCount() int { return c.value.FieldByName("startWatches").Len() }
+
 // sources returns the controller's Kind sources that have not been started, and
 // reports whether the controller will also wait for another source to sync.
 func (c controllerFields) sources() (kinds []kindFields, waitsForOthers bool) {
@@ -94,12 +96,13 @@ type newInformerFunc = func(toolscache.ListerWatcher, runtime.Object, time.Durat
 // of. cache.New makes one for each combination of namespace and settings.
 type informerMapFields struct {
 	// mu guards the other fields. Its address also identifies the map.
-	mu          *sync.RWMutex
-	started     *bool
-	newInformer *newInformerFunc
-	config      **rest.Config
-	httpClient  **http.Client
-	tracker     reflect.Value
+	mu               *sync.RWMutex
+	started, stopped *bool
+	onWatchError     *toolscache.WatchErrorHandlerWithContext
+	newInformer      *newInformerFunc
+	config           **rest.Config
+	httpClient       **http.Client
+	tracker          reflect.Value
 }
 
 // findInformerMaps returns the informer maps of c, or nil if it is not a cache
@@ -108,15 +111,26 @@ func findInformerMaps(c cache.Cache) []informerMapFields {
 	var maps []informerMapFields
 	for _, v := range find(reflect.ValueOf(c), "cache/internal", "Informers") {
 		m := informerMapFields{
-			field[sync.RWMutex](v, "mu"), field[bool](v, "started"), field[newInformerFunc](v, "newInformer"),
+			field[sync.RWMutex](v, "mu"), field[bool](v, "started"), field[bool](v, "stopped"),
+			field[toolscache.WatchErrorHandlerWithContext](v, "watchErrorHandler"), field[newInformerFunc](v, "newInformer"),
 			field[*rest.Config](v, "config"), field[*http.Client](v, "httpClient"), v.FieldByName("tracker"),
 		}
-		if m.mu == nil || m.started == nil || m.newInformer == nil || m.config == nil || m.httpClient == nil || m.tracker.Kind() != reflect.Struct {
+		if m.mu == nil || m.started == nil || m.stopped == nil || m.onWatchError == nil ||
+			m.newInformer == nil || m.config == nil || m.httpClient == nil || m.tracker.Kind() != reflect.Struct {
 			return nil
 		}
 		maps = append(maps, m)
 	}
 	return maps
+}
+
+// hasStopped does not wait for the lock, which is held during discovery requests.
+func (m informerMapFields) hasStopped() bool {
+	if !m.mu.TryRLock() {
+		return false
+	}
+	defer m.mu.RUnlock()
+	return *m.stopped
 }
 
 // informers points to the informers that the map holds now.
@@ -159,6 +173,13 @@ func find(v reflect.Value, pkg, name string) []reflect.Value {
 		}
 	}
 	return found
+}
+
+// isStock reports whether value is one of controller-runtime's own caches or
+// clusters, with nothing of the program's around it.
+func isStock(value manager.Runnable) bool {
+	v := indirect(reflect.ValueOf(value))
+	return v.IsValid() && (v.Type().PkgPath() == packagePrefix+"cache" || v.Type().PkgPath() == packagePrefix+"cluster")
 }
 
 // isType ignores type arguments.

@@ -2,6 +2,7 @@ package ctrlruntime
 
 import (
 	"context"
+	"slices"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/runtime"
@@ -41,18 +42,23 @@ func (c *managerCache) awaitCurrent(ctx context.Context, obj runtime.Object, kin
 		return nil
 	}
 	kind.Kind = strings.TrimSuffix(kind.Kind, kindSuffix)
-	for _, i := range c.followed.informersOf(kind) {
+	// If one of the kind's informers is current, the read may be for that one. If it is
+	// not, the cache makes it wait.
+	informers := c.followed.informersOf(kind)
+	if slices.ContainsFunc(informers, (*informer).HasSynced) {
+		return nil
+	}
+	for _, i := range informers {
 		if i.Informer.HasSynced() {
-			if err := i.AwaitCurrent(ctx); err != nil {
-				return err
-			}
+			return i.AwaitCurrent(ctx)
 		}
 	}
 	return nil
 }
 
-// WaitForCacheSync does not wait for a kind that is in trouble. Readiness checks
-// and every Kind source call it, whichever kinds they need.
+// WaitForCacheSync does not wait for a kind that is in trouble, unless the program
+// uses its informer directly. Readiness checks and Kind sources call it, whichever
+// kinds they need.
 func (c *managerCache) WaitForCacheSync(ctx context.Context) bool {
-	return c.followed.awaitSync(ctx, func(error) {}) == nil
+	return c.followed.awaitReady(ctx, func(error) {}) == nil && c.followed.awaitHeld(ctx)
 }

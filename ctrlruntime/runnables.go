@@ -48,8 +48,7 @@ func newRunnables(op *stepdown.Operator, caches *caches, scheme *runtime.Scheme)
 	// Write loops start after leader init, so this one closes Elected after it.
 	op.Lead(nameElected, lifecycle.Task(func(ctx context.Context) error {
 		r.writers.open(ctx)
-		close(r.elected)
-		return nil
+		return caches.afterHeld(func(context.Context) error { close(r.elected); return nil })(ctx)
 	}))
 	return r
 }
@@ -67,6 +66,12 @@ func (r *runnables) add(runnable manager.Runnable) bool {
 	defer r.mu.Unlock()
 	name := uniqueName(r.names, runnable)
 	run := asTask(r.startFunc(name, runnable))
+	// Many runnables that need no election act as the leader once Elected has closed.
+	beforeRelease := func(ctx context.Context) error { return run(scope.StopBeforeRelease(ctx)) }
+	runCache := beforeRelease
+	if isStock(runnable) { // it does nothing but fill its cache
+		runCache = run
+	}
 
 	if needsLease(runnable) {
 		if r.started {
@@ -79,15 +84,13 @@ func (r *runnables) add(runnable manager.Runnable) bool {
 	case *manager.Server:
 		return r.serve(name, func(context.Context) {}, run)
 	case hasCache:
-		return r.caches.add(name, runnable.GetCache(), run)
+		return r.caches.add(name, runnable.GetCache(), runCache)
 	case cache.Cache:
-		return r.caches.add(name, runnable, run)
+		return r.caches.add(name, runnable, runCache)
 	case webhook.Server:
 		return r.serve(name, func(ctx context.Context) { awaitListening(ctx, runnable) }, run)
 	}
 
-	// Many of these runnables act as the leader once Elected has closed.
-	beforeRelease := func(ctx context.Context) error { return run(scope.StopBeforeRelease(ctx)) }
 	if r.started {
 		return r.background.start(name, beforeRelease)
 	}
@@ -115,6 +118,15 @@ func needsLease(runnable manager.Runnable) bool {
 	return true
 }
 
+// startsBeforeSync is true for the servers and caches that informers may need.
+func startsBeforeSync(runnable manager.Runnable) bool {
+	switch runnable.(type) {
+	case *manager.Server, hasCache, cache.Cache, webhook.Server:
+		return true
+	}
+	return false
+}
+
 // startFunc returns the function that runs runnable, and arranges for what has to
 // happen on every replica before that.
 func (r *runnables) startFunc(name string, runnable manager.Runnable) func(context.Context) error {
@@ -124,6 +136,8 @@ func (r *runnables) startFunc(name string, runnable manager.Runnable) func(conte
 		if controller.wantsWarmInformers() {
 			r.caches.warm(controller)
 		}
+	} else if !startsBeforeSync(runnable) {
+		start = r.caches.afterHeld(start)
 	}
 
 	warm, ok := runnable.(hasWarmup)

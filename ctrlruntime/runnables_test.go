@@ -58,22 +58,21 @@ type secondCluster struct {
 
 func (c secondCluster) GetCache() cache.Cache { return c.cache }
 
-func TestASecondClusterSyncsBeforeTheElectionAndStopsAfterIt(t *testing.T) {
+func TestARunnableWithACacheSyncsBeforeTheElectionAndStopsBeforeTheRelease(t *testing.T) {
 	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
 		slow := &slowCache{}
 		_, err := slow.new(w.GetConfig(), cache.Options{})
 		w.must(err)
 		w.Operator().Serve("starter", readyAfter(func(context.Context) {}, slow.Start))
-		w.must(w.Add(secondCluster{w.loop("cluster"), slow}))
+		w.must(w.Add(secondCluster{w.slowLoop("cluster"), slow}))
 		w.must(w.Add(w.loop("leader")))
 		close(w.win)
 		w.start()
 		w.expect("cluster up")
 		close(slow.synced)
 		w.expect("leader up")
-		w.stop()
-		w.expect("leader down", "release", "cluster down")
-		w.must(<-w.result)
+		w.finish()
+		w.expect("leader down", "cluster down", "release")
 	})
 }
 

@@ -61,11 +61,14 @@ func (*kindSource) WaitForCacheSync(ctx context.Context) bool { return ctx.Err()
 func (s *kindSource) GetInformer(ctx context.Context, _ client.Object, _ ...cache.InformerGetOption) (cache.Informer, error) {
 	backoff := wait.Backoff{Duration: firstRetry, Factor: 2, Cap: lastRetry, Steps: math.MaxInt}
 	for {
+		began := time.Now()
 		informer, err := s.request(ctx)
+		// The cache blocks every read during a discovery request, so slow ones must be rare.
+		pause := max(backoff.Step(), min(10*time.Since(began), idleRetry))
 		if err == nil && s.awaitCurrent(ctx, informer) {
 			return &sourceInformer{informer, ctx, s.withinTerm}, nil
 		}
-		if !sleep.For(ctx, backoff.Step()) {
+		if !sleep.For(ctx, pause) {
 			return nil, ctx.Err()
 		}
 	}
