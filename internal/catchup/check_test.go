@@ -215,3 +215,17 @@ func TestRepairDoesNotCutOffAWrite(t *testing.T) {
 		}
 	})
 }
+
+func TestLostEventIsFoundBeforeTheStoreReachesTheList(t *testing.T) {
+	for _, name := range []string{"an update", "a create"} {
+		inProcess(t, func(t *testing.T, p *process) {
+			s := newAPIServer(numbered(3)...)
+			informer := p.run(s.informer())
+			s.lose(changes[name])
+			s.put("1")
+			s.writeElsewhere()
+			p.catchUpWithin(rebuildTime, informer)
+			s.wantCurrent(t, informer)
+		})
+	}
+}

@@ -37,7 +37,8 @@ const (
 	// lagging means that the store has not got as far as the list yet.
 	lagging verdict = iota
 	current
-	// wrong means that the store claims to cover the list, and contradicts it.
+	// wrong means that the store contradicts a part of the list that its version
+	// claims to cover.
 	wrong
 	// unsure means that the store is past the list and lacks some of its objects.
 	// Either they were deleted after the list, or their events were lost.
@@ -61,11 +62,13 @@ func (d *diff) add(key, version string) {
 func (d *diff) judge(suspects sets.Set[entry]) verdict {
 	// The version is read first, so that all it covers is in the store by the time
 	// that we look.
-	covers := atLeast(d.store.LastStoreSyncResourceVersion(), d.version)
-	outdated := false
+	reached := d.store.LastStoreSyncResourceVersion()
+	covers, outdated := atLeast(reached, d.version), false
 	d.pending = slices.DeleteFunc(d.pending, func(e entry) bool {
 		switch stored, exists := d.storedVersion(e.key); {
 		case !exists:
+			// Short of the list's version, it cannot have been deleted yet.
+			outdated = outdated || atLeast(reached, e.version) && isBefore(d.store.LastStoreSyncResourceVersion(), d.version)
 			return false
 		case stored == e.version:
 			return true
@@ -74,16 +77,18 @@ func (d *diff) judge(suspects sets.Set[entry]) verdict {
 		case isBefore(d.version, stored):
 			return true
 		}
-		outdated = true
+		outdated = outdated || atLeast(reached, e.version)
 		return false
 	})
 
 	switch {
+	case outdated:
+		return wrong
 	case !covers && len(d.pending) == 0 && len(d.store.ListKeys()) == len(d.listed) && !d.hasUnlisted(covers):
 		return current
 	case !covers:
 		return lagging
-	case outdated, d.hasUnlisted(covers):
+	case d.hasUnlisted(covers):
 		return wrong
 	case len(d.pending) == 0:
 		return current
