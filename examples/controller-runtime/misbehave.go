@@ -51,7 +51,8 @@ func (c *slowController) Warmup(ctx context.Context) error {
 
 // late returns a context that ends c.delay after ctx does, and has none of its values.
 func (c *slowController) late(ctx context.Context) context.Context {
-	late, cancel := context.WithCancel(context.Background())
-	context.AfterFunc(ctx, func() { time.AfterFunc(c.delay, cancel) })
+	late, cancel := context.WithCancelCause(context.Background())
+	// The cause tells the guard that this is a shutdown, and not a caller giving up.
+	context.AfterFunc(ctx, func() { time.AfterFunc(c.delay, func() { cancel(context.Cause(ctx)) }) })
 	return late
 }
