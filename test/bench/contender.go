@@ -1,6 +1,9 @@
 package main
 
 import (
+	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 
 	"github.com/stepdown/stepdown/test/harness"
@@ -26,3 +29,17 @@ var (
 	peers      = []contender{clientGo, stockManager}
 	contenders = slices.Concat(ours, peers)
 )
+
+// addBaseline enters the demo operator of another checkout as a contender.
+func addBaseline(checkout string) error {
+	dir, err := filepath.Abs(filepath.Join(checkout, string(harness.DemoOperator)))
+	if err == nil {
+		_, err = os.Stat(dir)
+	}
+	if err != nil {
+		return fmt.Errorf("-baseline must name a checkout of stepdown: %w", err)
+	}
+	ours = slices.Insert(ours, 1, contender{"baseline", harness.Program(dir), false})
+	contenders = slices.Concat(ours, peers)
+	return nil
+}

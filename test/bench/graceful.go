@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -60,6 +61,8 @@ func (b *bench) handovers(ctx context.Context) error {
 		for _, c := range slices.Repeat(ours, b.perRound) {
 			turns = append(turns, []contender{c})
 		}
+		// Nobody is to be always first after the machine has been idle.
+		rand.Shuffle(len(turns), func(i, j int) { turns[i], turns[j] = turns[j], turns[i] })
 		for _, turn := range append(turns, slices.Repeat(peers, b.perRound)) {
 			err := b.withFleets(ctx, turn, kubernetesTimings, 1, noArgs, func(ctx context.Context, fleets []*fleet) error {
 				return together(fleets, func(f *fleet) error { return b.sampleHandover(ctx, f) })

@@ -34,12 +34,18 @@ type bench struct {
 }
 
 func main() {
-	quick := flag.Bool("quick", false, "Take few samples, and finish within five minutes.")
+	quick := flag.Bool("quick", false, "Take few samples, and leave out the slowest faults.")
 	only := flag.String("sections", "", "Run only these, separated by commas: "+sectionNames()+".")
 	chartFile := flag.String("chart", "", "Draw handover against cached objects in this SVG `file`.")
+	faults := flag.String("faults", "", "In the sections parity and informers, run only the faults that match this `regexp`.")
+	baseline := flag.String("baseline", "", "Also measure the demo operator of the checkout in this `directory`.")
 	flag.Parse()
 	chosen, err := choose(*only)
-	if err := errors.Join(err, checkUsage(chosen, *chartFile)); err != nil {
+	onlyFaults, faultsErr := parseFaults(*faults)
+	if *baseline != "" {
+		err = errors.Join(err, addBaseline(*baseline))
+	}
+	if err := errors.Join(err, faultsErr, checkUsage(chosen, *chartFile)); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(2)
 	}
@@ -48,6 +54,7 @@ func main() {
 	if *quick {
 		b.plan = quickPlan
 	}
+	b.onlyFaults = onlyFaults
 	klog.SetLogger(logr.Discard())
 	process.Main("bench", func(ctx context.Context) error { return b.run(ctx, chosen, *chartFile) })
 }
@@ -59,6 +66,8 @@ func checkUsage(chosen []section, chartFile string) error {
 		return fmt.Errorf("%q is not a flag: name sections with -sections", flag.Arg(0))
 	case chartFile != "" && !slices.ContainsFunc(chosen, func(s section) bool { return s.name == growthSection.name }):
 		return errors.New("the chart is of the section growth: add it to -sections")
+	case chartFile != "" && len(contenders) > len(styles):
+		return errors.New("the chart has no line for a baseline: leave out -chart or -baseline")
 	case ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}):
 		return errors.New("the race detector would slow the proxies and every replica: build without -race")
 	}

@@ -1,5 +1,10 @@
 package main
 
+import (
+	"regexp"
+	"time"
+)
+
 // A plan says how much to measure.
 type plan struct {
 	// rounds of graceful handover, each with perRound samples of every contender.
@@ -11,6 +16,11 @@ type plan struct {
 	// their handovers takes anything from nothing to a minute.
 	pollRounds  int
 	faultRounds int
+	// slowFaults includes the parity faults that take minutes. onlyFaults, if it is
+	// not nil, chooses them by name instead.
+	slowFaults   bool
+	onlyFaults   *regexp.Regexp
+	outageLength time.Duration
 
 	sizes         []size
 	replicas      []int
@@ -25,14 +35,16 @@ type size struct{ objects, samples int }
 var (
 	fullPlan = plan{
 		rounds: 7, perRound: 3, slowSamples: 11, pollRounds: 4, faultRounds: 3,
+		slowFaults: true, outageLength: 3 * time.Minute,
 		sizes:    []size{{1, 5}, {1_000, 5}, {10_000, 15}, {100_000, 15}},
 		replicas: []int{2, 5, 10, 20}, replicaRounds: 3,
 		guardedWrites: 10_000, reapings: 21,
 	}
 	quickPlan = plan{
 		rounds: 1, perRound: 3, slowSamples: 3, pollRounds: 1, faultRounds: 1,
-		sizes:    []size{{10_000, 1}},
-		replicas: []int{20}, replicaRounds: 1,
+		outageLength: 90 * time.Second,
+		sizes:        []size{{10_000, 1}},
+		replicas:     []int{20}, replicaRounds: 1,
 		guardedWrites: 500, reapings: 5,
 	}
 )

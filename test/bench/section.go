@@ -25,7 +25,8 @@ type step func(*bench, context.Context) error
 // Growth is last because its objects stay on the server.
 var sections = []section{
 	handoverSection, openShiftSection, takeoverSection, restartSection, rejoinSection,
-	faultSection, idleSection, guardSection, reapingSection, replicaSection, growthSection,
+	faultSection, idleSection, guardSection, reapingSection, childrenSection, replicaSection,
+	outageSection, informerSection, paritySection, growthSection,
 }
 
 func sectionNames() string {

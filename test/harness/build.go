@@ -24,8 +24,8 @@ func CacheDir() (string, error) {
 	return dir, os.MkdirAll(dir, 0o750)
 }
 
-// build compiles the main package in dir, which is relative to the root of the
-// checkout, and returns the path of the executable. Several processes may
+// build compiles the main package in dir, which is absolute or relative to the root
+// of the checkout, and returns the path of the executable. Several processes may
 // build the same package at once.
 func build(ctx context.Context, dir string, race bool) (string, error) {
 	root, err := checkout()
@@ -53,7 +53,9 @@ func build(ctx context.Context, dir string, race bool) (string, error) {
 	_ = os.Link(path, staged)
 	var output bytes.Buffer
 	cmd := exec.Command("go", "build", fmt.Sprintf("-race=%t", race), "-o", staged, ".")
-	cmd.Dir = filepath.Join(root, dir)
+	if cmd.Dir = dir; !filepath.IsAbs(dir) {
+		cmd.Dir = filepath.Join(root, dir)
+	}
 	// A go command that is killed does not remove its work directory.
 	cmd.Env = append(os.Environ(), "GOTMPDIR="+staging)
 	cmd.Stdout, cmd.Stderr = &output, &output

@@ -9,7 +9,8 @@ import (
 )
 
 // A Program is a main package of the checkout, named by its directory relative
-// to the root, such as "cmd/demo-operator". It may be in either module.
+// to the root, such as "cmd/demo-operator". It may be in either module. An
+// absolute directory names a program of another checkout.
 type Program string
 
 // The programs that do the mirror job.
@@ -18,9 +19,10 @@ const (
 	ControllerRuntime Program = "examples/controller-runtime"
 
 	// These two do the job without stepdown. They poll the Lease, and so neither
-	// watch it nor log "Waiting for the lock".
+	// watch it nor log "Waiting for the lock". StockManager runs on the adapter
+	// instead if it is given --adapter.
 	ClientGo     Program = "test/bench/clientgo"
-	StockManager Program = "test/bench/stockmanager"
+	StockManager Program = "test/parity/manager"
 )
 
 // Name returns the last element of the program's directory.

@@ -35,8 +35,12 @@ type Options struct {
 	ShutdownTimeout  time.Duration
 	DrainDelay       time.Duration
 
-	metricsAddress, probeAddress string
+	MetricsAddress, ProbeAddress string
 }
+
+// Flags is the command line, to which a program may add before it calls Main. It
+// is not the global set, which has controller-runtime's own --kubeconfig.
+var Flags = flag.NewFlagSet(os.Args[0], flag.ExitOnError)
 
 // Main parses the command line, calls run, and exits.
 func Main(run func(Options) error) {
@@ -54,8 +58,7 @@ func Main(run func(Options) error) {
 }
 
 func parse(args []string) (o Options, err error) {
-	// controller-runtime has put its own --kubeconfig in the global set.
-	fs := flag.NewFlagSet(os.Args[0], flag.ExitOnError)
+	fs := Flags
 	kubeconfig := fs.String("kubeconfig", os.Getenv("KUBECONFIG"), "The kubeconfig `file`.")
 	format := fs.String("logging-format", "json", "The log's `format`: text or json.")
 	profile := fs.String("leader-elect-profile", "kubernetes", "The `profile` of timings: kubernetes, openshift or single-node.")
@@ -67,8 +70,8 @@ func parse(args []string) (o Options, err error) {
 	fs.String("leader-elect-state-dir", "", "Ignored: client-go's elector cannot use one.")
 	fs.DurationVar(&o.ShutdownTimeout, "shutdown-timeout", 2*time.Minute, "How long to wait for the loops.")
 	fs.DurationVar(&o.DrainDelay, "drain-delay", 0, "Go on mirroring for this long after being asked to stop.")
-	fs.StringVar(&o.metricsAddress, "metrics-bind-address", off, "The `address` of /metrics, or 0 for none.")
-	fs.StringVar(&o.probeAddress, "health-probe-bind-address", off, "The `address` of the probes, or 0 for none.")
+	fs.StringVar(&o.MetricsAddress, "metrics-bind-address", off, "The `address` of /metrics, or 0 for none.")
+	fs.StringVar(&o.ProbeAddress, "health-probe-bind-address", off, "The `address` of the probes, or 0 for none.")
 	if err := fs.Parse(args); err != nil {
 		return o, err
 	}

@@ -2,10 +2,12 @@ package peer
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -48,6 +50,9 @@ type Reconciler struct {
 	Client corev1client.ConfigMapsGetter
 	// Cached reads a source or a copy from the peer's cache.
 	Cached func(context.Context, types.NamespacedName) (*corev1.ConfigMap, error)
+	// PatchTimeout, if set, turns updates into patches that carry no resourceVersion
+	// and are given up after this long.
+	PatchTimeout time.Duration
 }
 
 // Reconcile makes at most one write, to the copy that key names.
@@ -79,7 +84,13 @@ func (r Reconciler) sync(ctx context.Context, key types.NamespacedName) error {
 		from := map[string]string{fromKey: r.Namespace}
 		meta := metav1.ObjectMeta{Name: key.Name, Labels: from, Annotations: from}
 		_, err = configMaps.Create(ctx, &corev1.ConfigMap{ObjectMeta: meta, Data: source.Data}, metav1.CreateOptions{})
-	case wanted && !maps.Equal(existing.Data, source.Data):
+	case !wanted || maps.Equal(existing.Data, source.Data):
+	case r.PatchTimeout > 0:
+		ctx, cancel := context.WithTimeout(ctx, r.PatchTimeout)
+		defer cancel()
+		patch, _ := json.Marshal(corev1.ConfigMap{Data: source.Data}) // It holds nothing that can fail.
+		_, err = configMaps.Patch(ctx, key.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+	default:
 		existing = existing.DeepCopy()
 		existing.Data = source.Data
 		_, err = configMaps.Update(ctx, existing, metav1.UpdateOptions{})

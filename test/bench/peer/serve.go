@@ -18,8 +18,8 @@ const off = "0"
 // manager has servers of its own, but does not say which ports they were given.
 func (o Options) Serve(metrics prometheus.Gatherer) error {
 	return errors.Join(
-		serve("metrics", o.metricsAddress, promhttp.HandlerFor(metrics, promhttp.HandlerOpts{})),
-		serve("probes", o.probeAddress, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })),
+		serve("metrics", o.MetricsAddress, promhttp.HandlerFor(metrics, promhttp.HandlerOpts{})),
+		serve("probes", o.ProbeAddress, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })),
 	)
 }
 

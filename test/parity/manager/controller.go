@@ -5,6 +5,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/util/workqueue"
 	ctrl "sigs.k8s.io/controller-runtime"
@@ -16,12 +17,12 @@ import (
 	"github.com/stepdown/stepdown/test/bench/peer"
 )
 
-func addController(mgr ctrl.Manager, job peer.Job) error {
+func addMirrorController(mgr ctrl.Manager, job peer.Job) error {
 	configMaps, err := corev1client.NewForConfigAndClient(mgr.GetConfig(), mgr.GetHTTPClient())
 	if err != nil {
 		return err
 	}
-	r := peer.Reconciler{Job: job, Client: configMaps, Cached: func(ctx context.Context, key client.ObjectKey) (*corev1.ConfigMap, error) {
+	r := peer.Reconciler{Job: job, Client: configMaps, PatchTimeout: *patchTimeout, Cached: func(ctx context.Context, key client.ObjectKey) (*corev1.ConfigMap, error) {
 		configMap := &corev1.ConfigMap{}
 		return configMap, mgr.GetCache().Get(ctx, key, configMap)
 	}}
@@ -41,4 +42,14 @@ func addController(mgr ctrl.Manager, job peer.Job) error {
 		Complete(reconcile.Func(func(ctx context.Context, req ctrl.Request) (ctrl.Result, error) {
 			return ctrl.Result{}, r.Reconcile(ctx, req.NamespacedName)
 		}))
+}
+
+// addWidgetController adds a controller that only needs its kind to be served.
+func addWidgetController(mgr ctrl.Manager, apiVersion string) error {
+	widget := &unstructured.Unstructured{}
+	widget.SetAPIVersion(apiVersion)
+	widget.SetKind("Widget")
+	return ctrl.NewControllerManagedBy(mgr).For(widget).Complete(reconcile.Func(func(ctx context.Context, req ctrl.Request) (ctrl.Result, error) {
+		return ctrl.Result{}, client.IgnoreNotFound(mgr.GetCache().Get(ctx, req.NamespacedName, widget.DeepCopy()))
+	}))
 }
