@@ -7,12 +7,14 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lease/internal/conncheck"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 	"github.com/stepdown/stepdown/lease/internal/logqueue"
@@ -50,6 +52,9 @@ type Elector struct {
 	// closing ends when Close is called, with errClosed as its cause.
 	closing      context.Context
 	beginClosing context.CancelCauseFunc
+
+	// runnerStopping is nil until the first campaign.
+	runnerStopping atomic.Pointer[func() bool]
 
 	logs        logqueue.Queue
 	refusals    refusalLog
@@ -135,6 +140,7 @@ func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 	}
 	defer e.logs.Flush(logFlushTimeout)
 
+	e.runnerStopping.Store(new(scope.Stopping(ctx)))
 	caller := ctx
 	ctx, interrupt := context.WithCancelCause(ctx)
 	defer interrupt(nil)

@@ -138,7 +138,7 @@ func (g *guard) write(req *http.Request, info apirequest.Info) (*http.Response, 
 	select {
 	case <-done:
 	case <-caller.Done():
-		if scope.CancelledByShutdown(caller) {
+		if g.cancelledByShutdown(caller) {
 			go discardAnswer(done, &resp, cancel)
 			return nil, caller.Err()
 		}
@@ -158,6 +158,15 @@ func (g *guard) write(req *http.Request, info apirequest.Info) (*http.Response, 
 	unhook := context.AfterFunc(caller, func() { cancel(context.Cause(caller)) })
 	resp.Body = &answerBody{resp.Body, caller, func() { unhook(); cancel(nil) }}
 	return resp, nil
+}
+
+// cancelledByShutdown reports whether ctx, which has ended, did so because of a
+// shutdown. Many programs pass the stop on through a channel or a context of their
+// own, which loses the cause. So once a shutdown has begun, any cancellation counts,
+// but a deadline is still the caller's own.
+func (g *guard) cancelledByShutdown(ctx context.Context) bool {
+	isStopping := g.elector.runnerStopping.Load()
+	return scope.CancelledByShutdown(ctx) || errors.Is(ctx.Err(), context.Canceled) && isStopping != nil && (*isStopping)()
 }
 
 // asCallerSees returns the error that the transport would have returned under the

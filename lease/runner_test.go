@@ -61,6 +61,20 @@ func TestRunnerRenewsThroughTheDrainAndThenReleases(t *testing.T) {
 	})
 }
 
+func TestWriteRunsOnWhenTheStopIsPassedOnThroughAChannel(t *testing.T) {
+	inWorld(t, plain, func(t *testing.T, w *world) {
+		a, began := w.run(lifecycle.Options{}, func(ctx context.Context, e *Elector) {
+			own, cancel := context.WithCancel(context.Background())
+			context.AfterFunc(ctx, cancel)
+			writeFor(t, time.Minute)(own, e)
+		}), time.Now()
+		won := w.spawn("b").standBy()
+		a.stop()
+		check.NoError(t, <-a.result)
+		wantBetween(t, "the handover", (<-won).Sub(began), time.Minute, time.Minute+10*hop)
+	})
+}
+
 func TestRunnerLeavesTheLeaseOfAStuckLoopToExpire(t *testing.T) {
 	inWorld(t, plain, func(t *testing.T, w *world) {
 		a := w.run(lifecycle.Options{}, func(context.Context, *Elector) { <-t.Context().Done() })

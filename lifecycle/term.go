@@ -11,6 +11,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/names"
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // unusedTermTimeout limits each wait that stands between a term that cannot be
@@ -25,7 +26,7 @@ func (r *Runner) campaign() (_ Term, returned bool) {
 	if !r.awaitLog() {
 		return nil, true
 	}
-	ctx, cancel := context.WithCancel(r.newContext())
+	ctx, cancel := context.WithCancel(scope.WithStopping(r.newContext(), r.isStopping))
 	defer cancel()
 
 	result := make(chan Term)

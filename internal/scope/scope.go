@@ -38,3 +38,19 @@ func CancelledByShutdown(ctx context.Context) bool {
 	_, ok := errors.AsType[shutdownError](context.Cause(ctx))
 	return ok
 }
+
+type stoppingKey struct{}
+
+// WithStopping gives the Elector that campaigns under ctx a way to ask whether the
+// Runner has begun to shut down.
+func WithStopping(ctx context.Context, isStopping func() bool) context.Context {
+	return context.WithValue(ctx, stoppingKey{}, isStopping)
+}
+
+// Stopping returns the function from [WithStopping], or one that always says no.
+func Stopping(ctx context.Context) (isStopping func() bool) {
+	if isStopping, ok := ctx.Value(stoppingKey{}).(func() bool); ok {
+		return isStopping
+	}
+	return func() bool { return false }
+}
