@@ -3,7 +3,6 @@ package lifecycle_test
 import (
 	"context"
 	"fmt"
-	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -87,12 +86,6 @@ func TestWorkThatFinishesBetweenTheLimitsIsNoFailure(t *testing.T) {
 }
 
 func TestShortLivedChildrenLeaveNothingBehind(t *testing.T) {
-	heap := func() int64 {
-		var stats runtime.MemStats
-		runtime.GC()
-		runtime.ReadMemStats(&stats)
-		return int64(stats.HeapAlloc)
-	}
 	r := lifecycle.New(lifecycle.Options{})
 	logger := funcr.New(func(_, line string) {
 		if strings.Contains(line, "child") && r.Status().Phase == "leading" {
@@ -103,7 +96,7 @@ func TestShortLivedChildrenLeaveNothingBehind(t *testing.T) {
 
 	r.Lead("loop", func(ctx context.Context) error {
 		defer r.Stop("done")
-		before := heap()
+		before := heapInUse()
 		for i := range 10_000 { // each with a child of its own
 			parent, cancel := context.WithTimeout(ctx, time.Hour)
 			if i%2 == 0 {
@@ -119,7 +112,7 @@ func TestShortLivedChildrenLeaveNothingBehind(t *testing.T) {
 			}
 			cancel()
 		}
-		if grown := heap() - before; grown > 1<<20 {
+		if grown := heapInUse() - before; grown > 1<<20 {
 			t.Errorf("the heap grew by %d bytes", grown)
 		}
 		return nil
