@@ -74,15 +74,16 @@ func New(opts Options) (*Operator, error) {
 	op := &Operator{Config: opts.Config, UnguardedConfig: informers.Tap(opts.Config), Namespace: opts.Namespace}
 	op.eventSender = sync.OnceValues(op.startEventSender)
 
-	if ptr.Deref(opts.LeaderElect, true) {
+	switch {
+	case ptr.Deref(opts.LeaderElect, true):
 		var err error
 		if op.Elector, err = newElector(opts); err != nil {
 			return nil, err
 		}
 		opts.Lifecycle.Elector = op.Elector
-	} else if opts.Lifecycle.Elector == nil {
+	case opts.Lifecycle.Elector == nil:
 		klog.Background().Info("Leader election is off, so only one replica may run")
-	} else {
+	default:
 		op.Elector, _ = opts.Lifecycle.Elector.(*lease.Elector)
 	}
 	if elector, ok := opts.Lifecycle.Elector.(guardingElector); ok {

@@ -61,7 +61,7 @@ type apiServer struct {
 	// replayEnd is the event, if any, with which a replay ends.
 	replayEnd watch.EventType
 	// intercept may answer a request in the server's place.
-	intercept func(*http.Request) (*http.Response, error)
+	intercept roundTripper
 	requests  []*http.Request
 }
 
@@ -166,7 +166,7 @@ func (s *apiServer) backUp() (restore func()) {
 	}
 }
 
-func (s *apiServer) interceptWith(f func(*http.Request) (*http.Response, error)) {
+func (s *apiServer) interceptWith(f roundTripper) {
 	s.change(func() { s.intercept = f })
 }
 
@@ -298,12 +298,12 @@ func respond(code int, body io.ReadCloser) *http.Response {
 }
 
 // answering is an intercept that gives every request this plain answer.
-func answering(code int) func(*http.Request) (*http.Response, error) {
+func answering(code int) roundTripper {
 	return func(*http.Request) (*http.Response, error) { return respond(code, http.NoBody), nil }
 }
 
 // withStatus is an intercept that answers with a Status.
-func withStatus(code int32, message string) func(*http.Request) (*http.Response, error) {
+func withStatus(code int32, message string) roundTripper {
 	return func(req *http.Request) (*http.Response, error) {
 		return statusResponse(req, &apierrors.StatusError{ErrStatus: metav1.Status{Status: metav1.StatusFailure, Code: code, Message: message}}), nil
 	}
@@ -315,7 +315,7 @@ func hanging(req *http.Request) (*http.Response, error) {
 }
 
 // only applies intercept to the requests whose URL contains text.
-func only(text string, intercept func(*http.Request) (*http.Response, error)) func(*http.Request) (*http.Response, error) {
+func only(text string, intercept roundTripper) roundTripper {
 	return func(req *http.Request) (*http.Response, error) {
 		if !strings.Contains(req.URL.String(), text) {
 			return nil, nil

@@ -315,7 +315,7 @@ type roundTripper func(*http.Request) (*http.Response, error)
 func (f roundTripper) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
 
 func TestExpiredCredentialsAreReplaced(t *testing.T) {
-	inProcess(t, func(t *testing.T, p *process) {
+	inProcess(t, func(_ *testing.T, p *process) {
 		s := newAPIServer("a")
 		var token atomic.Value
 		token.Store("first")

@@ -18,7 +18,7 @@ func (s *apiServer) informerOf(resource string) cache.SharedIndexInformer {
 
 func TestSetConfinesTroubleToItsResource(t *testing.T) {
 	for name, tc := range map[string]struct {
-		trouble func(*http.Request) (*http.Response, error)
+		trouble roundTripper
 		within  time.Duration
 		// readError is empty if reads are let through.
 		readError string
@@ -79,7 +79,7 @@ func TestSetWaitsIfNothingHasCaughtUp(t *testing.T) {
 }
 
 func TestSetSyncsWithoutAResourceThatCannot(t *testing.T) {
-	for name, trouble := range map[string]func(*http.Request) (*http.Response, error){
+	for name, trouble := range map[string]roundTripper{
 		"missing": answering(http.StatusNotFound), "error event": failingInTheStream, "hanging": hanging,
 	} {
 		t.Run(name, func(t *testing.T) {

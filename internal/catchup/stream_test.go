@@ -32,7 +32,7 @@ func failingInTheStream(req *http.Request) (*http.Response, error) {
 
 func TestSaysWhyItCannotSyncAndRecovers(t *testing.T) {
 	for name, tc := range map[string]struct {
-		intercept func(*http.Request) (*http.Response, error)
+		intercept roundTripper
 		reasons   []string
 		recovery  time.Duration
 	}{
@@ -166,7 +166,7 @@ func TestHealthyWatchesCostFewRequests(t *testing.T) {
 }
 
 func TestInformersShareOneProbeInAnOutage(t *testing.T) {
-	for name, outage := range map[string]func(*http.Request) (*http.Response, error){
+	for name, outage := range map[string]roundTripper{
 		"503": answering(http.StatusServiceUnavailable), "refused": refusingConnections, "500": withStatus(500, "etcdserver: no leader"),
 	} {
 		for _, n := range []int{2, 100} {

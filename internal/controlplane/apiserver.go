@@ -12,9 +12,9 @@ import (
 
 	"github.com/stepdown/stepdown/internal/loopback"
 	"github.com/stepdown/stepdown/internal/process"
-)
 
-import utilnet "k8s.io/apimachinery/pkg/util/net"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+)
 
 // Flags that make kube-apiserver serve reads as some real clusters do.
 var (

@@ -143,7 +143,11 @@ func TestANewConnectionIsNewToTheServerAndEscapesAFault(t *testing.T) {
 	}
 	p.Cut()
 	// The client may try once more on the connection that was cut.
-	if put(t.Context()) != http.StatusOK && put(t.Context()) != http.StatusOK {
+	status := put(t.Context())
+	if status != http.StatusOK {
+		status = put(t.Context())
+	}
+	if status != http.StatusOK {
 		t.Fatal("the new connection failed too")
 	}
 	if first, second := <-peers, <-peers; first == second {
