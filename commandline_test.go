@@ -119,3 +119,57 @@ func TestTheProgramsOwnKubeconfigFlagIsLeftToIt(t *testing.T) {
 		t.Error(err)
 	}
 }
+
+func TestOnlyWhatWasMeantForUsIsApplied(t *testing.T) {
+	withPFlag := func(add func(*Options, *pflag.FlagSet)) func(*Options, []string) error {
+		return func(o *Options, args []string) error {
+			fs := pflag.NewFlagSet("", pflag.ContinueOnError)
+			fs.String("operand-arg", "", "")
+			fs.BoolP("verbose", "v", false, "")
+			add(o, fs)
+			return fs.Parse(args)
+		}
+	}
+	parsers := map[string]func(*Options, []string) error{
+		"flag": func(o *Options, _ []string) error {
+			flag.String("operand-arg", "", "")
+			o.ParseFlags()
+			return nil
+		},
+		"a subcommand": func(o *Options, _ []string) error {
+			o.AddFlags(flag.CommandLine)
+			return flag.CommandLine.Parse(nil)
+		},
+		"AddPFlags": withPFlag((*Options).AddPFlags),
+		"AddGoFlagSet": withPFlag(func(o *Options, fs *pflag.FlagSet) {
+			o.AddFlags(flag.CommandLine)
+			fs.Int("v", 0, "") // Otherwise pflag panics over the shorthand.
+			fs.AddGoFlagSet(flag.CommandLine)
+		}),
+	}
+	for _, tc := range []struct{ parser, args, err string }{
+		{"flag", "--operand-arg --leader-elect=false", ""},
+		{"AddPFlags", "--operand-arg --leader-elect=false", ""},
+		{"AddGoFlagSet", "--operand-arg --leader-elect=false", "cannot tell whether"},
+		{"AddPFlags", "-v run", ""},
+		{"AddGoFlagSet", "-v run", ""},
+		{"a subcommand", "-v run", ""},
+		{"AddPFlags", "--leader-elect false", "write --leader-elect=false"},
+		{"AddGoFlagSet", "--leader-elect false", "write --leader-elect=false"},
+	} {
+		opts := offline(t)
+		err := errors.Join(parsers[tc.parser](&opts, withArgs(t, tc.args)), opts.Complete())
+		if (err == nil) != (tc.err == "") || !strings.Contains(fmt.Sprint(err), tc.err) || !*opts.LeaderElect {
+			t.Errorf("%s with %s: got %v and an election %v, want %q and true", tc.parser, tc.args, err, *opts.LeaderElect, tc.err)
+		}
+	}
+
+	for _, parser := range []string{"AddPFlags", "AddGoFlagSet"} {
+		opts := offline(t)
+		err := parsers[parser](&opts, withArgs(t, "--leader-elect=false --metrics-cert-path=dir"))
+		opts.LeaderElect, opts.Metrics.CertFile = new(true), "own.crt"
+		if err = errors.Join(err, opts.Complete()); err != nil || !*opts.LeaderElect || opts.Metrics.CertFile != "own.crt" {
+			t.Errorf("%s: what the program set after parsing was undone: %+v (%v)", parser, opts, err)
+		}
+	}
+}

@@ -19,10 +19,12 @@ import (
 // If fs already has one of the flags, such as controller-runtime's --kubeconfig
 // or klog's -v, that flag keeps its meaning and its default, and also sets o.
 //
-// [New] makes sure that none of these flags is ignored. It applies one that is on
-// the command line but did not reach o, as happens when fs is added to a pflag set
-// that has a flag of the same name. It returns a usage error for a flag that
-// follows an argument, and for a boolean flag written as "--leader-elect false".
+// [New] returns a usage error for a flag that follows an argument, and for a boolean
+// flag written as "--leader-elect false".
+//
+// With pflag, use [Options.AddPFlags]. If fs is instead added to a pflag set that has
+// a flag of the same name, New still applies that flag, but cannot see its shorthand
+// or its default.
 func (o *Options) AddFlags(fs *flag.FlagSet) {
 	ownsKubeconfig := fs.Lookup("kubeconfig") == nil
 	o.newFlagSet().VisitAll(func(f *flag.Flag) {
@@ -34,7 +36,7 @@ func (o *Options) AddFlags(fs *flag.FlagSet) {
 		adoptDefault(f, existing.Value)
 		existing.Value = sharedFlag{existing.Value, f.Value}
 	})
-	o.commandLine = &commandLine{goFlags: fs, defaults: o.flagValues(), ownsKubeconfig: ownsKubeconfig}
+	o.commandLine = &commandLine{goFlags: fs, leaderElect: o.LeaderElect, defaults: o.flagValues(), ownsKubeconfig: ownsKubeconfig}
 }
 
 // ParseFlags adds o's flags to [flag.CommandLine], and parses the command line. It

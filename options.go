@@ -85,15 +85,22 @@ type Options struct {
 // request. [New] calls it, so you only need to call it if you want those fields
 // earlier.
 func (o *Options) Complete() error {
+	var unused []string
 	if o.commandLine != nil {
 		if err := o.commandLine.apply(o, os.Args[1:]); err != nil {
 			_ = o.setUpLogs() // so that the caller logs err in the requested format
 			return err
 		}
+		if o.Lifecycle.Elector != nil {
+			unused = o.commandLine.electorFlags(o)
+		}
 		o.commandLine = nil
 	}
 	if err := o.setUpLogs(); err != nil {
 		return err
+	}
+	if len(unused) > 0 {
+		klog.Background().Info("Warning: the program supplies its own elector, so these flags have no effect unless it passes them on", "flags", unused)
 	}
 
 	var contextNamespace string

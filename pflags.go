@@ -23,7 +23,7 @@ func (o *Options) AddPFlags(fs *pflag.FlagSet) {
 		}
 		fs.AddFlag(added)
 	})
-	o.commandLine = &commandLine{defaults: o.flagValues(), ownsKubeconfig: ownsKubeconfig}
+	o.commandLine = &commandLine{pflags: fs, defaults: o.flagValues(), ownsKubeconfig: ownsKubeconfig}
 }
 
 // A sharedPFlag sets both a value that the FlagSet already had and one of ours.
