@@ -49,8 +49,9 @@ type Operator struct {
 	// it.
 	Metrics *metricsserver.Server
 
-	wrappers    wrapperCheck
-	eventSender func() (*events.Sender, error)
+	wrappers wrapperCheck
+	// eventSender is a pointer so that an Operator stays comparable, as it was released.
+	eventSender *func() (*events.Sender, error)
 }
 
 // A guardingElector is a *lease.Elector, or a program's own type that embeds one.
@@ -72,7 +73,7 @@ func New(opts Options) (*Operator, error) {
 		return nil, fmt.Errorf("%w: Options.Lease.Name is set, but --leader-elect-resource-name cannot override it: set Options.Name instead", lifecycle.ErrUsage)
 	}
 	op := &Operator{Config: opts.Config, UnguardedConfig: informers.Tap(opts.Config), Namespace: opts.Namespace}
-	op.eventSender = sync.OnceValues(op.startEventSender)
+	op.eventSender = new(sync.OnceValues(op.startEventSender))
 
 	switch {
 	case ptr.Deref(opts.LeaderElect, true):

@@ -129,5 +129,7 @@ func TestStartedInformersThatCannotBeToldApartAreNamed(t *testing.T) {
 		op.Cache(colour, informers.Factory(f))
 	}
 	e.start(op.Run)
-	e.Eventually(func(context.Context) error { return says(op.Status().Unready, "Secret", "leave it to informers.Factory") })
+	e.Eventually(func(context.Context) error {
+		return says(op.Status().Unready, "Secret", "leave it to informers.Factory")
+	})
 }
