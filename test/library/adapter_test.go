@@ -27,7 +27,7 @@ func grant(t *testing.T, s *harness.Scenario, rule rbacv1.PolicyRule) {
 		ObjectMeta: meta, RoleRef: rbacv1.RoleRef{Kind: "ClusterRole", Name: meta.Name},
 		Subjects: []rbacv1.Subject{{Kind: rbacv1.GroupKind, Name: "system:serviceaccounts:" + s.Namespace}},
 	}, create)))
-	eventually(t, s, func(ctx context.Context) error {
+	s.Eventually(func(ctx context.Context) error {
 		review, err := kubernetes.NewForConfigOrDie(s.Account).AuthorizationV1().SelfSubjectAccessReviews().Create(ctx, &authorizationv1.SelfSubjectAccessReview{
 			Spec: authorizationv1.SelfSubjectAccessReviewSpec{
 				ResourceAttributes: &authorizationv1.ResourceAttributes{Group: rule.APIGroups[0], Resource: rule.Resources[0], Verb: rule.Verbs[0]},
@@ -43,7 +43,7 @@ func grant(t *testing.T, s *harness.Scenario, rule rbacv1.PolicyRule) {
 func widgetScenario(t *testing.T) (*harness.Scenario, *service) {
 	t.Parallel()
 	s := harness.New(t, kubebuilt)
-	grant(t, s, rbacv1.PolicyRule{APIGroups: []string{widgets(s).Group}, Resources: []string{"widgets"}, Verbs: []string{"*"}})
+	grant(t, s, rbacv1.PolicyRule{APIGroups: []string{s.Widgets().Group}, Resources: []string{"widgets"}, Verbs: []string{"*"}})
 	return s, newService(t, s)
 }
 
@@ -53,7 +53,7 @@ func painted(s *harness.Scenario, name string) []proxy.Match {
 
 func TestNoAdmissionIsRefusedDuringAStepDown(t *testing.T) {
 	s, svc := widgetScenario(t)
-	define(t, s, definition(widgets(s).Group, "v1"))
+	s.Define(harness.WidgetDefinition(s.Widgets().Group, "v1"))
 	a, routeToA := svc.start("a")
 	a.Logs("Lease acquired")
 	b, routeToB := svc.start("b")
@@ -67,15 +67,15 @@ func TestNoAdmissionIsRefusedDuringAStepDown(t *testing.T) {
 			ClientConfig: admissionv1.WebhookClientConfig{URL: new(svc.url + "/validate"), CABundle: svc.caBundle},
 			Rules: []admissionv1.RuleWithOperations{{
 				Operations: []admissionv1.OperationType{admissionv1.OperationAll},
-				Rule:       admissionv1.Rule{APIGroups: []string{widgets(s).Group}, APIVersions: []string{"*"}, Resources: []string{"widgets"}},
+				Rule:       admissionv1.Rule{APIGroups: []string{s.Widgets().Group}, APIVersions: []string{"*"}, Resources: []string{"widgets"}},
 			}},
 		}},
 	}, create)))
-	objects, dryRun := admin().Resource(widgets(s)).Namespace(s.Namespace), metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}}
+	objects, dryRun := s.Dynamic().Resource(s.Widgets()).Namespace(s.Namespace), metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}}
 	judged := func(ctx context.Context) error {
-		return says(second(objects.Create(ctx, widget(s, "ugly"), dryRun)), "judged by its name")
+		return says(second(objects.Create(ctx, s.Widget("ugly"), dryRun)), "judged by its name")
 	}
-	eventually(t, s, judged)
+	s.Eventually(judged)
 
 	// Requests go on throughout, and each must get the webhook's own verdict.
 	ctx, stop := context.WithCancel(s.Context())
@@ -91,7 +91,7 @@ func TestNoAdmissionIsRefusedDuringAStepDown(t *testing.T) {
 
 	// The leader's last write is still to be admitted, by its own webhook.
 	letThrough := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted), proxy.Resource("widgets"), proxy.Write)
-	s.Must(second(objects.Create(s.Context(), widget(s, "last"), create)))
+	s.Must(second(objects.Create(s.Context(), s.Widget("last"), create)))
 	a.Awaits(ever, proxy.Faulted)
 	letGo := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted), proxy.Release)
 	a.Send(syscall.SIGTERM)
@@ -104,7 +104,7 @@ func TestNoAdmissionIsRefusedDuringAStepDown(t *testing.T) {
 	routeToB()
 	letGo()
 	a.Exits(0)
-	s.Must(second(objects.Create(s.Context(), widget(s, "first"), create)))
+	s.Must(second(objects.Create(s.Context(), s.Widget("first"), create)))
 	b.Awaits(ever, painted(s, "first")...)
 	b.Awaits(ever, proxy.Succeeded, func(r proxy.Request) bool { return strings.HasPrefix(r.URI, "/apis/events.k8s.io/") })
 }
@@ -112,7 +112,7 @@ func TestNoAdmissionIsRefusedDuringAStepDown(t *testing.T) {
 func TestManagerNamesAMissingDefinitionAndCanBeStopped(t *testing.T) {
 	s, svc := widgetScenario(t)
 	a, _ := svc.start("a")
-	a.Says("Cannot watch a kind", "Widget."+widgets(s).Group)
+	a.Says("Cannot watch a kind", "Widget."+s.Widgets().Group)
 	a.Send(syscall.SIGTERM)
 	a.Exits(0)
 	s.Never("it wrote with no cache", a.Sent, proxy.Resource("widgets"), proxy.Write)

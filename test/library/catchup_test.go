@@ -65,7 +65,7 @@ type subject struct {
 
 func ofSecrets(e *embedded) *subject {
 	return &subject{e, secrets, e.Namespace, func(name string) *unstructured.Unstructured {
-		object := widget(e.Scenario, name)
+		object := e.Widget(name)
 		object.SetGroupVersionKind(corev1.SchemeGroupVersion.WithKind("Secret"))
 		return object
 	}, make(chan view, 1)}
@@ -77,14 +77,14 @@ func ofWidgets(e *embedded) *subject {
 }
 
 func ofUndefinedWidgets(e *embedded) *subject {
-	blank := func(name string) *unstructured.Unstructured { return widget(e.Scenario, name) }
-	return &subject{e, widgets(e.Scenario), e.Namespace, blank, make(chan view, 1)}
+	blank := func(name string) *unstructured.Unstructured { return e.Widget(name) }
+	return &subject{e, e.Widgets(), e.Namespace, blank, make(chan view, 1)}
 }
 
 func ofDefinitions(e *embedded) *subject {
 	version := apiextensionsv1.SchemeGroupVersion
 	return &subject{e, version.WithResource("customresourcedefinitions"), "", func(name string) *unstructured.Unstructured {
-		content, err := runtime.DefaultUnstructuredConverter.ToUnstructured(definition(name+"."+widgets(e.Scenario).Group, "v1"))
+		content, err := runtime.DefaultUnstructuredConverter.ToUnstructured(harness.WidgetDefinition(name+"."+e.Widgets().Group, "v1"))
 		e.Must(err)
 		object := &unstructured.Unstructured{Object: content}
 		object.SetGroupVersionKind(version.WithKind("CustomResourceDefinition"))
@@ -93,7 +93,7 @@ func ofDefinitions(e *embedded) *subject {
 }
 
 func (s *subject) objects() dynamic.ResourceInterface {
-	return admin().Resource(s.resource).Namespace(s.namespace)
+	return s.Dynamic().Resource(s.resource).Namespace(s.namespace)
 }
 
 func (s *subject) labels() labels.Set { return labels.Set{"scenario": s.Namespace} }
@@ -129,7 +129,7 @@ func (s *subject) patch(name, metadata string) {
 func (s *subject) remove(name string) {
 	name = s.blank(name).GetName()
 	s.Must(s.objects().Delete(s.Context(), name, metav1.DeleteOptions{}))
-	eventually(s.t, s.Scenario, func(ctx context.Context) error {
+	s.Eventually(func(ctx context.Context) error {
 		if _, err := s.objects().Get(ctx, name, metav1.GetOptions{}); !apierrors.IsNotFound(err) {
 			return fmt.Errorf("%s is not gone: %w", name, err)
 		}

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 	"k8s.io/klog/v2/ktesting"
 
@@ -90,20 +89,6 @@ func (e *embedded) campaigns() { e.Await(ever, proxy.Claim, proxy.Faulted) }
 func (e *embedded) renews(n int) {
 	for since := time.Now(); n > 0; n-- {
 		since = e.Await(since, proxy.Claim, proxy.Succeeded).Arrived
-	}
-}
-
-// eventually is for what has no event to wait on.
-func eventually(t *testing.T, s *harness.Scenario, check func(context.Context) error) {
-	t.Helper()
-	var last error
-	if wait.PollUntilContextCancel(s.Context(), 25*time.Millisecond, true, func(ctx context.Context) (bool, error) {
-		if err := check(ctx); ctx.Err() == nil {
-			last = err
-		}
-		return last == nil, ctx.Err()
-	}) != nil {
-		t.Fatal(last)
 	}
 }
 

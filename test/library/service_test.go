@@ -43,8 +43,8 @@ func (svc *service) start(name string, args ...string) (_ *harness.Actor, route 
 	address, err := loopback.FreeAddress()
 	svc.s.Must(err)
 	r := svc.s.Start(name, append(args, fmt.Sprint("--webhook-port=", address.Port), "--webhook-cert-path="+svc.certDir,
-		"--leader-elect-resource-namespace="+svc.s.Namespace, "--group="+widgets(svc.s).Group)...)
-	eventually(svc.t, svc.s, func(ctx context.Context) error {
+		"--leader-elect-resource-namespace="+svc.s.Namespace, "--group="+svc.s.Widgets().Group)...)
+	svc.s.Eventually(func(ctx context.Context) error {
 		status, body, err := r.Get(ctx, replica.Probes, "/readyz")
 		if err == nil && status != http.StatusOK {
 			return fmt.Errorf("%s is not ready: %s", name, body)

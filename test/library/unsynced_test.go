@@ -23,7 +23,7 @@ import (
 )
 
 func (e *embedded) widgetInformer(op *stepdown.Operator) cache.SharedIndexInformer {
-	return dynamicinformer.NewDynamicSharedInformerFactory(dynamic.NewForConfigOrDie(op.Config), 0).ForResource(widgets(e.Scenario)).Informer()
+	return dynamicinformer.NewDynamicSharedInformerFactory(dynamic.NewForConfigOrDie(op.Config), 0).ForResource(e.Widgets()).Informer()
 }
 
 func says(err error, phrases ...string) error {
@@ -41,11 +41,11 @@ func TestMissingDefinitionIsNamedAndWaitedFor(t *testing.T) {
 	op.Cache("widgets", informers.Required(e.widgetInformer(op)))
 	e.start(op.Run)
 
-	eventually(t, e.Scenario, func(context.Context) error {
-		return says(op.Status().Unready, "widgets."+widgets(e.Scenario).Group, "CustomResourceDefinition")
+	e.Eventually(func(context.Context) error {
+		return says(op.Status().Unready, "widgets."+e.Widgets().Group, "CustomResourceDefinition")
 	})
 	e.Never("it campaigned with no cache", proxy.Lease)
-	define(t, e.Scenario, definition(widgets(e.Scenario).Group, "v1"))
+	e.Define(harness.WidgetDefinition(e.Widgets().Group, "v1"))
 	e.campaigns()
 }
 
