@@ -15,11 +15,13 @@ type pipe struct {
 	reader, writer *os.File
 	// blocked is write-locked while nobody is to read.
 	blocked sync.RWMutex
+	// stopped receives a value when the reader has come up against blocked.
+	stopped chan struct{}
 	drained chan struct{}
 }
 
 func newPipe(to *log) (p *pipe, err error) {
-	p = &pipe{drained: make(chan struct{})}
+	p = &pipe{stopped: make(chan struct{}, 1), drained: make(chan struct{})}
 	if p.reader, p.writer, err = os.Pipe(); err != nil {
 		return nil, err
 	}
@@ -30,7 +32,10 @@ func newPipe(to *log) (p *pipe, err error) {
 		for err := error(nil); err == nil; {
 			var n int
 			n, err = p.reader.Read(buffer)
-			p.blocked.RLock()
+			if !p.blocked.TryRLock() {
+				p.stopped <- struct{}{}
+				p.blocked.RLock()
+			}
 			to.append(bytes.ReplaceAll(buffer[:n], []byte(filler), nil))
 			p.blocked.RUnlock()
 		}
@@ -54,23 +59,23 @@ func (r *Replica) BlockLog() (unblock func()) {
 		unblock()
 	}()
 
-	// The pipe is full when a page no longer goes in.
-	page := bytes.Repeat([]byte(filler), os.Getpagesize())
-	for {
-		written := make(chan error, 1)
-		go func() {
-			_, err := r.pipe.writer.Write(page)
-			written <- err
-		}()
-		select {
-		case err := <-written:
-			if err != nil {
-				return unblock
-			}
-		case <-time.After(250 * time.Millisecond):
-			return unblock
-		}
+	// The reader is inside a read, and stops only once that has returned something.
+	_, _ = r.pipe.writer.WriteString(filler)
+	select {
+	case <-r.pipe.stopped:
+	case <-r.pipe.drained:
 	}
+	// This write is larger than any pipe, so it fills the pipe and then blocks.
+	// There is no portable way to learn when it has, so it is given a moment.
+	writing := make(chan struct{})
+	go func() {
+		flood := bytes.Repeat([]byte(filler), 2<<20)
+		close(writing)
+		_, _ = r.pipe.writer.Write(flood)
+	}()
+	<-writing
+	time.Sleep(250 * time.Millisecond)
+	return unblock
 }
 
 // CloseLog closes the reading end of the process's output, so that its next log

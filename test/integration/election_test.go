@@ -104,7 +104,7 @@ func TestRoleWithoutWatch(t *testing.T) {
 	for _, program := range operators {
 		t.Run(program.Name(), func(t *testing.T) {
 			t.Parallel()
-			pace(t)
+			harness.Pace(t)
 			s := harness.On(t, harness.ControlPlane(), harness.DeploymentOptions{LeaseVerbs: []string{"get", "create", "update"}}, program, lasting...)
 			a, b := s.Leader("a"), s.Standby("b")
 			a.Renews(3)

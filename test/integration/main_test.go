@@ -51,7 +51,7 @@ func forEach(t *testing.T, programs []harness.Program, args []string, test func(
 	for _, program := range programs {
 		t.Run(program.Name(), func(t *testing.T) {
 			t.Parallel()
-			pace(t)
+			harness.Pace(t)
 			test(t, harness.New(t, program, args...))
 		})
 	}

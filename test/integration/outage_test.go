@@ -188,7 +188,7 @@ func TestSaturatedRateLimiterDoesNotDelayRenewals(t *testing.T) {
 
 func TestAPIServerRestart(t *testing.T) {
 	t.Parallel()
-	pace(t)
+	harness.Pace(t)
 	cp := harness.PrivateControlPlane(t, controlplane.Options{})
 	// The server is away for less than the renew deadline of these two, and
 	// for more than that of the third.

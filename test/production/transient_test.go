@@ -16,7 +16,7 @@ import (
 
 // failUpdates makes the API server itself answer the next updates of a copy with
 // these failures, through an admission webhook.
-func failUpdates(_ *testing.T, s *harness.Scenario, failures ...metav1.Status) {
+func failUpdates(s *harness.Scenario, failures ...metav1.Status) {
 	var updates atomic.Int32
 	s.AdmitCopies(func(_ context.Context, op admissionv1.Operation, _ *corev1.ConfigMap) *metav1.Status {
 		if op == admissionv1.Update {
@@ -38,7 +38,7 @@ func TestTheServersOwnTroubleIsRetriedWithoutDegrading(t *testing.T) {
 		{Code: http.StatusServiceUnavailable, Reason: metav1.StatusReasonServiceUnavailable},
 		{Code: http.StatusGatewayTimeout, Reason: metav1.StatusReasonTimeout},
 	}
-	failUpdates(t, s, failures...)
+	failUpdates(s, failures...)
 	a.Works()
 	s.Settle()
 	if failed := s.Recorder.Requests(s.Copy, func(r proxy.Request) bool { return r.Status >= 500 }); len(failed) != len(failures) {
@@ -50,7 +50,7 @@ func TestTheServersOwnTroubleIsRetriedWithoutDegrading(t *testing.T) {
 func TestAnyOtherServerErrorDegradesAtOnce(t *testing.T) {
 	s := parallel(t, lasting...)
 	a := watchStatus(t, s)
-	failUpdates(t, s, metav1.Status{Code: http.StatusInternalServerError, Message: "index out of range"})
+	failUpdates(s, metav1.Status{Code: http.StatusInternalServerError, Message: "index out of range"})
 	// The next attempt is held, or it could clear the failure before it is reported.
 	a.Proxy.Inject(proxy.Delay(0).Once(), s.Copy)
 	lift := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted), s.Copy)

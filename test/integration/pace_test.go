@@ -1,5 +1,0 @@
-package integration
-
-import "github.com/stepdown/stepdown/test/harness"
-
-var pace = harness.Pace
