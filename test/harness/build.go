@@ -58,6 +58,9 @@ func build(ctx context.Context, dir string, race bool) (string, error) {
 	}
 	// A go command that is killed does not remove its work directory.
 	cmd.Env = append(os.Environ(), "GOTMPDIR="+staging)
+	if filepath.IsAbs(dir) {
+		cmd.Env = append(cmd.Env, "GOWORK=off") // another checkout is not in our workspace
+	}
 	cmd.Stdout, cmd.Stderr = &output, &output
 	if err := process.Run(ctx, cmd); err != nil {
 		return "", fmt.Errorf("building %s: %w\n%s", dir, err, &output)
