@@ -29,6 +29,9 @@ type retry struct {
 	backoff                   wait.Backoff
 	firstFailure, lastFailure time.Time
 	notBefore                 time.Time
+	// throttledOnce is set if the only failure so far was a 429. Our own burst may have
+	// caused that, and the burst is over once other requests succeed.
+	throttledOnce bool
 }
 
 func newRetry(hurry <-chan struct{}) *retry {
@@ -36,6 +39,7 @@ func newRetry(hurry <-chan struct{}) *retry {
 }
 
 func (r *retry) failed(err error) {
+	r.throttledOnce = r.lastFailure.IsZero() && answerOf(err).isThrottling()
 	if r.lastFailure = time.Now(); r.firstFailure.IsZero() {
 		r.firstFailure = r.lastFailure
 	}
@@ -129,12 +133,12 @@ func (q *retryQueue) update(change func()) {
 	}
 }
 
-// pick chooses among the requests whose own pause is over. It returns nil if there
-// is none.
+// pick chooses among the requests that need not pause any longer. It returns nil if
+// there is none.
 func (q *retryQueue) pick(now time.Time) (best *waiter) {
 	for _, w := range q.waiting {
 		switch {
-		case now.Before(w.notBefore):
+		case now.Before(w.notBefore) && (!w.throttledOnce || q.credit == 0):
 		case best == nil,
 			q.takeOld && w.lastFailure.Before(best.lastFailure),
 			!q.takeOld && w.firstFailure.After(best.firstFailure):

@@ -206,7 +206,7 @@ func TestCatchUpIsGentleOnTheServer(t *testing.T) {
 	for seats, tc := range map[int32]struct {
 		within   time.Duration
 		rejected int32
-	}{100: {25 * listTime, 0}, 1: {time.Second + 10*listTime, 2 * maxConcurrent}} {
+	}{100: {25 * listTime, 0}, 1: {170 * listTime, 2 * maxConcurrent}} {
 		inProcess(t, func(t *testing.T, p *process) {
 			s := newAPIServer("a")
 			informers := p.runMany(s, "", 160)
