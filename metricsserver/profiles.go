@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"runtime"
 	"runtime/pprof"
 	"runtime/trace"
 	"strconv"
@@ -48,6 +49,9 @@ func serveSnapshot(w http.ResponseWriter, r *http.Request) {
 		setContentType(w, "application/octet-stream")
 	default:
 		setContentType(w, "text/plain; charset=utf-8")
+	}
+	if r.FormValue("gc") == "1" { // as in net/http/pprof
+		runtime.GC()
 	}
 	_ = profile.WriteTo(w, int(debug)) // it fails only if the client has gone
 }

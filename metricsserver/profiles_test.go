@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"runtime"
 	"runtime/pprof"
 	"strings"
 	"testing"
@@ -18,6 +19,13 @@ func TestSnapshots(t *testing.T) {
 		p.expect(root, 200, "/debug/pprof/heap")
 		p.expect(root+"goroutine?debug=1", 200, `"goroutine":"metrics"`)
 		p.expect(root+"heap", 200, "\x1f\x8b")
+		var stats runtime.MemStats
+		runtime.ReadMemStats(&stats)
+		p.expect(root+"heap?gc=1&debug=1", 200, "# HeapAlloc")
+		before := stats.NumForcedGC
+		if runtime.ReadMemStats(&stats); stats.NumForcedGC == before {
+			t.Error("gc=1 did not collect garbage")
+		}
 		p.expect(root+"nonesuch", 404)
 		p.expect(root+"heap?debug=x", 400)
 		p.expect(root+"heap?seconds=1", 400)
