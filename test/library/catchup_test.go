@@ -262,7 +262,11 @@ func TestEveryKindOfCacheCatchesUp(t *testing.T) {
 
 func TestLargeCacheCatchesUp(t *testing.T) {
 	t.Parallel()
-	for name, withheld := range map[string]string{"by its list": "timeoutSeconds=3&", "by a replay": "resourceVersion=0"} {
+	with := func(text string) proxy.Match {
+		return func(r proxy.Request) bool { return strings.Contains(r.URI, text) }
+	}
+	list, replay := with("resourceVersion=0"), with("timeoutSeconds=3&")
+	for name, tc := range map[string]struct{ proof, withheld proxy.Match }{"by its list": {list, replay}, "by a replay": {replay, list}} {
 		t.Run(name, func(t *testing.T) {
 			s := ofSecrets(embed(t))
 			names := []string{"a", "ignored"}
@@ -270,13 +274,10 @@ func TestLargeCacheCatchesUp(t *testing.T) {
 				names = append(names, fmt.Sprint("ballast-", n))
 			}
 			s.create(names...)
-			other := func(r proxy.Request) bool {
-				return strings.Contains(r.URI, withheld) && !strings.Contains(r.URI, "sendInitialEvents")
-			}
-			s.proxy.Inject(proxy.Stall(), other)
+			s.proxy.Inject(proxy.Stall(), tc.withheld)
 			underOperator((*subject).typed)(s)
 			s.lagThrough(misses["delete"])
-			s.Await(ever, other, proxy.Faulted)
+			s.Await(ever, tc.proof, proxy.Succeeded)
 		})
 	}
 }
