@@ -229,3 +229,17 @@ func TestLostEventIsFoundBeforeTheStoreReachesTheList(t *testing.T) {
 		})
 	}
 }
+
+// The store's copy then looks like a change that came after the list.
+func TestRestoreThatUndoesOnlyAnUpdateIsNoticed(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a")
+		informer := p.run(s.informer())
+		restore := s.backUp()
+		s.put("a")
+		time.Sleep(time.Second)
+		restore()
+		p.catchUpWithin(rebuildTime, informer)
+		s.wantCurrent(t, informer)
+	})
+}
