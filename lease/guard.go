@@ -128,10 +128,9 @@ func (g *guard) write(req *http.Request, info apirequest.Info) (*http.Response, 
 	detached.Cancel = nil //nolint:staticcheck // http.Client's timeout closes this channel, and also ends the caller's context
 
 	var resp *http.Response
-	done, answered := make(chan struct{}), scope.TrackWrite(caller)
+	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		defer answered()
 		resp, err = g.next.RoundTrip(detached) //nolint:bodyclose // the caller or discardAnswer closes it
 		finished(outcomeOf(resp, err))
 	}()

@@ -39,23 +39,14 @@ type cutoff struct {
 	timer       *time.Timer
 }
 
-// newDeadline returns a deadline whose contexts also end with those of parent,
-// which may be nil.
-func newDeadline(parent *deadline) *deadline {
-	if parent == nil {
-		never := context.Background()
-		parent = &deadline{writers: never, background: never, servers: never, final: never}
-	}
+func newDeadline() *deadline {
 	d := &deadline{}
-	d.writers = d.addCutoff(parent.writers, 1)
-	d.background = d.addCutoff(parent.background, 0.5)
-	d.servers = d.addCutoff(parent.servers, 0.25)
-	d.final = d.addCutoff(parent.final, 0)
+	d.writers, d.background, d.servers, d.final = d.addCutoff(1), d.addCutoff(0.5), d.addCutoff(0.25), d.addCutoff(0)
 	return d
 }
 
-func (d *deadline) addCutoff(parent context.Context, reserveLeft float64) context.Context {
-	ctx, cancel := context.WithCancelCause(parent)
+func (d *deadline) addCutoff(reserveLeft float64) context.Context {
+	ctx, cancel := context.WithCancelCause(context.Background())
 	d.cutoffs = append(d.cutoffs, &cutoff{reserveLeft: reserveLeft, cancel: func() { cancel(errOutOfTime) }})
 	return ctx
 }

@@ -184,7 +184,7 @@ func (g *goroutine) collect(err error) {
 		r.log(func(l klog.Logger) { l.Info(message, append(fields, "err", err)...) })
 	case s.shouldStop():
 		r.log(func(l klog.Logger) { l.Info(message, fields...) })
-	default:
+	case r.logger().V(routineVerbosity).Enabled():
 		r.log(func(l klog.Logger) { l.V(routineVerbosity).Info(message, fields...) })
 	}
 	s.remove(g)

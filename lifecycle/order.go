@@ -9,17 +9,12 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/names"
-	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 // cacheStopTimeout is how long shutdown waits for the caches. A reflector that is
 // backing off ignores its context for up to a minute, and nothing is lost by
 // exiting without it.
 const cacheStopTimeout = 3 * time.Second
-
-// resignPause is how long a replica that resigned lets the others try. It is enough
-// for one that polls at client-go's default interval.
-const resignPause = 5 * time.Second
 
 // maxOverrun is how long Run waits after the shutdown timeout for the stacks of
 // stuck goroutines to be logged.
@@ -37,7 +32,7 @@ func (r *Runner) Run(ctx context.Context) error {
 	r.mu.Lock()
 	started := r.runCtx != nil
 	if !started {
-		r.runCtx, r.own.started = ctx, true
+		r.runCtx = ctx
 	}
 	r.mu.Unlock()
 	if started {
@@ -81,95 +76,65 @@ func (r *Runner) runOrder() bool {
 	}
 }
 
-// order is the life of the process: its servers, around its own group.
+// order is the start and stop order of the process. Stages start from top to
+// bottom, and the deferred calls stop them in reverse.
 func (r *Runner) order() {
-	servers := r.own.newStage(r.deadline.servers, "servers")
+	servers := r.newStage(r.deadline.servers, "servers")
 	defer servers.stop()
-	if servers.start(names.RoleServer) {
-		r.own.order(r.elect)
-	}
-}
-
-// order is the start and stop order of the process and of every group. Stages start
-// from top to bottom, and the deferred calls stop them in reverse. lead waits for a
-// term, calls startWriting, and returns when the write loops have stopped for good.
-func (g *Group) order(lead func(background *stage)) {
-	g.caches = g.newStage(g.life.deadline.background, "caches")
-	defer g.caches.stopOrWarn(cacheStopTimeout)
-	if !g.caches.start(names.RoleCache) {
+	if !servers.start(names.RoleServer) {
 		return
 	}
 
-	background := g.newStage(g.life.deadline.background, "background")
+	caches := r.newStage(r.deadline.background, "caches")
+	defer caches.stopOrWarn(cacheStopTimeout)
+	if !caches.start(names.RoleCache) {
+		return
+	}
+
+	background := r.newStage(r.deadline.background, "background")
 	defer background.stop()
-	if background.start(names.RoleBackground) {
-		lead(background)
-	}
-}
-
-// startWriting is the order within a term, for the process and for every group.
-// open reports whether writing may begin.
-func (s *stage) startWriting(open func() bool) {
-	if !s.catchUp() || !open() {
+	if !background.start(names.RoleBackground) {
 		return
 	}
-	s.open.Store(true)
-	if s.start(names.RoleInit) {
-		close(s.initialized)
-		s.start(names.RoleWrite)
-	}
-}
 
-// elect campaigns and leads until shutdown.
-func (r *Runner) elect(background *stage) {
-	r.startGroups(background)
 	defer r.linger()
 	for !r.isStopping() {
 		term, returned := r.campaign()
 		if !returned {
 			return // Campaign is still running, so we must not call Close.
 		}
-		if term != nil && r.lead(term) {
-			sleep.For(r.stopping, resignPause)
+		if term != nil {
+			r.lead(term)
 		}
 	}
 	r.closeElector()
 }
 
-// lead runs one term, from the catch-up to the release. It reports whether the
-// program resigned.
-func (r *Runner) lead(term Term) (resigned bool) {
-	life := r.newLifetime(context.Background())
-	defer life.end()
-	writers := r.own.newStage(life.deadline.writers, "write-loops")
-	writers.life, writers.term = life, term
+// lead runs one term, from the catch-up to the release.
+func (r *Runner) lead(term Term) {
+	writers := r.newStage(r.deadline.writers, "write-loops")
+	writers.term = term
 	defer r.watchTerm(term, writers)()
 
 	r.setPhase(names.PhaseCatchingUp)
 	if r.logWriter.blocked() != nil {
 		r.declineTerm(writers)
-		return false
+		return
 	}
-	defer r.offerToGroups(writers)()
-	writers.startWriting(func() bool {
+	if r.catchUp(writers) {
 		term.Open()
+		writers.open.Store(true)
 		r.setPhase(names.PhaseLeading)
-		return true
-	})
+		if writers.start(names.RoleInit) {
+			writers.start(names.RoleWrite)
+		}
+	}
 	select {
 	case <-r.stopping.Done():
 	case <-writers.ctx.Done():
-	case <-life.stopping.Done():
-		resigned = true
+		r.setPhase(names.PhaseStandby)
 	}
-	r.setPhase(names.PhaseStandby)
-	r.endTerm(writers)
-	return resigned
-}
 
-// endTerm stops the write loops, those of the groups included, and then releases
-// the lease.
-func (r *Runner) endTerm(writers *stage) {
 	if !writers.open.Load() {
 		r.endUnusedTerm(writers)
 		return
@@ -178,10 +143,10 @@ func (r *Runner) endTerm(writers *stage) {
 	// A write loop that has not stopped may still write. In that case, let the
 	// lease expire instead of handing it to a successor.
 	if !writers.stop() {
-		writers.term.Abandon()
+		term.Abandon()
 		return
 	}
-	r.release(writers.term)
+	r.release(term)
 }
 
 func isClosed(c <-chan struct{}) bool {

@@ -3,6 +3,7 @@ package lifecycle
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -43,7 +44,6 @@ func (s spec) validate() error {
 type Runner struct {
 	opts     Options
 	deadline *deadline
-	own      *Group // what is registered on the Runner itself
 
 	logWriter     logWriter
 	stacks        stackCache
@@ -58,34 +58,31 @@ type Runner struct {
 
 	// mu guards the fields below. It is never held while logging, because a log can
 	// block.
-	mu         sync.Mutex
-	runCtx     context.Context // Run's context; nil until Run
-	groups     map[string]*supervisor
-	background *stage        // where groups are supervised; nil until the caches have synced
-	writers    *stage        // the current term's, or nil
-	nextTerm   chan struct{} // closed and replaced when a term begins
-	running    map[string]*goroutine
-	stuckWork  map[*work]bool
-	phase      names.Phase
-	unreadyAt  time.Time // when shutdown made a ready process unready
-	steps      map[string]time.Duration
-	errs       []error
+	mu        sync.Mutex
+	runCtx    context.Context // Run's context; nil until Run
+	specs     map[names.Role][]spec
+	names     map[string]bool
+	running   map[string]*goroutine
+	stuckWork map[*work]bool
+	phase     names.Phase
+	unreadyAt time.Time // when shutdown made a ready process unready
+	steps     map[string]time.Duration
+	errs      []error
 }
 
 // New returns a Runner with nothing registered.
 func New(opts Options) *Runner {
 	r := &Runner{
 		opts:      opts.withDefaults(),
-		deadline:  newDeadline(nil),
-		groups:    map[string]*supervisor{},
-		nextTerm:  make(chan struct{}),
+		deadline:  newDeadline(),
+		specs:     map[names.Role][]spec{},
+		names:     map[string]bool{},
 		running:   map[string]*goroutine{},
 		stuckWork: map[*work]bool{},
 		phase:     names.PhaseStarting,
 		steps:     map[string]time.Duration{},
 	}
 	r.stopping, r.beginStop = context.WithCancelCause(context.Background())
-	r.own = newGroup(r, nil, &lifetime{stopping: r.stopping, deadline: r.deadline})
 	return r
 }
 
@@ -93,28 +90,41 @@ func New(opts Options) *Runner {
 // last. run must call report with nil when it accepts connections. After its
 // context ends, it can use [Finishing] to complete the requests in progress.
 func (r *Runner) Serve(name string, run func(ctx context.Context, report func(error)) error) {
-	r.own.register(spec{name, names.RoleServer, run})
+	r.register(spec{name, names.RoleServer, run})
 }
 
 // Cache registers a cache. Caches sync on every replica before it joins the
 // election. Each time the replica becomes the leader, its caches catch up before
 // it may write.
 func (r *Runner) Cache(name string, cache Cache) {
-	r.own.Cache(name, cache)
+	if cache == nil {
+		r.register(spec{name: name, role: names.RoleCache})
+		return
+	}
+	r.register(spec{name, names.RoleCache, cache.Run}, spec{name + "/catch-up", names.RoleCatchUp, readyWhenDone(func(ctx context.Context) error {
+		timedOut := fmt.Errorf("not caught up within %v", r.opts.CatchUpTimeout)
+		ctx, cancel := context.WithTimeoutCause(ctx, r.opts.CatchUpTimeout, timedOut)
+		defer cancel()
+		err := cache.CatchUp(ctx)
+		if err != nil && errors.Is(context.Cause(ctx), timedOut) && !errors.Is(err, timedOut) {
+			return fmt.Errorf("%w: %w", timedOut, err)
+		}
+		return err
+	})})
 }
 
 // Background registers a loop that runs on every replica. It starts when the
 // caches have synced, and stops after the lease has been released. It must not
 // write to the cluster.
 func (r *Runner) Background(name string, run func(context.Context) error) {
-	r.own.Background(name, run)
+	r.register(spec{name, names.RoleBackground, readyImmediately(run)})
 }
 
 // Init registers a leader init function. It runs at the start of each term, and
 // the write loops start when it has returned. It may write. It may also start
 // write loops with [Go], and those start immediately.
 func (r *Runner) Init(name string, run func(context.Context) error) {
-	r.own.Init(name, run)
+	r.register(spec{name, names.RoleInit, readyWhenDone(tracked("leader init", run))})
 }
 
 // Lead registers a write loop, which runs only while this process is the leader.
@@ -122,7 +132,7 @@ func (r *Runner) Init(name string, run func(context.Context) error) {
 // [Finishing] to complete the current item, and the lease is held until it
 // returns.
 func (r *Runner) Lead(name string, run func(context.Context) error) {
-	r.own.Lead(name, run)
+	r.register(spec{name, names.RoleWrite, readyImmediately(run)})
 }
 
 // Stop begins a graceful shutdown, and logs cause as the reason. It does not wait
@@ -140,30 +150,6 @@ func (r *Runner) Stop(cause string) {
 	r.phase = names.PhaseStopping
 	r.deadline.limitTo(r.opts.ShutdownTimeout)
 	r.beginStop(errors.New(cause))
-}
-
-// Resign ends the current term as a shutdown would, but keeps the process running
-// as a standby. It stops the write loops, releases the lease, and lets the other
-// replicas try for five seconds before this one campaigns again. It logs cause as
-// the reason, does not wait, and does nothing on a standby.
-//
-// The loops must be able to run again, so Resign returns an error unless
-// Options.Rejoin is set. It also returns one if leader election is off.
-func (r *Runner) Resign(cause string) error {
-	if _, off := r.opts.Elector.(noElection); off {
-		return errors.New("cannot resign, because leader election is off: call Stop instead")
-	}
-	if !r.opts.Rejoin {
-		return errors.New("cannot resign, because leader init and the write loops may not be able to run again: set Options.Rejoin, or call Stop instead")
-	}
-	r.mu.Lock()
-	writers := r.writers
-	r.mu.Unlock()
-	if writers != nil && !writers.shouldStop() {
-		r.log(func(l klog.Logger) { l.Info("Resigning", "cause", cause) })
-		writers.life.stop()
-	}
-	return nil
 }
 
 func (r *Runner) stopIfRunContextEnded() {
@@ -187,6 +173,37 @@ func (r *Runner) fail(err error) {
 	r.mu.Unlock()
 	r.Stop(err.Error())
 }
+
+func (r *Runner) register(specs ...spec) {
+	for _, s := range specs {
+		if err := r.add(s); err != nil {
+			err = fmt.Errorf("cannot register %s %q: %w", s.role, s.name, err)
+			// Log the error too, because Run may already have returned.
+			r.log(func(l klog.Logger) { l.Error(err, "Registration failed") })
+			r.fail(err)
+			return
+		}
+	}
+}
+
+func (r *Runner) add(s spec) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.runCtx != nil {
+		return errors.New("the runner has already started: register before Run, or start a child with lifecycle.Go")
+	}
+	if err := s.validate(); err != nil {
+		return err
+	}
+	if r.names[s.name] {
+		return errDuplicate
+	}
+	r.names[s.name] = true
+	r.specs[s.role] = append(r.specs[s.role], s)
+	return nil
+}
+
+var errDuplicate = errors.New("duplicate name: give each goroutine its own")
 
 // newContext returns a context with the values of Run's context, and with what
 // package scope offers. It never ends.

@@ -10,7 +10,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/names"
-	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // progressInterval is how often a stage that is slow to stop logs which
@@ -24,13 +23,7 @@ const startProgressInterval = time.Minute
 // waited for. Every named goroutine belongs to exactly one stage.
 type stage struct {
 	runner *Runner
-	group  *Group
-	life   *lifetime
 	name   string
-
-	// parent is set for a group's write loops. It is the stage of the term's own,
-	// which counts this stage like one of its goroutines.
-	parent *stage
 
 	// ctx ends when the goroutines should stop taking work. finishing ends when
 	// their time to complete that work has run out.
@@ -42,56 +35,20 @@ type stage struct {
 	term Term
 	open atomic.Bool
 
-	// initialized is closed when leader init has returned.
-	initialized chan struct{}
-
 	// collected is closed when the stage has been cancelled and its last goroutine
 	// has returned.
 	collected chan struct{}
 
 	// Guarded by runner.mu.
-	live        int       // goroutines, groups' stages and tracked writes that it waits for
-	cancelledAt time.Time // zero until cancel is called
+	live        int // the number of goroutines that have not been collected
+	cancelledAt time.Time
 }
 
-func (g *Group) newStage(finishing context.Context, name string) *stage {
-	s := &stage{runner: g.runner, group: g, life: g.life, name: name, initialized: make(chan struct{}), collected: make(chan struct{})}
-	s.ctx, s.cancelCtx = withStop(g.runner.newContext())
+func (r *Runner) newStage(finishing context.Context, name string) *stage {
+	s := &stage{runner: r, name: name, collected: make(chan struct{})}
+	s.ctx, s.cancelCtx = withStop(r.newContext())
 	s.finishing, s.cancelFinishing = withStop(finishing)
 	return s
-}
-
-// join makes a new stage part of a term's, unless that has been cancelled. It must
-// be called with runner.mu held.
-func (s *stage) join(parent *stage) bool {
-	if parent.ctx.Err() != nil {
-		return false
-	}
-	parent.live++
-	s.parent, s.term = parent, parent.term
-	s.ctx, s.cancelCtx = withStop(scope.WithWriteTracker(parent.ctx, s.trackWrite))
-
-	// Finishing ends with the term's, or when the group runs out of time to stop.
-	own := s.finishing
-	s.finishing, s.cancelFinishing = withStop(parent.finishing)
-	context.AfterFunc(own, s.cancelFinishing)
-	return true
-}
-
-// trackWrite implements scope.TrackWrite.
-func (s *stage) trackWrite() (answered func()) {
-	r := s.runner
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if isClosed(s.collected) {
-		return func() {}
-	}
-	s.live++
-	return func() {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		s.countDown()
-	}
 }
 
 // withStop is like context.WithCancel, but marks the cancellation as the Runner's.
@@ -104,7 +61,7 @@ func withStop(parent context.Context) (context.Context, context.CancelFunc) {
 // returns false if the stage should stop instead of going on to the next step.
 func (s *stage) start(role names.Role) bool {
 	var started []*goroutine
-	for _, spec := range s.group.specs[role] {
+	for _, spec := range s.runner.specs[role] {
 		if s.shouldStop() {
 			return false
 		}
@@ -117,7 +74,6 @@ func (s *stage) start(role names.Role) bool {
 			select {
 			case <-g.ready:
 			case <-s.ctx.Done():
-			case <-s.life.stopping.Done():
 			case <-s.runner.stopping.Done():
 			case <-progress.C:
 				s.runner.log(func(l klog.Logger) { l.Info("Waiting for a goroutine to become ready", "name", g.name, "role", g.role) })
@@ -127,21 +83,11 @@ func (s *stage) start(role names.Role) bool {
 	return !s.shouldStop()
 }
 
-// await waits until c is closed. It returns false if the stage should stop instead.
-func (s *stage) await(c <-chan struct{}) bool {
-	select {
-	case <-c:
-	case <-s.ctx.Done():
-	case <-s.life.stopping.Done():
-	}
-	return !s.shouldStop()
-}
-
 // shouldStop reports whether the stage has been cancelled or is about to be. A
 // loop can learn of that before its context ends: from a refused write after the
 // lease is lost, or because it called Stop itself.
 func (s *stage) shouldStop() bool {
-	return s.runner.isStopping() || s.life.stopping.Err() != nil || s.ctx.Err() != nil || s.term != nil && s.term.Err() != nil
+	return s.runner.isStopping() || s.ctx.Err() != nil || s.term != nil && s.term.Err() != nil
 }
 
 // launch starts a goroutine. If the stage is stopping or the name is already in
@@ -188,50 +134,36 @@ func (s *stage) remove(g *goroutine) {
 	}
 }
 
-// countDown records that the stage has one thing less to wait for. runner.mu must
-// be held.
+// countDown records that one goroutine has been collected. runner.mu must be held.
 func (s *stage) countDown() {
-	s.live--
-	s.checkCollected()
-}
-
-func (s *stage) checkCollected() {
-	if s.live > 0 || s.cancelledAt.IsZero() {
-		return
-	}
-	close(s.collected)
-	if s.parent != nil {
-		s.parent.countDown()
+	if s.live--; s.live == 0 && s.ctx.Err() != nil {
+		close(s.collected)
 	}
 }
 
 func (s *stage) cancel() {
 	s.runner.mu.Lock()
 	defer s.runner.mu.Unlock()
-	if s.cancelledAt.IsZero() {
-		s.cancelCtx()
-		s.cancelledAt = time.Now()
-		s.checkCollected()
+	if s.ctx.Err() != nil {
+		return
+	}
+	s.cancelCtx()
+	s.cancelledAt = time.Now()
+	if s.live == 0 {
+		close(s.collected)
 	}
 }
 
 // stop cancels the stage and reports whether its goroutines returned before the
 // shutdown timeout. If they did not, the run fails with their names.
 func (s *stage) stop() bool {
-	r, final := s.runner, s.life.deadline.final
+	final := s.runner.deadline.final
 	// If an earlier stage used up the timeout, this one had no time to stop, so do
 	// not report it as stuck.
 	hadTime := s.term != nil || final.Err() == nil
 	left := s.cancelAndWait(final)
-	processTimedOut := r.deadline.final.Err() != nil
-	switch {
-	case len(left) == 0 || !hadTime:
-	case s.group == r.own:
-		r.failStuck(left)
-		r.deadline.limitTo(stuckShutdownTimeout)
-	case !processTimedOut: // Otherwise the process's own stages report them.
-		r.failStuck(left)
-		r.deadline.limitTo(stuckShutdownTimeout)
+	if len(left) > 0 && hadTime {
+		s.runner.failStuck(left)
 	}
 	return len(left) == 0
 }
@@ -253,9 +185,7 @@ func (s *stage) stopOrWarn(timeout time.Duration) {
 // cancelAndWait cancels the stage and waits for its goroutines. If limit ends
 // first, it returns the names of those that are still running.
 func (s *stage) cancelAndWait(limit context.Context) []string {
-	if s.group == s.runner.own {
-		defer s.runner.timeStep(s.name)()
-	}
+	defer s.runner.timeStep(s.name)()
 	defer s.cancelFinishing()
 	s.cancel()
 
@@ -280,9 +210,7 @@ func (s *stage) outstanding() []string {
 	defer s.runner.mu.Unlock()
 	var names []string
 	for name, g := range s.runner.running {
-		// A group's other stages keep its supervisor, a background loop, waiting.
-		supervised := s == s.runner.background && g.stage.group.supervisor != nil && g.stage.term == nil
-		if g.stage == s || g.stage.parent == s || g.early.writers == s || supervised {
+		if g.stage == s || g.early.writers == s {
 			names = append(names, name)
 		}
 	}

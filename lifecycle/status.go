@@ -35,9 +35,6 @@ type Status struct {
 	// Goroutines lists the goroutines that are still running, sorted by name.
 	Goroutines []Goroutine
 
-	// Groups lists the groups that have been added and not stopped, sorted by name.
-	Groups []GroupStatus
-
 	// StuckWork lists the work that has run for too long, oldest first.
 	StuckWork []StuckWork
 
@@ -67,18 +64,6 @@ type Goroutine struct {
 	Started time.Time
 }
 
-// GroupStatus describes one group in a [Status].
-type GroupStatus struct {
-	Name string
-
-	// State is waiting (for its condition), failed (in setup), starting, standby,
-	// catching-up, leading, stopping or stopped.
-	State string
-
-	// WaitingFor says what keeps the group in that state, or is nil.
-	WaitingFor error
-}
-
 // A CacheProblem is the reason why a cache cannot keep one resource up to date.
 type CacheProblem struct {
 	Resource string
@@ -98,11 +83,10 @@ func (r *Runner) Status() Status {
 	phase, problems := r.phase, map[string]error{}
 	for name, g := range r.running {
 		status.Goroutines = append(status.Goroutines, Goroutine{name, string(g.role), g.state(), g.started})
-		if !g.isReady && g.stage.group == r.own {
+		if !g.isReady {
 			problems[name] = cmp.Or(g.problem, errors.New("not ready yet"))
 		}
 	}
-	status.Groups = r.groupStatuses()
 	for w := range r.stuckWork {
 		status.StuckWork = append(status.StuckWork, w.StuckWork)
 	}
@@ -131,28 +115,6 @@ func (r *Runner) Status() Status {
 		status.Wedged = fmt.Errorf("the shutdown is %v past its timeout", overdue.Round(time.Second))
 	}
 	return status
-}
-
-// groupStatuses must be called with mu held.
-func (r *Runner) groupStatuses() []GroupStatus {
-	// For each group, find the first goroutine by name that it is waiting for.
-	awaited := map[*supervisor]*goroutine{}
-	for _, g := range r.running {
-		s := g.stage.group.supervisor
-		if s != nil && (!g.isReady || g.stage.ctx.Err() != nil) && (awaited[s] == nil || g.name < awaited[s].name) {
-			awaited[s] = g
-		}
-	}
-	var statuses []GroupStatus
-	for _, name := range slices.Sorted(maps.Keys(r.groups)) {
-		s := r.groups[name]
-		status := GroupStatus{name, string(s.state), s.problem}
-		if g := awaited[s]; g != nil {
-			status.WaitingFor = fmt.Errorf("%s: %w", g.name, cmp.Or(g.problem, errors.New(g.state())))
-		}
-		statuses = append(statuses, status)
-	}
-	return statuses
 }
 
 // state must be called with runner.mu held.

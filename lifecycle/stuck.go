@@ -4,17 +4,12 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"k8s.io/klog/v2"
 )
 
 // maxListedNames is the largest number of names that one message lists.
 const maxListedNames = 50
-
-// stuckShutdownTimeout limits a shutdown that begins because something is stuck. It
-// is unlikely to finish now, and the lease is held while we wait for it.
-const stuckShutdownTimeout = 10 * time.Second
 
 // A StuckError names the goroutines that were still running when the shutdown
 // timed out. If one of them is a write loop, the lease was not released.
@@ -37,6 +32,7 @@ func truncateNames(names []string) []string {
 
 func (r *Runner) failStuck(names []string) {
 	r.fail(&StuckError{Names: names})
+	r.logShutdownOnce()
 	stacks := dumpStacks()
 	for _, name := range names[:min(len(names), maxListedNames)] {
 		r.log(func(l klog.Logger) {

@@ -77,28 +77,14 @@ func (r *Runner) declineTerm(writers *stage) {
 // catchUp runs the caches' catch-up, and reports whether the guard may open. Each
 // cache gets a context with the catch-up timeout. The timer here is for a cache
 // that ignores its context, perhaps because it is blocked on the log.
-func (s *stage) catchUp() bool {
-	r := s.runner
+func (r *Runner) catchUp(writers *stage) bool {
 	timer := time.AfterFunc(r.opts.CatchUpTimeout+unusedTermTimeout, func() {
-		if !s.shouldStop() {
-			r.fail(fmt.Errorf("%s: not caught up within %v", strings.Join(truncateNames(s.outstanding()), ", "), r.opts.CatchUpTimeout))
+		if !writers.shouldStop() {
+			r.fail(fmt.Errorf("%s: not caught up within %v", strings.Join(truncateNames(writers.outstanding()), ", "), r.opts.CatchUpTimeout))
 		}
 	})
 	defer timer.Stop()
-	return s.start(names.RoleCatchUp)
-}
-
-// offerToGroups lets groups join the term, until the returned function is called.
-func (r *Runner) offerToGroups(writers *stage) (end func()) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	close(r.nextTerm)
-	r.writers, r.nextTerm = writers, make(chan struct{})
-	return func() {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.writers = nil
-	}
+	return writers.start(names.RoleCatchUp)
 }
 
 // endUnusedTerm ends a term whose guard never opened. No write loop has run in

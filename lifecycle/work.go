@@ -16,6 +16,10 @@ const (
 	workLabel = "work"
 
 	maxItemBytes = 512
+
+	// workTimeoutShutdown limits the shutdown that Options.WorkTimeout begins. The
+	// stuck item is unlikely to finish, and the lease is held while we wait for it.
+	workTimeoutShutdown = 10 * time.Second
 )
 
 // StuckWork describes work that has run for longer than Options.WorkWarnAfter.
@@ -99,7 +103,7 @@ func (w *work) timeOut() {
 	r := w.runner
 	r.fail(fmt.Errorf("%s: the work on %q has run for longer than the work timeout of %v: its stack is in the log, under \"Work is stuck\"",
 		w.Goroutine, w.Item, r.opts.WorkTimeout))
-	r.deadline.limitTo(stuckShutdownTimeout)
+	r.deadline.limitTo(workTimeoutShutdown)
 }
 
 func (w *work) finishStuck() {

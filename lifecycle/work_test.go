@@ -3,6 +3,7 @@ package lifecycle_test
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -86,6 +87,12 @@ func TestWorkThatFinishesBetweenTheLimitsIsNoFailure(t *testing.T) {
 }
 
 func TestShortLivedChildrenLeaveNothingBehind(t *testing.T) {
+	heap := func() int64 {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return int64(stats.HeapAlloc)
+	}
 	r := lifecycle.New(lifecycle.Options{})
 	logger := funcr.New(func(_, line string) {
 		if strings.Contains(line, "child") && r.Status().Phase == "leading" {
@@ -96,7 +103,7 @@ func TestShortLivedChildrenLeaveNothingBehind(t *testing.T) {
 
 	r.Lead("loop", func(ctx context.Context) error {
 		defer r.Stop("done")
-		before := heapInUse()
+		before := heap()
 		for i := range 10_000 { // each with a child of its own
 			parent, cancel := context.WithTimeout(ctx, time.Hour)
 			if i%2 == 0 {
@@ -112,7 +119,7 @@ func TestShortLivedChildrenLeaveNothingBehind(t *testing.T) {
 			}
 			cancel()
 		}
-		if grown := heapInUse() - before; grown > 1<<20 {
+		if grown := heap() - before; grown > 1<<20 {
 			t.Errorf("the heap grew by %d bytes", grown)
 		}
 		return nil

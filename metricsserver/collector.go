@@ -48,7 +48,6 @@ type runnerCollector struct {
 	status                               func() lifecycle.Status
 	phase, goroutines, steps             *prometheus.Desc
 	stuckWork, cacheProblems, logBlocked *prometheus.Desc
-	groups                               *prometheus.Desc
 }
 
 func newRunnerCollector(status func() lifecycle.Status) runnerCollector {
@@ -57,7 +56,6 @@ func newRunnerCollector(status func() lifecycle.Status) runnerCollector {
 		phase:      prometheus.NewDesc("stepdown_phase", "1 for the phase that the process is in, and 0 for the others.", []string{"phase"}, nil),
 		goroutines: prometheus.NewDesc("stepdown_goroutines", "Named goroutines that have not been collected.", []string{"role"}, nil),
 		steps:      prometheus.NewDesc("stepdown_shutdown_step_seconds", "Time taken by each finished step of the shutdown.", []string{"step"}, nil),
-		groups:     prometheus.NewDesc("stepdown_group_state", "1 for the state that each group is in.", []string{"group", "state"}, nil),
 
 		stuckWork:     prometheus.NewDesc("stepdown_stuck_work_items", "Work items that have been running for too long.", nil, nil),
 		cacheProblems: prometheus.NewDesc("stepdown_cache_problems", "Informers that cannot keep a resource up to date.", []string{"resource", "reason"}, nil),
@@ -69,7 +67,6 @@ func (c runnerCollector) Describe(descs chan<- *prometheus.Desc) {
 	descs <- c.phase
 	descs <- c.goroutines
 	descs <- c.steps
-	descs <- c.groups
 	descs <- c.stuckWork
 	descs <- c.cacheProblems
 	descs <- c.logBlocked
@@ -93,9 +90,6 @@ func (c runnerCollector) Collect(metrics chan<- prometheus.Metric) {
 		for label, value := range values {
 			metrics <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, label)
 		}
-	}
-	for _, g := range status.Groups {
-		metrics <- prometheus.MustNewConstMetric(c.groups, prometheus.GaugeValue, 1, strings.ToValidUTF8(g.Name, "?"), g.State)
 	}
 	c.collectProblems(status, metrics)
 }

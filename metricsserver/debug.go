@@ -26,16 +26,9 @@ type processView struct {
 	Lease      *leaseView      `json:"lease,omitempty"`
 	Goroutines []goroutineView `json:"goroutines"`
 
-	Groups        []groupView        `json:"groups,omitempty"`
 	LogBlocked    bool               `json:"logBlocked,omitempty"`
 	StuckWork     []stuckWorkView    `json:"stuckWork,omitempty"`
 	CacheProblems []cacheProblemView `json:"cacheProblems,omitempty"`
-}
-
-type groupView struct {
-	Name       string `json:"name"`
-	State      string `json:"state"`
-	WaitingFor string `json:"waitingFor,omitempty"`
 }
 
 type stuckWorkView struct {
@@ -107,13 +100,6 @@ func (p lifecyclePage) view() processView {
 	for _, g := range status.Goroutines {
 		view.Goroutines = append(view.Goroutines, goroutineView{g.Name, g.Role, g.State, seconds(time.Since(g.Started).Seconds())})
 	}
-	for _, g := range status.Groups {
-		shown := groupView{Name: g.Name, State: g.State}
-		if g.WaitingFor != nil {
-			shown.WaitingFor = reason(g.WaitingFor)
-		}
-		view.Groups = append(view.Groups, shown)
-	}
 	for _, w := range status.StuckWork {
 		view.StuckWork = append(view.StuckWork, stuckWorkView{w.Goroutine, w.Item, seconds(time.Since(w.Started).Seconds())})
 	}
@@ -154,13 +140,6 @@ func (v processView) text() string {
 	}
 	if v.LogBlocked {
 		row("Log:", "blocked")
-	}
-	if len(v.Groups) > 0 {
-		row()
-		row("GROUP", "STATE", "WAITING FOR")
-		for _, g := range v.Groups {
-			row(g.Name, g.State, g.WaitingFor)
-		}
 	}
 	if len(v.StuckWork) > 0 {
 		row()

@@ -22,21 +22,6 @@ func Phases() []Phase {
 	return []Phase{PhaseStarting, PhaseStandby, PhaseCatchingUp, PhaseLeading, PhaseStopping, PhaseStopped}
 }
 
-// A GroupState says where a group is in its life.
-type GroupState string
-
-// The states of a group.
-const (
-	GroupWaiting    GroupState = "waiting" // for its condition
-	GroupFailed     GroupState = "failed"  // its setup failed
-	GroupStarting   GroupState = "starting"
-	GroupStandby    GroupState = "standby"
-	GroupCatchingUp GroupState = "catching-up"
-	GroupLeading    GroupState = "leading"
-	GroupStopping   GroupState = "stopping"
-	GroupStopped    GroupState = "stopped"
-)
-
 // A Role decides when a goroutine starts and stops.
 type Role string
 
