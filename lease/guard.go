@@ -163,10 +163,12 @@ func (g *guard) write(req *http.Request, info apirequest.Info) (*http.Response, 
 // cancelledByShutdown reports whether ctx, which has ended, did so because of a
 // shutdown. Many programs pass the stop on through a channel or a context of their
 // own, which loses the cause. So once a shutdown has begun, any cancellation counts,
-// but a deadline is still the caller's own.
+// but a deadline is still the caller's own. The stop of the caller's group counts as a
+// shutdown.
 func (g *guard) cancelledByShutdown(ctx context.Context) bool {
 	isStopping := g.elector.runnerStopping.Load()
-	return scope.CancelledByShutdown(ctx) || errors.Is(ctx.Err(), context.Canceled) && isStopping != nil && (*isStopping)()
+	stopping := isStopping != nil && (*isStopping)() || scope.GroupOf(ctx).IsStopping()
+	return scope.CancelledByShutdown(ctx) || errors.Is(ctx.Err(), context.Canceled) && stopping
 }
 
 // asCallerSees returns the error that the transport would have returned under the
@@ -214,7 +216,14 @@ func (g *guard) admit(ctx context.Context, w *write) (finished func(election.Out
 		e.refusals.log(e.logger(ctx), advice, w.Info)
 		return nil, &RefusedError{Lease: e.opts.leaseName(), Reason: err.Error()}
 	}
+	settled := scope.GroupOf(ctx).BeginWrite()
 	return func(outcome election.Outcome) {
+		// A group's stop waits for a write for as long as a release would.
+		if outcome == election.Uncertain {
+			time.AfterFunc(election.UncertainWriteWait, settled)
+		} else {
+			defer settled()
+		}
 		e.driver.Update(func(s driver.State) {
 			delete(e.standbyWrites, w)
 			if w.term != nil {

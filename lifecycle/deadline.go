@@ -39,14 +39,21 @@ type cutoff struct {
 	timer       *time.Timer
 }
 
-func newDeadline() *deadline {
+// newDeadline returns a deadline that has not been set. If within is not nil, each
+// context also ends with its counterpart there.
+func newDeadline(within *deadline) *deadline {
+	if within == nil {
+		never := context.Background()
+		within = &deadline{writers: never, background: never, servers: never, final: never}
+	}
 	d := &deadline{}
-	d.writers, d.background, d.servers, d.final = d.addCutoff(1), d.addCutoff(0.5), d.addCutoff(0.25), d.addCutoff(0)
+	d.writers, d.background = d.addCutoff(within.writers, 1), d.addCutoff(within.background, 0.5)
+	d.servers, d.final = d.addCutoff(within.servers, 0.25), d.addCutoff(within.final, 0)
 	return d
 }
 
-func (d *deadline) addCutoff(reserveLeft float64) context.Context {
-	ctx, cancel := context.WithCancelCause(context.Background())
+func (d *deadline) addCutoff(parent context.Context, reserveLeft float64) context.Context {
+	ctx, cancel := context.WithCancelCause(parent)
 	d.cutoffs = append(d.cutoffs, &cutoff{reserveLeft: reserveLeft, cancel: func() { cancel(errOutOfTime) }})
 	return ctx
 }

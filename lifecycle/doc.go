@@ -14,6 +14,9 @@
 // recorded. As a result, the lease is renewed for as long as a write loop runs,
 // and metrics are served until everything else has stopped.
 //
+// A [Group] is a set of caches and loops that starts and stops, in the same order,
+// while the process runs. See [Runner.Group].
+//
 // The "guard" is the check that refuses this process's API writes unless it is
 // the leader.
 //

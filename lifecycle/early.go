@@ -29,10 +29,10 @@ func (r *Runner) stopBeforeRelease(ctx context.Context) context.Context {
 
 // includeEarlyStops cancels the goroutines that must stop before the release, and
 // makes the stage wait for them like its own. It does nothing at the end of a term
-// that the process will outlive.
+// that the process will outlive. The process's stage does this for the groups too.
 func (s *stage) includeEarlyStops() {
 	r := s.runner
-	if !r.isStopping() {
+	if !s.group.isProcess() || !r.isStopping() {
 		return
 	}
 	r.mu.Lock()

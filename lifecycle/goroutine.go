@@ -184,7 +184,7 @@ func (g *goroutine) collect(err error) {
 		r.log(func(l klog.Logger) { l.Info(message, append(fields, "err", err)...) })
 	case s.shouldStop():
 		r.log(func(l klog.Logger) { l.Info(message, fields...) })
-	case r.logger().V(routineVerbosity).Enabled():
+	default:
 		r.log(func(l klog.Logger) { l.V(routineVerbosity).Info(message, fields...) })
 	}
 	s.remove(g)

@@ -32,7 +32,7 @@ func (r *Runner) Run(ctx context.Context) error {
 	r.mu.Lock()
 	started := r.runCtx != nil
 	if !started {
-		r.runCtx = ctx
+		r.runCtx, r.process.sealed = ctx, true
 	}
 	r.mu.Unlock()
 	if started {
@@ -60,7 +60,7 @@ func (r *Runner) runOrder() bool {
 	returned := make(chan struct{})
 	go func() {
 		defer close(returned)
-		r.order()
+		r.process.order()
 	}()
 	select {
 	case <-returned:
@@ -76,24 +76,68 @@ func (r *Runner) runOrder() bool {
 	}
 }
 
-// order is the start and stop order of the process. Stages start from top to
-// bottom, and the deferred calls stop them in reverse.
-func (r *Runner) order() {
-	servers := r.newStage(r.deadline.servers, "servers")
+// order is the start and stop order of the process, and of each group. Stages start
+// from top to bottom, and the deferred calls stop them in reverse.
+func (g *Group) order() {
+	servers := g.newStage(g.deadline.servers, "servers")
 	defer servers.stop()
 	if !servers.start(names.RoleServer) {
 		return
 	}
 
-	caches := r.newStage(r.deadline.background, "caches")
+	caches := g.newStage(g.deadline.background, "caches")
 	defer caches.stopOrWarn(cacheStopTimeout)
 	if !caches.start(names.RoleCache) {
 		return
 	}
 
-	background := r.newStage(r.deadline.background, "background")
+	background := g.newStage(g.deadline.background, "background")
 	defer background.stop()
 	if !background.start(names.RoleBackground) {
+		return
+	}
+
+	g.eachTerm()
+}
+
+// lead runs one term of the process or of a group, from the catch-up to the release.
+func (g *Group) lead(writers *stage) {
+	term := writers.term
+	g.setPhase(names.PhaseCatchingUp)
+	if g.runner.catchUp(writers) && writers.awaitProcessInit() {
+		term.Open()
+		writers.open.Store(true)
+		g.setPhase(names.PhaseLeading)
+		if writers.start(names.RoleInit) {
+			close(writers.initialized)
+			writers.start(names.RoleWrite)
+		}
+	}
+	select {
+	case <-g.stopping.Done():
+	case <-writers.ctx.Done():
+		g.setPhase(names.PhaseStandby)
+	}
+
+	if !writers.open.Load() {
+		g.endUnusedTerm(writers)
+		return
+	}
+	writers.includeEarlyStops()
+	// A write loop that has not stopped may still write. In that case, let the
+	// lease expire instead of handing it to a successor.
+	if !writers.stop() {
+		term.Abandon()
+		return
+	}
+	g.release(writers)
+}
+
+// campaignForTerms is the eachTerm of the process. The groups run around its terms.
+func (r *Runner) campaignForTerms() {
+	groups := r.process.newStage(r.deadline.background, "groups")
+	defer r.stopGroups(groups)
+	if !r.startGroups(groups) {
 		return
 	}
 
@@ -104,49 +148,10 @@ func (r *Runner) order() {
 			return // Campaign is still running, so we must not call Close.
 		}
 		if term != nil {
-			r.lead(term)
+			r.useTerm(term)
 		}
 	}
 	r.closeElector()
-}
-
-// lead runs one term, from the catch-up to the release.
-func (r *Runner) lead(term Term) {
-	writers := r.newStage(r.deadline.writers, "write-loops")
-	writers.term = term
-	defer r.watchTerm(term, writers)()
-
-	r.setPhase(names.PhaseCatchingUp)
-	if r.logWriter.blocked() != nil {
-		r.declineTerm(writers)
-		return
-	}
-	if r.catchUp(writers) {
-		term.Open()
-		writers.open.Store(true)
-		r.setPhase(names.PhaseLeading)
-		if writers.start(names.RoleInit) {
-			writers.start(names.RoleWrite)
-		}
-	}
-	select {
-	case <-r.stopping.Done():
-	case <-writers.ctx.Done():
-		r.setPhase(names.PhaseStandby)
-	}
-
-	if !writers.open.Load() {
-		r.endUnusedTerm(writers)
-		return
-	}
-	writers.includeEarlyStops()
-	// A write loop that has not stopped may still write. In that case, let the
-	// lease expire instead of handing it to a successor.
-	if !writers.stop() {
-		term.Abandon()
-		return
-	}
-	r.release(term)
 }
 
 func isClosed(c <-chan struct{}) bool {

@@ -3,11 +3,8 @@ package lifecycle
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"time"
-
-	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/names"
 	"github.com/stepdown/stepdown/internal/scope"
@@ -35,7 +32,8 @@ func (s spec) validate() error {
 }
 
 // A Runner runs named goroutines in the order of their roles. Register them all,
-// and then call [Runner.Run] or [Runner.Main] once.
+// and then call [Runner.Run] or [Runner.Main] once. What has to start or stop while
+// the process runs goes into a group: see [Runner.Group].
 //
 // Every function must run until its context ends, unless it is a [Task]. If it
 // returns early, returns an error or panics, the Runner shuts down and Run
@@ -44,6 +42,9 @@ func (s spec) validate() error {
 type Runner struct {
 	opts     Options
 	deadline *deadline
+
+	// process holds the goroutines that are registered with the Runner itself.
+	process *Group
 
 	logWriter     logWriter
 	stacks        stackCache
@@ -60,29 +61,34 @@ type Runner struct {
 	// block.
 	mu        sync.Mutex
 	runCtx    context.Context // Run's context; nil until Run
-	specs     map[names.Role][]spec
-	names     map[string]bool
 	running   map[string]*goroutine
 	stuckWork map[*work]bool
 	phase     names.Phase
 	unreadyAt time.Time // when shutdown made a ready process unready
 	steps     map[string]time.Duration
 	errs      []error
+
+	groups     map[string]*supervisor
+	groupStage *stage        // the stage of the supervisors; nil until it starts
+	writers    *stage        // the stage of the process's write loops; nil between terms
+	termBegins chan struct{} // closed and replaced when a term begins
 }
 
 // New returns a Runner with nothing registered.
 func New(opts Options) *Runner {
 	r := &Runner{
-		opts:      opts.withDefaults(),
-		deadline:  newDeadline(),
-		specs:     map[names.Role][]spec{},
-		names:     map[string]bool{},
-		running:   map[string]*goroutine{},
-		stuckWork: map[*work]bool{},
-		phase:     names.PhaseStarting,
-		steps:     map[string]time.Duration{},
+		opts:       opts.withDefaults(),
+		deadline:   newDeadline(nil),
+		groups:     map[string]*supervisor{},
+		termBegins: make(chan struct{}),
+		running:    map[string]*goroutine{},
+		stuckWork:  map[*work]bool{},
+		phase:      names.PhaseStarting,
+		steps:      map[string]time.Duration{},
 	}
 	r.stopping, r.beginStop = context.WithCancelCause(context.Background())
+	r.process = r.newGroup(r.stopping, r.deadline)
+	r.process.eachTerm = r.campaignForTerms
 	return r
 }
 
@@ -90,41 +96,28 @@ func New(opts Options) *Runner {
 // last. run must call report with nil when it accepts connections. After its
 // context ends, it can use [Finishing] to complete the requests in progress.
 func (r *Runner) Serve(name string, run func(ctx context.Context, report func(error)) error) {
-	r.register(spec{name, names.RoleServer, run})
+	r.process.register(spec{name, names.RoleServer, run})
 }
 
 // Cache registers a cache. Caches sync on every replica before it joins the
 // election. Each time the replica becomes the leader, its caches catch up before
 // it may write.
 func (r *Runner) Cache(name string, cache Cache) {
-	if cache == nil {
-		r.register(spec{name: name, role: names.RoleCache})
-		return
-	}
-	r.register(spec{name, names.RoleCache, cache.Run}, spec{name + "/catch-up", names.RoleCatchUp, readyWhenDone(func(ctx context.Context) error {
-		timedOut := fmt.Errorf("not caught up within %v", r.opts.CatchUpTimeout)
-		ctx, cancel := context.WithTimeoutCause(ctx, r.opts.CatchUpTimeout, timedOut)
-		defer cancel()
-		err := cache.CatchUp(ctx)
-		if err != nil && errors.Is(context.Cause(ctx), timedOut) && !errors.Is(err, timedOut) {
-			return fmt.Errorf("%w: %w", timedOut, err)
-		}
-		return err
-	})})
+	r.process.Cache(name, cache)
 }
 
 // Background registers a loop that runs on every replica. It starts when the
 // caches have synced, and stops after the lease has been released. It must not
 // write to the cluster.
 func (r *Runner) Background(name string, run func(context.Context) error) {
-	r.register(spec{name, names.RoleBackground, readyImmediately(run)})
+	r.process.Background(name, run)
 }
 
 // Init registers a leader init function. It runs at the start of each term, and
 // the write loops start when it has returned. It may write. It may also start
 // write loops with [Go], and those start immediately.
 func (r *Runner) Init(name string, run func(context.Context) error) {
-	r.register(spec{name, names.RoleInit, readyWhenDone(tracked("leader init", run))})
+	r.process.Init(name, run)
 }
 
 // Lead registers a write loop, which runs only while this process is the leader.
@@ -132,7 +125,7 @@ func (r *Runner) Init(name string, run func(context.Context) error) {
 // [Finishing] to complete the current item, and the lease is held until it
 // returns.
 func (r *Runner) Lead(name string, run func(context.Context) error) {
-	r.register(spec{name, names.RoleWrite, readyImmediately(run)})
+	r.process.Lead(name, run)
 }
 
 // Stop begins a graceful shutdown, and logs cause as the reason. It does not wait
@@ -173,37 +166,6 @@ func (r *Runner) fail(err error) {
 	r.mu.Unlock()
 	r.Stop(err.Error())
 }
-
-func (r *Runner) register(specs ...spec) {
-	for _, s := range specs {
-		if err := r.add(s); err != nil {
-			err = fmt.Errorf("cannot register %s %q: %w", s.role, s.name, err)
-			// Log the error too, because Run may already have returned.
-			r.log(func(l klog.Logger) { l.Error(err, "Registration failed") })
-			r.fail(err)
-			return
-		}
-	}
-}
-
-func (r *Runner) add(s spec) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.runCtx != nil {
-		return errors.New("the runner has already started: register before Run, or start a child with lifecycle.Go")
-	}
-	if err := s.validate(); err != nil {
-		return err
-	}
-	if r.names[s.name] {
-		return errDuplicate
-	}
-	r.names[s.name] = true
-	r.specs[s.role] = append(r.specs[s.role], s)
-	return nil
-}
-
-var errDuplicate = errors.New("duplicate name: give each goroutine its own")
 
 // newContext returns a context with the values of Run's context, and with what
 // package scope offers. It never ends.

@@ -23,7 +23,12 @@ const startProgressInterval = time.Minute
 // waited for. Every named goroutine belongs to exactly one stage.
 type stage struct {
 	runner *Runner
+	group  *Group
 	name   string
+
+	// parent is nil in the process. For a group, it is the process's stage that waits
+	// for this one: that of the write loops, or else that of the groups.
+	parent *stage
 
 	// ctx ends when the goroutines should stop taking work. finishing ends when
 	// their time to complete that work has run out.
@@ -35,6 +40,11 @@ type stage struct {
 	term Term
 	open atomic.Bool
 
+	// initialized is closed when leader init has returned. resigned becomes true when
+	// Resign ends the term.
+	initialized chan struct{}
+	resigned    atomic.Bool
+
 	// collected is closed when the stage has been cancelled and its last goroutine
 	// has returned.
 	collected chan struct{}
@@ -44,10 +54,20 @@ type stage struct {
 	cancelledAt time.Time
 }
 
-func (r *Runner) newStage(finishing context.Context, name string) *stage {
-	s := &stage{runner: r, name: name, collected: make(chan struct{})}
-	s.ctx, s.cancelCtx = withStop(r.newContext())
+func (g *Group) newStage(finishing context.Context, name string) *stage {
+	s := &stage{runner: g.runner, group: g, name: name, collected: make(chan struct{})}
+	if !g.isProcess() {
+		s.name, s.parent = g.supervisor.name+"/"+name, g.runner.groupStage
+	}
+	s.ctx, s.cancelCtx = withStop(g.newContext())
 	s.finishing, s.cancelFinishing = withStop(finishing)
+	return s
+}
+
+// newWriters returns the stage of the write loops for one term.
+func (g *Group) newWriters(term Term) *stage {
+	s := g.newStage(g.deadline.writers, "write-loops")
+	s.term, s.initialized = term, make(chan struct{})
 	return s
 }
 
@@ -61,12 +81,18 @@ func withStop(parent context.Context) (context.Context, context.CancelFunc) {
 // returns false if the stage should stop instead of going on to the next step.
 func (s *stage) start(role names.Role) bool {
 	var started []*goroutine
-	for _, spec := range s.runner.specs[role] {
+	for _, spec := range s.group.specs[role] {
 		if s.shouldStop() {
 			return false
 		}
 		started = append(started, s.launch(s.ctx, spec))
 	}
+	return s.await(started)
+}
+
+// await waits until goroutines that were just launched are ready. Its result is that
+// of start.
+func (s *stage) await(started []*goroutine) bool {
 	progress := time.NewTicker(startProgressInterval)
 	defer progress.Stop()
 	for _, g := range started {
@@ -74,7 +100,7 @@ func (s *stage) start(role names.Role) bool {
 			select {
 			case <-g.ready:
 			case <-s.ctx.Done():
-			case <-s.runner.stopping.Done():
+			case <-s.group.stopping.Done():
 			case <-progress.C:
 				s.runner.log(func(l klog.Logger) { l.Info("Waiting for a goroutine to become ready", "name", g.name, "role", g.role) })
 			}
@@ -87,7 +113,8 @@ func (s *stage) start(role names.Role) bool {
 // loop can learn of that before its context ends: from a refused write after the
 // lease is lost, or because it called Stop itself.
 func (s *stage) shouldStop() bool {
-	return s.runner.isStopping() || s.ctx.Err() != nil || s.term != nil && s.term.Err() != nil
+	return s.group.isStopping() || s.ctx.Err() != nil || s.parent != nil && s.parent.ctx.Err() != nil ||
+		s.term != nil && s.term.Err() != nil
 }
 
 // launch starts a goroutine. If the stage is stopping or the name is already in
@@ -128,6 +155,11 @@ func (s *stage) remove(g *goroutine) {
 	s.runner.mu.Lock()
 	defer s.runner.mu.Unlock()
 	delete(s.runner.running, g.name)
+	if supervisor := s.runner.groups[g.name]; supervisor != nil {
+		// A group and its supervisor's goroutine have one name, which is freed for both.
+		delete(s.runner.groups, g.name)
+		close(supervisor.done)
+	}
 	s.countDown()
 	if g.early.writers != nil {
 		g.early.writers.countDown()
@@ -156,8 +188,16 @@ func (s *stage) cancel() {
 
 // stop cancels the stage and reports whether its goroutines returned before the
 // shutdown timeout. If they did not, the run fails with their names.
+//
+// A group's stage waits for as long as it takes. That holds up its parent, which
+// names the goroutines and decides about the lease.
 func (s *stage) stop() bool {
 	final := s.runner.deadline.final
+	if s.parent != nil {
+		s.cancelAndWait(final)
+		<-s.collected
+		return true
+	}
 	// If an earlier stage used up the timeout, this one had no time to stop, so do
 	// not report it as stuck.
 	hadTime := s.term != nil || final.Err() == nil
@@ -172,6 +212,14 @@ func (s *stage) stop() bool {
 // still running after timeout. It is for goroutines that are safe to leave
 // behind.
 func (s *stage) stopOrWarn(timeout time.Duration) {
+	if s.parent != nil {
+		// A group leaves nothing behind in a process that goes on.
+		s.cancel()
+		select {
+		case <-s.collected:
+		case <-s.runner.stopping.Done():
+		}
+	}
 	hadTime := s.finishing.Err() == nil
 	limit, cancel := context.WithTimeout(s.finishing, timeout)
 	defer cancel()
@@ -185,7 +233,7 @@ func (s *stage) stopOrWarn(timeout time.Duration) {
 // cancelAndWait cancels the stage and waits for its goroutines. If limit ends
 // first, it returns the names of those that are still running.
 func (s *stage) cancelAndWait(limit context.Context) []string {
-	defer s.runner.timeStep(s.name)()
+	defer s.group.timeStep(s.name)()
 	defer s.cancelFinishing()
 	s.cancel()
 
@@ -204,13 +252,18 @@ func (s *stage) cancelAndWait(limit context.Context) []string {
 	}
 }
 
-// outstanding returns the sorted names of the stage's running goroutines.
+// outstanding returns the sorted names of the goroutines that the stage waits for.
 func (s *stage) outstanding() []string {
-	s.runner.mu.Lock()
-	defer s.runner.mu.Unlock()
+	return s.runner.goroutineNames(func(g *goroutine) bool { return g.stage == s || g.stage.parent == s || g.early.writers == s })
+}
+
+// goroutineNames calls matches with r.mu held, and sorts its result.
+func (r *Runner) goroutineNames(matches func(*goroutine) bool) []string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	var names []string
-	for name, g := range s.runner.running {
-		if g.stage == s || g.early.writers == s {
+	for name, g := range r.running {
+		if matches(g) {
 			names = append(names, name)
 		}
 	}

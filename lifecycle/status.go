@@ -18,6 +18,8 @@ import (
 // counts as unhealthy.
 const wedgedAfter = 5 * time.Second
 
+var errNotReady = errors.New("not ready yet")
+
 // Status is a snapshot of a [Runner].
 type Status struct {
 	// Phase is starting, standby, catching-up, leading, stopping or stopped.
@@ -35,6 +37,9 @@ type Status struct {
 	// Goroutines lists the goroutines that are still running, sorted by name.
 	Goroutines []Goroutine
 
+	// Groups lists the groups, sorted by name.
+	Groups []GroupStatus
+
 	// StuckWork lists the work that has run for too long, oldest first.
 	StuckWork []StuckWork
 
@@ -47,7 +52,7 @@ type Status struct {
 	LogBlocked bool
 
 	// Steps holds the time taken by each finished step of the shutdown:
-	// write-loops, release, elector, linger, background, caches, servers.
+	// write-loops, release, elector, linger, groups, background, caches, servers.
 	Steps map[string]time.Duration
 }
 
@@ -55,7 +60,7 @@ type Status struct {
 type Goroutine struct {
 	Name string
 
-	// Role is server, cache, background, catch-up, leader-init or write-loop.
+	// Role is server, cache, background, group, catch-up, leader-init or write-loop.
 	Role string
 
 	// State is starting, running or stopping.
@@ -84,9 +89,10 @@ func (r *Runner) Status() Status {
 	for name, g := range r.running {
 		status.Goroutines = append(status.Goroutines, Goroutine{name, string(g.role), g.state(), g.started})
 		if !g.isReady {
-			problems[name] = cmp.Or(g.problem, errors.New("not ready yet"))
+			problems[name] = cmp.Or(g.problem, errNotReady)
 		}
 	}
+	status.Groups, status.Unready = r.groupStatuses()
 	for w := range r.stuckWork {
 		status.StuckWork = append(status.StuckWork, w.StuckWork)
 	}

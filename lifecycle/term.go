@@ -63,6 +63,21 @@ func (r *Runner) campaign() (_ Term, returned bool) {
 	}
 }
 
+// useTerm leads in a term that the process has won, together with its groups.
+func (r *Runner) useTerm(term Term) {
+	writers := r.process.newWriters(term)
+	defer r.standAside(writers)
+	defer r.watchTerm(term, writers)()
+
+	r.setPhase(names.PhaseCatchingUp)
+	if r.logWriter.blocked() != nil {
+		r.declineTerm(writers)
+		return
+	}
+	defer r.offerTerm(writers)()
+	r.process.lead(writers)
+}
+
 // declineTerm gives a new term back because the log is blocked. The caches and the
 // write loops would block on their first log line, and hold the lease for nothing.
 // The replica campaigns again when the log has drained.
@@ -71,7 +86,7 @@ func (r *Runner) declineTerm(writers *stage) {
 		l.Error(nil, "Giving up the term because the log is blocked: check whatever reads this process's output")
 	})
 	r.setPhase(names.PhaseStandby)
-	r.endUnusedTerm(writers)
+	r.process.endUnusedTerm(writers)
 }
 
 // catchUp runs the caches' catch-up, and reports whether the guard may open. Each
@@ -89,30 +104,33 @@ func (r *Runner) catchUp(writers *stage) bool {
 
 // endUnusedTerm ends a term whose guard never opened. No write loop has run in
 // it, so a goroutine that is slow to stop need not delay the release.
-func (r *Runner) endUnusedTerm(writers *stage) {
-	r.logShutdownOnce()
+func (g *Group) endUnusedTerm(writers *stage) {
+	if g.isProcess() {
+		g.runner.logShutdownOnce()
+	}
 	writers.cancel()
 	select {
 	case <-writers.collected:
 	case <-time.After(unusedTermTimeout):
-	case <-r.deadline.writers.Done():
+	case <-g.deadline.writers.Done():
 	}
 	// If the Elector blocks before it has begun to release, at least stop renewing.
 	backstop := time.AfterFunc(unusedTermTimeout, writers.term.Abandon)
-	r.release(writers.term)
+	g.release(writers)
 	backstop.Stop()
 	writers.stop()
 }
 
 // release frees the lease for a successor, unless it has been lost.
-func (r *Runner) release(term Term) {
+func (g *Group) release(writers *stage) {
+	r, term := g.runner, writers.term
 	if isLost(term) {
 		term.Abandon()
 		return
 	}
-	defer r.timeStep("release")()
+	defer g.timeStep("release")()
 	if err := term.Release(r.deadline.final); err != nil && !isLost(term) {
-		r.fail(fmt.Errorf("release: %w", err))
+		r.releaseFailed(writers, err)
 	}
 }
 

@@ -46,7 +46,7 @@ func newBuildInfo(version string) prometheus.Collector {
 // scrape, so the values are never stale.
 type runnerCollector struct {
 	status                               func() lifecycle.Status
-	phase, goroutines, steps             *prometheus.Desc
+	phase, goroutines, steps, groups     *prometheus.Desc
 	stuckWork, cacheProblems, logBlocked *prometheus.Desc
 }
 
@@ -56,6 +56,7 @@ func newRunnerCollector(status func() lifecycle.Status) runnerCollector {
 		phase:      prometheus.NewDesc("stepdown_phase", "1 for the phase that the process is in, and 0 for the others.", []string{"phase"}, nil),
 		goroutines: prometheus.NewDesc("stepdown_goroutines", "Named goroutines that have not been collected.", []string{"role"}, nil),
 		steps:      prometheus.NewDesc("stepdown_shutdown_step_seconds", "Time taken by each finished step of the shutdown.", []string{"step"}, nil),
+		groups:     prometheus.NewDesc("stepdown_group_state", "Always 1, once for each group. The labels say what state it is in.", []string{"group", "state", "waiting_for"}, nil),
 
 		stuckWork:     prometheus.NewDesc("stepdown_stuck_work_items", "Work items that have been running for too long.", nil, nil),
 		cacheProblems: prometheus.NewDesc("stepdown_cache_problems", "Informers that cannot keep a resource up to date.", []string{"resource", "reason"}, nil),
@@ -67,6 +68,7 @@ func (c runnerCollector) Describe(descs chan<- *prometheus.Desc) {
 	descs <- c.phase
 	descs <- c.goroutines
 	descs <- c.steps
+	descs <- c.groups
 	descs <- c.stuckWork
 	descs <- c.cacheProblems
 	descs <- c.logBlocked
@@ -90,6 +92,9 @@ func (c runnerCollector) Collect(metrics chan<- prometheus.Metric) {
 		for label, value := range values {
 			metrics <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, label)
 		}
+	}
+	for _, g := range status.Groups {
+		metrics <- prometheus.MustNewConstMetric(c.groups, prometheus.GaugeValue, 1, g.Name, g.State, g.WaitingFor)
 	}
 	c.collectProblems(status, metrics)
 }

@@ -26,9 +26,17 @@ type processView struct {
 	Lease      *leaseView      `json:"lease,omitempty"`
 	Goroutines []goroutineView `json:"goroutines"`
 
+	Groups        []groupView        `json:"groups,omitempty"`
 	LogBlocked    bool               `json:"logBlocked,omitempty"`
 	StuckWork     []stuckWorkView    `json:"stuckWork,omitempty"`
 	CacheProblems []cacheProblemView `json:"cacheProblems,omitempty"`
+}
+
+type groupView struct {
+	Name       string `json:"name"`
+	State      string `json:"state"`
+	WaitingFor string `json:"waitingFor,omitempty"`
+	Reason     string `json:"reason,omitempty"`
 }
 
 type stuckWorkView struct {
@@ -100,6 +108,13 @@ func (p lifecyclePage) view() processView {
 	for _, g := range status.Goroutines {
 		view.Goroutines = append(view.Goroutines, goroutineView{g.Name, g.Role, g.State, seconds(time.Since(g.Started).Seconds())})
 	}
+	for _, g := range status.Groups {
+		shown := groupView{Name: g.Name, State: g.State, WaitingFor: g.WaitingFor}
+		if g.Reason != nil {
+			shown.Reason = reason(g.Reason)
+		}
+		view.Groups = append(view.Groups, shown)
+	}
 	for _, w := range status.StuckWork {
 		view.StuckWork = append(view.StuckWork, stuckWorkView{w.Goroutine, w.Item, seconds(time.Since(w.Started).Seconds())})
 	}
@@ -140,6 +155,13 @@ func (v processView) text() string {
 	}
 	if v.LogBlocked {
 		row("Log:", "blocked")
+	}
+	if len(v.Groups) > 0 {
+		row()
+		row("GROUP", "STATE", "WAITING FOR", "REASON")
+		for _, g := range v.Groups {
+			row(g.Name, g.State, cmp.Or(g.WaitingFor, "-"), cmp.Or(g.Reason, "-"))
+		}
 	}
 	if len(v.StuckWork) > 0 {
 		row()

@@ -30,6 +30,7 @@ const (
 	RoleServer     Role = "server"
 	RoleCache      Role = "cache"
 	RoleBackground Role = "background"
+	RoleGroup      Role = "group"
 	RoleCatchUp    Role = "catch-up"
 	RoleInit       Role = "leader-init"
 	RoleWrite      Role = "write-loop"
@@ -37,7 +38,7 @@ const (
 
 // Roles returns every role.
 func Roles() []Role {
-	return []Role{RoleServer, RoleCache, RoleBackground, RoleCatchUp, RoleInit, RoleWrite}
+	return []Role{RoleServer, RoleCache, RoleBackground, RoleGroup, RoleCatchUp, RoleInit, RoleWrite}
 }
 
 // The names of the library's own goroutines.
@@ -53,6 +54,12 @@ const (
 
 	// RestartOnChange watches the files whose change restarts the process.
 	RestartOnChange = "restart-on-change"
+)
+
+// The names of the library's own goroutines in each group.
+const (
+	Condition = "condition"
+	Setup     = "setup"
 )
 
 // Reserved returns the names of the library's own goroutines. Code that makes up
