@@ -110,6 +110,16 @@ func (c *followedCache) hasStopped() bool {
 	return len(c.maps) > 0 && !slices.ContainsFunc(c.maps, func(m informerMapFields) bool { return !m.hasStopped() })
 }
 
+// clearUnmapped withdraws the report that kind cannot be watched, if there is one.
+func (c *followedCache) clearUnmapped(kind string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if clearReport, reported := c.unmapped[kind]; reported {
+		clearReport()
+		delete(c.unmapped, kind)
+	}
+}
+
 // index lists i under its kind until remove is called.
 func (c *followedCache) index(i *informer) (remove func()) {
 	c.mu.Lock()

@@ -37,13 +37,21 @@ type caches struct {
 	starter deferredStarter
 	primary *followedCache
 
+	// parent is nil for the manager. The caches of a group share the manager's
+	// primary cache, which the manager runs and catches up.
+	parent *caches
+
+	// users knows who uses each informer of the primary cache.
+	users *informerUsers
+
 	// httpClient is that of the manager's cache, which is tapped already.
 	httpClient *http.Client
 
 	mu      sync.Mutex
 	all     []*followedCache
 	running atomic.Bool
-	waiting []*controller // to be warmed when Run begins
+	waiting []*controller    // to be warmed when Run begins
+	held    []cache.Informer // those that a group's setup has asked for
 }
 
 func newCaches() *caches {
@@ -51,6 +59,11 @@ func newCaches() *caches {
 	c.primary = newFollowedCache(&c.running)
 	c.primary.primary, c.all = true, []*followedCache{c.primary}
 	return c
+}
+
+// forGroup returns the caches of one run of a group.
+func (c *caches) forGroup() *caches {
+	return &caches{parent: c, primary: c.primary, users: c.users, httpClient: c.httpClient, all: []*followedCache{c.primary}}
 }
 
 // newPrimary returns the manager's NewCache option. custom is the program's, or nil.
@@ -81,10 +94,11 @@ func (c *caches) newPrimary(custom cache.NewCacheFunc) cache.NewCacheFunc {
 			}
 		}
 		c.start(nameInformers, c.primary, inner.Start)
+		c.users = newInformerUsers(c.primary, opts.Scheme)
 		if !isStock(inner) {
 			return inner, nil // the program may assert its type
 		}
-		return &managerCache{inner, c.primary, opts.Scheme}, nil
+		return &managerCache{inner, c.primary, opts.Scheme, c.users}, nil
 	}
 }
 
@@ -120,6 +134,9 @@ func (c *caches) start(name string, followed *followedCache, run func(context.Co
 
 // ownerOf returns the followed cache that inner is or embeds, or nil.
 func (c *caches) ownerOf(inner cache.Cache) *followedCache {
+	if view, ok := inner.(*groupCache); ok {
+		inner = view.Cache
+	}
 	if own, ok := inner.(*managerCache); ok && own.followed == c.primary {
 		return c.primary
 	}
@@ -133,7 +150,23 @@ func (c *caches) ownerOf(inner cache.Cache) *followedCache {
 			}
 		}
 	}
+	if c.parent != nil {
+		return c.parent.ownerOf(inner)
+	}
 	return nil
+}
+
+// hold makes afterHeld wait for an informer that a group uses directly.
+func (c *caches) hold(informer cache.Informer) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.held = append(c.held, informer)
+}
+
+func (c *caches) heldHaveSynced() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return !slices.ContainsFunc(c.held, func(i cache.Informer) bool { return !i.HasSynced() && !i.IsStopped() })
 }
 
 // afterHeld delays run until the informers that the program uses directly can be trusted.
@@ -141,6 +174,11 @@ func (c *caches) afterHeld(run func(context.Context) error) func(context.Context
 	return func(ctx context.Context) error {
 		for _, followed := range c.list() {
 			if !followed.awaitHeld(ctx) {
+				return nil
+			}
+		}
+		for !c.heldHaveSynced() {
+			if !sleep.For(ctx, currentPoll) {
 				return nil
 			}
 		}
@@ -184,7 +222,7 @@ func (c *caches) Run(ctx context.Context, report func(error)) error {
 	c.running.Store(true)
 	c.waiting = nil
 	c.mu.Unlock()
-	if !c.primary.followed.Load() {
+	if c.parent == nil && !c.primary.followed.Load() {
 		warnNotFollowed(klog.FromContext(ctx), nameCache, errors.New("NewCache returned a type that does not embed the result of cache.New"))
 	}
 
@@ -229,7 +267,9 @@ func (c *caches) CatchUp(ctx context.Context) error {
 	errs := make([]error, len(all))
 	var group sync.WaitGroup
 	for n, followed := range all {
-		group.Go(func() { errs[n] = followed.catchUp(ctx) })
+		if c.parent == nil || !followed.primary {
+			group.Go(func() { errs[n] = followed.catchUp(ctx) })
+		}
 	}
 	group.Wait()
 	return errors.Join(errs...)

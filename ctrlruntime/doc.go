@@ -12,4 +12,6 @@
 //     returned, and then releases it.
 //   - The manager's clients and config can write only while this process leads.
 //     [Manager.Unguarded] is for code that must write on every replica.
+//   - Controllers in a group start and stop while the manager runs, and can rejoin the
+//     election after a loss: see [Manager.Group].
 package ctrlruntime

@@ -11,18 +11,23 @@ package ctrlruntime
 
 import (
 	"context"
+	"maps"
 	"net/http"
 	"reflect"
+	"slices"
 	"strings"
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 	toolscache "k8s.io/client-go/tools/cache"
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/metrics"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 )
 
@@ -52,6 +57,22 @@ func findController(runnable manager.Runnable) (_ controllerFields, ok bool) {
 // reconciler is nil if the controller has a request type of its own.
 func (c controllerFields) reconciler() *reconcile.Reconciler {
 	return field[reconcile.Reconciler](c.value, "Do")
+}
+
+// metricsName is the value of the label "controller" in the controller's metrics.
+func (c controllerFields) metricsName() string { return ptr.Deref(field[string](c.value, "Name"), "") }
+
+// registeredCollectors returns what is in controller-runtime's registry, or nil if it
+// cannot tell. The collectors of controllers are in internal packages.
+func registeredCollectors() []prometheus.Collector {
+	registry := indirect(reflect.ValueOf(metrics.Registry))
+	mu, byID := field[sync.RWMutex](registry, "mtx"), field[map[uint64]prometheus.Collector](registry, "collectorsByID")
+	if mu == nil || byID == nil {
+		return nil
+	}
+	mu.RLock()
+	defer mu.RUnlock()
+	return slices.Collect(maps.Values(*byID))
 }
 
 // kindFields points into a source that source.Kind has made.
@@ -108,7 +129,7 @@ type informerMapFields struct {
 // findInformerMaps returns the informer maps of c, or nil if it is not a cache
 // from cache.New and does not embed one.
 func findInformerMaps(c cache.Cache) []informerMapFields {
-	var maps []informerMapFields
+	var found []informerMapFields
 	for _, v := range find(reflect.ValueOf(c), "cache/internal", "Informers") {
 		m := informerMapFields{
 			field[sync.RWMutex](v, "mu"), field[bool](v, "started"), field[bool](v, "stopped"),
@@ -119,9 +140,9 @@ func findInformerMaps(c cache.Cache) []informerMapFields {
 			m.newInformer == nil || m.config == nil || m.httpClient == nil || m.tracker.Kind() != reflect.Struct {
 			return nil
 		}
-		maps = append(maps, m)
+		found = append(found, m)
 	}
-	return maps
+	return found
 }
 
 // hasStopped does not wait for the lock, which is held during discovery requests.

@@ -18,6 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // A Manager is a [manager.Manager] whose runnables a [stepdown.Operator] runs.
@@ -38,6 +39,18 @@ type Manager interface {
 	// from the leader's. Everything else is shared with the manager.
 	Unguarded() manager.Manager
 
+	// Group adds controllers and other runnables that run while a condition holds, or
+	// until Operator().StopGroup if while is nil. It follows the rules of
+	// [lifecycle.Runner.Group].
+	//
+	// setup gets a view of the manager, and can be an existing SetupWithManager. It is
+	// called each time the group starts and again after each term, so it must make new
+	// controllers each time. That is what lets them rejoin the election.
+	//
+	// The view shares the manager's cache and clients. When the group stops, so do the
+	// informers that nothing else has used. Its webhooks then answer 503.
+	Group(name string, while lifecycle.Condition, setup func(manager.Manager) error) error
+
 	// private lets later releases add methods.
 	private()
 }
@@ -57,6 +70,10 @@ type adapter struct {
 
 	webhooks      webhook.Server
 	serveWebhooks func()
+
+	// rejoins is true if the process can have more than one term.
+	rejoins bool
+	shared  *sharedByGroups
 }
 
 // stock is a stock manager that makes the clients and the cache, and is never
@@ -106,7 +123,7 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 
 	m := &adapter{
 		stock: stock{inner}, Provider: events.cluster,
-		op: op, runnables: newRunnables(op, caches, inner.GetScheme()), base: opts.BaseContext, webhooks: opts.WebhookServer,
+		op: op, runnables: newRunnables(op, op.Serve, caches, inner.GetScheme()), base: opts.BaseContext, webhooks: opts.WebhookServer,
 		ready: newChecks(op.Metrics.AddReadyCheck), live: newChecks(op.Metrics.AddLiveCheck),
 	}
 	m.unguarded = sync.OnceValue(func() manager.Manager { return m.newUnguarded(op.UnguardedConfig, clients) })
@@ -114,6 +131,9 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 		m.webhooks = webhook.NewServer(webhook.Options{})
 	}
 	m.serveWebhooks = sync.OnceFunc(func() { m.runnables.add(m.webhooks) })
+	m.rejoins = own.Lifecycle.Rejoin && (*own.LeaderElect || own.Lifecycle.Elector != nil)
+	m.shared = newSharedByGroups(m)
+	m.runnables.onController = func(name string) { controllerSeries.hold(name) }
 	return m, serveExtras(op, opts)
 }
 
@@ -162,13 +182,11 @@ func (c withBase) Value(key any) any {
 }
 
 func (m *adapter) Add(runnable manager.Runnable) error {
-	if runnable == nil {
-		return errors.New("cannot add a nil runnable: pass one that is not nil")
+	if m.rejoins && runnable != nil && needsLease(runnable) {
+		return fmt.Errorf("%w: rejoin is on, but %s needs the Lease and can start only once: "+
+			"add it in a setup function that you pass to the manager's Group, or turn rejoin off", lifecycle.ErrUsage, nameOf(runnable))
 	}
-	if !m.runnables.add(runnable) {
-		return errors.New("cannot add a runnable: the manager is shutting down")
-	}
-	return nil
+	return m.runnables.addOrExplain(runnable, "manager")
 }
 
 // GetWebhookServer has the server run only once it is asked for, as the stock

@@ -17,6 +17,7 @@ import (
 // The names of the adapter's own goroutines.
 const (
 	nameCache     = "cache"
+	nameCleanup   = "cleanup"
 	nameElected   = "elected"
 	nameEvents    = "events"
 	nameInformers = "informers"

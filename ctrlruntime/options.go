@@ -60,7 +60,6 @@ func carry[T comparable](t *translation, option string, from T, to *T) {
 
 func (t *translation) election() {
 	from, to := &t.from, t.to
-	t.refuse(to.Lifecycle.Rejoin, "rejoin needs loops that can run again, and a controller starts only once: turn rejoin off")
 	to.LeaderElect = cmp.Or(to.LeaderElect, new(from.LeaderElection || to.Name != ""))
 	if !*to.LeaderElect {
 		t.refuse(from.LeaderElection, "the manager's LeaderElection is on, but stepdown's options or flags turn the election off: set only one of them")

@@ -108,7 +108,6 @@ func TestConflictsAreRefused(t *testing.T) {
 	for want, conflict := range map[string]func(*manager.Options, *stepdown.Options){
 		"set LeaderElectionNamespace": func(m *manager.Options, _ *stepdown.Options) { m.LeaderElectionNamespace = "" },
 		"Lease label app is web":      func(_ *manager.Options, s *stepdown.Options) { s.Lease.Labels = map[string]string{"app": "other"} },
-		"turn rejoin off":             func(_ *manager.Options, s *stepdown.Options) { s.Lifecycle.Rejoin = true },
 		"turn the election off":       func(_ *manager.Options, s *stepdown.Options) { s.LeaderElect = new(false) },
 		"LeaderElectionID is web":     func(_ *manager.Options, s *stepdown.Options) { s.Name = "other" },
 		"not a LeaseLock on the manager's cluster": func(m *manager.Options, _ *stepdown.Options) {

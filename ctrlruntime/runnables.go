@@ -3,6 +3,7 @@ package ctrlruntime
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 
 	"k8s.io/apimachinery/pkg/runtime"
@@ -12,7 +13,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
-	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lifecycle"
 )
@@ -23,13 +23,27 @@ type (
 	hasWarmup interface{ Warmup(context.Context) error }
 )
 
+// A registrar is the operator or one of its groups.
+type registrar interface {
+	Cache(name string, cache lifecycle.Cache)
+	Background(name string, run func(context.Context) error)
+	Lead(name string, run func(context.Context) error)
+}
+
+// A serveFunc registers a server before the start.
+type serveFunc func(name string, run func(context.Context, func(error)) error)
+
 // runnables gives each runnable a name, and the role that matches its place in
 // the stock manager's order.
 type runnables struct {
-	op      *stepdown.Operator
-	caches  *caches
-	scheme  *runtime.Scheme
-	elected chan struct{}
+	owner      registrar
+	serveEarly serveFunc
+	caches     *caches
+	scheme     *runtime.Scheme
+	elected    chan struct{}
+
+	// onController is told the name of each controller that is added.
+	onController func(name string)
 
 	// A runnable that is added after the start cannot be registered with the runner
 	// any more, so one of these starts it as a child in the right stage.
@@ -40,15 +54,16 @@ type runnables struct {
 	names   sets.Set[string]
 }
 
-func newRunnables(op *stepdown.Operator, caches *caches, scheme *runtime.Scheme) *runnables {
-	r := &runnables{op: op, caches: caches, scheme: scheme, elected: make(chan struct{}), names: reservedNames()}
-	op.Serve(nameServers, readyAfter(func(context.Context) {}, r.servers.run))
-	op.Cache(nameCache, caches)
-	op.Background(nameLate, r.background.run)
+func newRunnables(owner registrar, serve serveFunc, caches *caches, scheme *runtime.Scheme) *runnables {
+	r := &runnables{owner: owner, serveEarly: serve, caches: caches, scheme: scheme, elected: make(chan struct{}), names: reservedNames()}
+	serve(nameServers, readyAfter(func(context.Context) {}, r.servers.run))
+	owner.Cache(nameCache, caches)
+	owner.Background(nameLate, r.background.run)
 	// Write loops start after leader init, so this one closes Elected after it.
-	op.Lead(nameElected, lifecycle.Task(func(ctx context.Context) error {
+	elect := sync.OnceFunc(func() { close(r.elected) }) // with rejoin there are many terms
+	owner.Lead(nameElected, lifecycle.Task(func(ctx context.Context) error {
 		r.writers.open(ctx)
-		return caches.afterHeld(func(context.Context) error { close(r.elected); return nil })(ctx)
+		return caches.afterHeld(func(context.Context) error { elect(); return nil })(ctx)
 	}))
 	return r
 }
@@ -58,6 +73,17 @@ func (r *runnables) markStarted() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.started = true
+}
+
+// addOrExplain is the Add of a manager. owner is what to call it in an error.
+func (r *runnables) addOrExplain(runnable manager.Runnable, owner string) error {
+	if runnable == nil {
+		return errors.New("cannot add a nil runnable: pass one that is not nil")
+	}
+	if !r.add(runnable) {
+		return fmt.Errorf("cannot add a runnable: the %s is shutting down", owner)
+	}
+	return nil
 }
 
 // add registers or starts runnable. It reports false if the manager is stopping.
@@ -77,7 +103,7 @@ func (r *runnables) add(runnable manager.Runnable) bool {
 		if r.started {
 			return r.writers.start(name, run)
 		}
-		r.op.Lead(name, run)
+		r.owner.Lead(name, run)
 		return true
 	}
 	switch runnable := runnable.(type) {
@@ -94,7 +120,7 @@ func (r *runnables) add(runnable manager.Runnable) bool {
 	if r.started {
 		return r.background.start(name, beforeRelease)
 	}
-	r.op.Background(name, beforeRelease)
+	r.owner.Background(name, beforeRelease)
 	return true
 }
 
@@ -102,7 +128,7 @@ func (r *runnables) serve(name string, awaitReady func(context.Context), run fun
 	if r.started {
 		return r.servers.start(name, run)
 	}
-	r.op.Serve(name, readyAfter(awaitReady, run))
+	r.serveEarly(name, readyAfter(awaitReady, run))
 	return true
 }
 
@@ -132,6 +158,7 @@ func startsBeforeSync(runnable manager.Runnable) bool {
 func (r *runnables) startFunc(name string, runnable manager.Runnable) func(context.Context) error {
 	start, controller := runnable.Start, asController(name, runnable, r.caches, r.scheme)
 	if controller != nil {
+		r.onController(controller.metricsName())
 		start = controller.starting(start)
 		if controller.wantsWarmInformers() {
 			r.caches.warm(controller)

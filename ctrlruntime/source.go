@@ -106,6 +106,9 @@ func (s *kindSource) awaitCurrent(ctx context.Context, informer cache.Informer) 
 // that failure once for all sources, until a request succeeds.
 func (s *kindSource) request(ctx context.Context) (cache.Informer, error) {
 	informer, err := s.Cache.GetInformer(ctx, s.object, cache.BlockUntilSynced(false))
+	if ctx.Err() != nil {
+		return nil, ctx.Err()
+	}
 	problem := scope.CacheProblem{Resource: s.String(), Reason: "Unavailable", Err: err}
 	switch {
 	case meta.IsNoMatchError(err):

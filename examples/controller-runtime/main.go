@@ -1,7 +1,8 @@
 // Command controller-runtime runs a plain reconciler under stepdown, with
 // stepdown's flags. It copies each ConfigMap in its namespace that has the label
 // mirror.example.com/source=true into the namespaces that its annotation
-// mirror.example.com/to lists.
+// mirror.example.com/to lists. With --leader-elect-rejoin, it survives the loss of
+// the Lease.
 package main
 
 import (
@@ -46,7 +47,13 @@ func main() {
 	check(err)
 
 	r := &reconciler{Client: mgr.GetClient(), live: mgr.GetAPIReader(), namespace: opts.Namespace}
-	check(r.SetupWithManager(withDrainDelay(mgr, *drainDelay)))
+	setup := func(mgr ctrl.Manager) error { return r.SetupWithManager(withDrainDelay(mgr, *drainDelay)) }
+	if opts.Lifecycle.Rejoin {
+		// A controller starts only once. A group makes a new one for each term.
+		check(mgr.Group("controllers", nil, setup))
+	} else {
+		check(setup(mgr))
+	}
 	mgr.Main(context.Background())
 }
 

@@ -1,0 +1,179 @@
+package ctrlruntime
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"sync"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/config"
+	"sigs.k8s.io/controller-runtime/pkg/healthz"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/webhook"
+	"sigs.k8s.io/controller-runtime/pkg/webhook/conversion"
+
+	"github.com/stepdown/stepdown/internal/names"
+	"github.com/stepdown/stepdown/internal/scope"
+	"github.com/stepdown/stepdown/lifecycle"
+)
+
+// A group has two lifetimes under the adapter.
+//
+// Its controllers, event handlers and metric series last for one call of its setup
+// function, which covers at most one term. A groupManager holds them.
+//
+// Its informers, indexes, webhooks and checks last until the group becomes idle, which
+// is when it stops for any reason other than the end of a term. So a replica that has
+// lost the Lease still has warm informers, and its webhooks have no gap. sharedByGroups
+// holds those under the group's name.
+
+func (m *adapter) Group(name string, while lifecycle.Condition, setup func(manager.Manager) error) error {
+	if setup == nil {
+		return m.op.Group(name, while, nil) // which explains the mistake
+	}
+	return m.op.Group(name, while, func(ctx context.Context, g *lifecycle.Group) error {
+		m.shared.users.addGroup(name)
+		scope.GroupOf(ctx).SetUpEachTerm(func() { m.shared.release(ctx, name) })
+		view := newGroupManager(ctx, m, g)
+		defer view.runnables.markStarted()
+		return setup(view)
+	})
+}
+
+// A groupManager is the view of the manager that one call of a setup function gets.
+type groupManager struct {
+	manager.Manager
+	shared    *sharedByGroups
+	group     scope.Group
+	runnables *runnables
+	cache     *groupCache
+	webhooks  *groupWebhooks
+
+	mu       sync.Mutex
+	stopped  bool
+	cleanups []func()
+}
+
+// newGroupManager takes the context of the setup function, which ends when the rest
+// of the group has stopped.
+func newGroupManager(ctx context.Context, m *adapter, g *lifecycle.Group) *groupManager {
+	view := &groupManager{Manager: m, shared: m.shared, group: scope.GroupOf(ctx)}
+	view.cache = &groupCache{m.GetCache(), view}
+	view.webhooks = &groupWebhooks{m.webhooks, view, http.NewServeMux()}
+
+	// A group has no stage for servers. As children of its setup, they too start first
+	// and stop last.
+	serve := func(name string, run func(context.Context, func(error)) error) {
+		lifecycle.Go(ctx, name, func(ctx context.Context) error { return run(ctx, func(error) {}) })
+	}
+	view.runnables = newRunnables(g, serve, m.runnables.caches.forGroup(), m.GetScheme())
+	view.runnables.names.Insert(names.Condition, names.Setup, nameCleanup)
+	view.runnables.onController = func(name string) { view.onStop(controllerSeries.hold(name)) }
+
+	lifecycle.Go(ctx, nameCleanup, func(ctx context.Context) error {
+		<-ctx.Done()
+		view.cleanUp()
+		return nil
+	})
+	if ctx.Err() != nil { // so Go may have started nothing
+		view.cleanUp()
+	}
+	return view
+}
+
+// onStop calls cleanup when the group has stopped, or now if it already has.
+func (m *groupManager) onStop(cleanup func()) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.stopped {
+		cleanup()
+	} else {
+		m.cleanups = append(m.cleanups, cleanup)
+	}
+}
+
+func (m *groupManager) cleanUp() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, cleanup := range m.cleanups {
+		cleanup()
+	}
+	m.stopped, m.cleanups = true, nil
+}
+
+func (m *groupManager) Add(runnable manager.Runnable) error {
+	return m.runnables.addOrExplain(runnable, "group")
+}
+
+func (m *groupManager) Start(context.Context) error {
+	return errors.New("a group cannot be started by its setup function: return from it, and the group starts")
+}
+
+func (m *groupManager) Elected() <-chan struct{}             { return m.runnables.elected }
+func (m *groupManager) GetFieldIndexer() client.FieldIndexer { return m.cache }
+func (m *groupManager) GetWebhookServer() webhook.Server     { return m.webhooks }
+
+// GetCache leaves a cache of the program's own type as it is, as the manager does.
+func (m *groupManager) GetCache() cache.Cache {
+	if !m.shared.users.seesAll {
+		return m.Manager.GetCache()
+	}
+	return m.cache
+}
+
+// GetControllerOptions lets each call of the setup function use the same names.
+func (m *groupManager) GetControllerOptions() config.Controller {
+	opts := m.Manager.GetControllerOptions()
+	opts.SkipNameValidation = new(true)
+	return opts
+}
+
+func (m *groupManager) GetConverterRegistry() conversion.Registry {
+	return keepFirstConverter{m.Manager.GetConverterRegistry()}
+}
+
+func (m *groupManager) AddHealthzCheck(name string, check healthz.Checker) error {
+	return m.shared.live.set(m.group.Name(), name, check)
+}
+
+func (m *groupManager) AddReadyzCheck(name string, check healthz.Checker) error {
+	return m.shared.ready.set(m.group.Name(), name, check)
+}
+
+func (m *groupManager) AddMetricsServerExtraHandler(path string, handler http.Handler) error {
+	return m.shared.pages.set(m.group, path, handler)
+}
+
+// keepFirstConverter lets a setup function run again, although a converter can be
+// neither removed nor replaced.
+type keepFirstConverter struct{ conversion.Registry }
+
+func (r keepFirstConverter) RegisterConverter(kind schema.GroupKind, converter conversion.Converter) error {
+	if _, registered := r.GetConverter(kind); registered {
+		return nil
+	}
+	return r.Registry.RegisterConverter(kind, converter)
+}
+
+// groupWebhooks is a group's view of the manager's webhook server.
+type groupWebhooks struct {
+	webhook.Server
+	manager *groupManager
+
+	// mux has the paths of this call of the setup function. controller-runtime's builder
+	// skips any path that it finds there.
+	mux *http.ServeMux
+}
+
+func (w *groupWebhooks) WebhookMux() *http.ServeMux { return w.mux }
+
+// Register panics if the path is taken, as the stock server does.
+func (w *groupWebhooks) Register(path string, hook http.Handler) {
+	w.mux.Handle(path, hook)
+	if err := w.manager.shared.addWebhook(w.manager.group, path, hook); err != nil {
+		panic(err)
+	}
+}
