@@ -62,7 +62,7 @@ func (r *Runner) addGroup(s *supervisor) (*stage, error) {
 		return nil, errors.New("there is no setup function: pass one that is not nil")
 	case r.stopping.Err() != nil:
 		return nil, fmt.Errorf("the process is shutting down: %w", context.Canceled)
-	case other != nil && other.removed.Err() != nil:
+	case other != nil && other.removed:
 		return nil, errors.New("a group of that name is still stopping: wait for StopGroup to return")
 	case other != nil || r.process.names[s.name]:
 		return nil, errors.New("duplicate name: give each group a name that no other group or goroutine has")
@@ -86,12 +86,14 @@ func (r *Runner) StopGroup(ctx context.Context, name string) error {
 	s, stage := r.groups[name], r.groupStage
 	if stage == nil {
 		delete(r.groups, name)
+	} else if s != nil {
+		s.remove()
 	}
 	r.mu.Unlock()
 	if s == nil {
 		return fmt.Errorf("cannot stop group %q: there is no such group", name)
 	}
-	if s.remove(); stage == nil {
+	if stage == nil {
 		return nil
 	}
 

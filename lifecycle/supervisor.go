@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime/debug"
 	"strings"
+	"sync"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -36,11 +37,8 @@ type supervisor struct {
 	while  Condition
 	setup  func(context.Context, *Group) error
 
-	// removed ends when StopGroup is called, and done is closed when the
-	// supervisor's goroutine has been collected.
-	removed context.Context
-	remove  context.CancelFunc
-	done    chan struct{}
+	// done is closed when the supervisor's goroutine has been collected.
+	done chan struct{}
 
 	// reported wakes the supervisor after a report of the condition.
 	reported chan struct{}
@@ -50,6 +48,8 @@ type supervisor struct {
 	ready func()
 
 	// Guarded by runner.mu.
+	removed  bool                    // true once StopGroup has been called
+	cancel   context.CancelFunc      // ends the supervisor; nil until it runs
 	unmet    error                   // the condition's last report
 	stopRun  context.CancelCauseFunc // nil between runs
 	onIdle   func()                  // not nil if the group is set up for each term
@@ -61,7 +61,6 @@ type supervisor struct {
 
 func newSupervisor(r *Runner, name string, while Condition, setup func(context.Context, *Group) error) *supervisor {
 	s := &supervisor{runner: r, name: name, while: while, setup: setup, done: make(chan struct{}), reported: make(chan struct{}, 1), state: stateStarting}
-	s.removed, s.remove = context.WithCancel(context.Background())
 	if while != nil {
 		s.unmet, s.state, s.reason = errNoReport, stateWaiting, errNoReport
 	}
@@ -73,20 +72,22 @@ func (s *supervisor) launch(groups *stage) *goroutine {
 }
 
 func (s *supervisor) supervise(ctx context.Context, report func(error)) error {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(errStopped)
-	defer context.AfterFunc(s.removed, func() { cancel(errStopped) })()
+	ctx, cancel := withStop(ctx)
+	defer cancel()
 
 	s.ready = func() { report(nil) }
 	s.runner.mu.Lock()
 	required := s.required
+	if s.cancel = cancel; s.removed {
+		cancel()
+	}
 	s.runner.mu.Unlock()
 	if !required {
 		s.ready()
 	}
 	if s.while != nil {
 		done := Go(ctx, names.Condition, func(ctx context.Context) error { return s.while(ctx, s.report) })
-		defer func() { cancel(errStopped); <-done }()
+		defer func() { cancel(); <-done }()
 	}
 
 	s.runEachTime(ctx)
@@ -126,6 +127,13 @@ func (s *supervisor) runEachTime(ctx context.Context) {
 	}
 }
 
+// remove begins the group's last stop. runner.mu must be held.
+func (s *supervisor) remove() {
+	if s.removed = true; s.cancel != nil {
+		s.cancel()
+	}
+}
+
 // becomeIdle frees what a group that is set up for each term keeps between terms.
 func (s *supervisor) becomeIdle() {
 	s.runner.mu.Lock()
@@ -152,7 +160,7 @@ func (s *supervisor) report(unmet error) {
 
 // awaitCondition returns false if the group will never start again.
 func (s *supervisor) awaitCondition(ctx context.Context) bool {
-	for ctx.Err() == nil && s.removed.Err() == nil && !s.runner.isStopping() {
+	for ctx.Err() == nil && !s.runner.isStopping() {
 		s.runner.mu.Lock()
 		unmet := s.unmet
 		s.runner.mu.Unlock()
@@ -201,7 +209,10 @@ func (s *supervisor) runOnce(ctx context.Context) (err error) {
 	defer g.writes.wait(r.stopping)
 	result := make(chan error, 1)
 	call := setup.launch(setup.ctx, spec{s.name + "/" + names.Setup, names.RoleGroup, readyWhenDone(func(ctx context.Context) error {
-		s.callSetup(ctx, g, result)
+		// On a goroutine of its own, even runtime.Goexit fails only the setup.
+		var calling sync.WaitGroup
+		calling.Go(func() { s.callSetup(ctx, g, result) })
+		calling.Wait()
 		return nil
 	})})
 	if !setup.await([]*goroutine{call}) {
@@ -255,7 +266,7 @@ func (s *supervisor) watchStop(running context.Context, g *Group) (end func()) {
 		reason := context.Cause(running)
 		if r.isStopping() {
 			reason = context.Cause(r.stopping)
-		} else if s.removed.Err() != nil {
+		} else if errors.Is(reason, errStopped) {
 			reason = errRemoved
 		}
 		s.setState(stateStopping, reason)
