@@ -22,7 +22,7 @@ var rejoinSection = section{
 	tables: func(plan) []table {
 		return []table{{
 			"API server away for 21 to 23 s",
-			"The only replica's connections are cut and refused. Rejoin is on for stepdown. The adapter cannot offer it, since a controller starts only once.",
+			"The only replica's connections are cut and refused. Rejoin is on for stepdown and its adapter.",
 			[]measure{outageExit, rejoinTime},
 		}}
 	},
@@ -30,12 +30,12 @@ var rejoinSection = section{
 
 func (b *bench) outages(ctx context.Context) error {
 	args := func(c contender) []string {
-		if c == stepdown {
+		if !c.polls {
 			return []string{"--leader-elect-rejoin"}
 		}
 		return nil
 	}
-	of := slices.Concat(slices.Repeat([]contender{stepdown}, b.slowSamples), slices.Repeat([]contender{adapter, clientGo, stockManager}, b.faultRounds))
+	of := slices.Concat(slices.Repeat([]contender{stepdown, adapter}, b.slowSamples), slices.Repeat(peers, b.faultRounds))
 	return b.withFleets(ctx, of, kubernetesTimings, 0, args, func(ctx context.Context, fleets []*fleet) error {
 		return together(fleets, func(f *fleet) error {
 			f.leader.Proxy.Refuse()

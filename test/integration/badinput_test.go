@@ -55,15 +55,6 @@ func TestBadUsage(t *testing.T) {
 	})
 }
 
-func TestControllersCannotRejoin(t *testing.T) {
-	forEach(t, only(harness.ControllerRuntime), lasting, func(_ *testing.T, s *harness.Scenario) {
-		a := s.Start("a", rejoin)
-		a.Exits(2)
-		a.Says("ejoin")
-		s.Never("it campaigned", proxy.Lease)
-	})
-}
-
 func TestPortInUse(t *testing.T) {
 	flags := map[string]string{"metrics": "--metrics-bind-address=", "probes": "--health-probe-bind-address="}
 	forEachCase(t, operators, lasting, flags, func(_ *testing.T, s *harness.Scenario, flag string) {

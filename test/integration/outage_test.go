@@ -74,8 +74,16 @@ func TestOutageBeyondTheRenewDeadline(t *testing.T) {
 	})
 }
 
+// mirrorLoop names the goroutine that writes copies when rejoin is on.
+func mirrorLoop(s *harness.Scenario) string {
+	if s.Program == harness.ControllerRuntime {
+		return "controllers/mirror"
+	}
+	return "mirror"
+}
+
 func TestRejoinAfterALongOutage(t *testing.T) {
-	forEachCase(t, only(harness.DemoOperator), append(slices.Clone(expiring), rejoin), outages, func(t *testing.T, s *harness.Scenario, begin outage) {
+	forEachCase(t, operators, append(slices.Clone(expiring), rejoin), outages, func(t *testing.T, s *harness.Scenario, begin outage) {
 		a, b := s.Leader("a"), s.Standby("b")
 		s.Churn()
 		begin(a.Proxy)
@@ -96,11 +104,11 @@ func TestRejoinAfterALongOutage(t *testing.T) {
 
 func TestRejoinTakesItsOwnLeaseAtOnce(t *testing.T) {
 	timings := harness.Timings(10*time.Minute, 6*time.Second, time.Second)
-	forEach(t, only(harness.DemoOperator), append(timings, rejoin), func(t *testing.T, s *harness.Scenario) {
+	forEach(t, operators, append(timings, rejoin), func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		lift := a.Proxy.Inject(proxy.Stall(), proxy.Lease)
 		a.Logs("Lease lost")
-		a.Logs("Goroutine collected", "name", "mirror")
+		a.Logs("Goroutine collected", "name", mirrorLoop(s))
 		lift()
 		a.Works()
 		s.Never("the standby tried for the Lease", b.Sent, proxy.Claim)
@@ -112,7 +120,7 @@ func TestRejoinTakesItsOwnLeaseAtOnce(t *testing.T) {
 func TestRejoinWaitsForAWriteThatItsLossCutOff(t *testing.T) {
 	const margin = 8 * time.Second
 	timings := harness.Timings(10*time.Minute+margin, 10*time.Minute, time.Second)
-	forEach(t, only(harness.DemoOperator), append(timings, rejoin), func(t *testing.T, s *harness.Scenario) {
+	forEach(t, operators, append(timings, rejoin), func(t *testing.T, s *harness.Scenario) {
 		a := s.Leader("a")
 		lift := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted).Once(), s.Copy)
 		s.Edit(harness.Source)
@@ -132,7 +140,7 @@ func TestRejoinWaitsForAWriteThatItsLossCutOff(t *testing.T) {
 }
 
 func TestRejoinAsAStandby(t *testing.T) {
-	forEach(t, only(harness.DemoOperator), append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *harness.Scenario) {
+	forEach(t, operators, append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		s.Churn()
 		lift := a.Proxy.Inject(proxy.Stall(), proxy.Lease)
@@ -147,11 +155,26 @@ func TestRejoinAsAStandby(t *testing.T) {
 }
 
 func TestNoRejoinWhileALoopStillRuns(t *testing.T) {
-	forEach(t, only(harness.DemoOperator), append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *harness.Scenario) {
+	forEach(t, operators, append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *harness.Scenario) {
 		a := s.Leader("a", stubborn)
 		giveLeaseAway(s)
 		wantDeposed(s, a)
-		a.Logs("Goroutine is stuck", "name", "mirror")
+		a.Logs("Goroutine is stuck", "name", mirrorLoop(s))
+	})
+}
+
+func TestRejoinAfterAFreeze(t *testing.T) {
+	forEach(t, operators, append(slices.Clone(expiring), rejoin), func(_ *testing.T, s *harness.Scenario) {
+		a, b := s.Leader("a"), s.Standby("b")
+		s.Churn()
+		a.Send(syscall.SIGSTOP)
+		b.Works()
+		a.Send(syscall.SIGCONT)
+		a.Logs("Lease lost")
+		b.Send(syscall.SIGTERM)
+		b.Exits(0)
+		a.Works()
+		s.Settle()
 	})
 }
 

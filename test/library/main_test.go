@@ -35,7 +35,7 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	harness.Main(m, controlplane.Options{}, minimal, staged, kubebuilt, harness.StockManager, harness.ControllerRuntime)
+	harness.Main(m, controlplane.Options{}, minimal, staged, optionalCRD, perNamespace, kubebuilt, harness.StockManager, harness.ControllerRuntime)
 }
 
 // An embedded operator runs in the test's own process, as an administrator, behind
