@@ -123,10 +123,10 @@ func (s *supervisor) status(goroutines []*goroutine) GroupStatus {
 	case len(cancelled) > 0:
 		status.State, status.WaitingFor = string(stateStopping), "goroutines"
 		status.Reason = errors.New(strings.Join(truncateNames(cancelled), ", "))
-	case s.state == stateStopped:
-		status.State, status.WaitingFor = string(stateStopping), "goroutines"
 	case s.state == stateStopping:
 		status.WaitingFor = "writes"
+	case s.state == stateStopped, s.runner.phase == names.PhaseStopping:
+		status.State, status.WaitingFor = string(stateStopping), "goroutines"
 	case s.state == stateWaiting:
 		status.WaitingFor = "condition"
 	case s.state == stateFailed, pendingRole == names.RoleGroup:
