@@ -17,6 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lifecycle"
 )
@@ -38,7 +39,7 @@ type caches struct {
 	primary *followedCache
 
 	// parent is nil for the manager. The caches of a group share the manager's
-	// primary cache, which the manager runs and catches up.
+	// primary cache, which the manager runs.
 	parent *caches
 
 	// users knows who uses each informer of the primary cache.
@@ -267,7 +268,8 @@ func (c *caches) CatchUp(ctx context.Context) error {
 	errs := make([]error, len(all))
 	var group sync.WaitGroup
 	for n, followed := range all {
-		if c.parent == nil || !followed.primary {
+		// The manager catches up the primary cache at a win, and only then.
+		if c.parent == nil || !followed.primary || scope.GroupOf(ctx).JoinedLate() {
 			group.Go(func() { errs[n] = followed.catchUp(ctx) })
 		}
 	}

@@ -197,3 +197,43 @@ func TestAGroupsWebhooksAnswerWhileItRuns(t *testing.T) {
 		w.finish()
 	}, rejoining)
 }
+
+func TestAGroupThatStartsDuringATermWaitsForItsHandlers(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		w.api.create("secrets", "old")
+		_, err := w.GetCache().GetInformer(t.Context(), &corev1.Secret{})
+		w.must(err)
+		w.start()
+		close(w.win)
+		w.expect()
+		w.must(w.Group("g", nil, func(mgr manager.Manager) error {
+			informer, err := mgr.GetCache().GetInformer(t.Context(), &corev1.Secret{})
+			if err == nil {
+				_, err = informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{AddFunc: func(any) { time.Sleep(500 * time.Millisecond); w.note("handled") }})
+			}
+			return errors.Join(err, mgr.Add(w.loop("loop")))
+		}))
+		w.expect("handled", "loop up")
+		w.finish()
+	})
+}
+
+func TestResignStopsAllOfAGroupsRunnablesBeforeTheRelease(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		setups := 0
+		w.must(w.Group("g", nil, func(mgr manager.Manager) error {
+			if setups++; setups > 1 {
+				return errors.New("the server is away")
+			}
+			return errors.Join(w.setUpWithIndex(mgr), mgr.Add(everywhere{w.slowLoop("everywhere")}))
+		}))
+		w.start()
+		w.win <- struct{}{}
+		w.expect("everywhere up")
+		w.must(w.Operator().Resign("asked"))
+		time.Sleep(10 * time.Second)
+		w.expect("everywhere down", "release")
+		w.expectInformers(1) // although the next setup has failed
+		w.finish()
+	}, rejoining)
+}

@@ -1,6 +1,9 @@
 package lifecycle
 
-import "context"
+import (
+	"cmp"
+	"context"
+)
 
 // An earlyStop belongs to a background goroutine that a leader stops together with
 // its write loops. Under controller-runtime, a runnable that needs no election
@@ -28,23 +31,26 @@ func (r *Runner) stopBeforeRelease(ctx context.Context) context.Context {
 }
 
 // includeEarlyStops cancels the goroutines that must stop before the release, and
-// makes the stage wait for them like its own. It does nothing at the end of a term
-// that the process will outlive. The process's stage does this for the groups too.
+// makes the stage wait for them like its own. That concerns all of them in a shutdown,
+// and otherwise those of a group that ends with its term.
 func (s *stage) includeEarlyStops() {
 	r := s.runner
-	if !s.group.isProcess() || !r.isStopping() {
-		return
-	}
+	all := s.group.isProcess() && r.isStopping()
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if !all && (s.group.isProcess() || s.group.supervisor.onIdle == nil) {
+		return
+	}
 	for _, g := range r.running {
-		if g.early.cancel == nil {
+		if g.early.cancel == nil || g.early.writers != nil || !all && g.stage.group != s.group {
 			continue
 		}
 		g.early.cancel()
-		if !isClosed(s.collected) {
-			g.early.writers = s
-			s.live++
+		// A group counts them in the stage of the process, which cannot have been
+		// collected while the group has a share of the term.
+		if writers := cmp.Or(s.parent, s); !isClosed(writers.collected) {
+			g.early.writers = writers
+			writers.live++
 		}
 	}
 }

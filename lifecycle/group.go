@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"k8s.io/klog/v2"
 
@@ -23,7 +24,7 @@ type Group struct {
 	// The process is itself a Group, so that there is only one order. Its supervisor
 	// and writes are nil.
 	supervisor *supervisor
-	writes     *writeCount
+	writes     *writeSet
 
 	// eachTerm calls lead for one term after another, and returns when the rest of
 	// the group should stop. The process campaigns for its terms, and any other group
@@ -33,6 +34,9 @@ type Group struct {
 	// stopping ends when the group or the process begins to stop.
 	stopping context.Context
 	deadline *deadline
+
+	// awaitedTerm is true if the group was a standby when the present term began.
+	awaitedTerm atomic.Bool
 
 	// Guarded by runner.mu.
 	sealed   bool // true once nothing more can be registered
@@ -166,6 +170,7 @@ type groupScope struct{ group *Group }
 
 func (s groupScope) Name() string                 { return s.group.supervisor.name }
 func (s groupScope) BeginWrite() (settled func()) { return s.group.writes.begin() }
+func (s groupScope) JoinedLate() bool             { return !s.group.awaitedTerm.Load() }
 func (s groupScope) IsStopping() bool             { return s.group.isStopping() }
 
 func (s groupScope) SetUpEachTerm(idle func()) {

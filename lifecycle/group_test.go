@@ -357,3 +357,34 @@ func TestABlockedLogDoesNotKeepAGroupFromStopping(t *testing.T) {
 		w.ends()
 	})
 }
+
+func TestABackgroundLoopThatKeepsWritingDoesNotHoldUpTheStop(t *testing.T) {
+	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
+		w.addGroup("g", nil, func(_ context.Context, g *lifecycle.Group) error {
+			g.Background("busy", func(ctx context.Context) error {
+				for sleep(ctx, time.Second) == nil {
+					time.AfterFunc(3*time.Second, scope.GroupOf(ctx).BeginWrite())
+				}
+				return nil
+			})
+			return nil
+		})
+		w.run()
+		w.pass(time.Minute)
+		wantError(t, w.StopGroup(w.ctx, "g"), "")
+		w.stop()
+		w.ends()
+	})
+}
+
+func TestAConditionsChildThatHangsIsNamed(t *testing.T) {
+	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
+		w.addGroup("g", func(ctx context.Context, _ func(error)) error {
+			lifecycle.Go(ctx, "child", w.hang)
+			return idle(ctx)
+		}, w.fullGroup)
+		w.run()
+		go w.StopGroup(w.ctx, "g") //nolint:errcheck // it cannot succeed
+		wantContains(t, fmt.Sprint(w.wait()), `group "g" did not stop within 2m0s: still waiting for g/condition/child`)
+	})
+}

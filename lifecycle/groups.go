@@ -10,8 +10,6 @@ import (
 	"unicode/utf8"
 
 	"k8s.io/klog/v2"
-
-	"github.com/stepdown/stepdown/internal/names"
 )
 
 // A Condition decides when a group runs. It runs on every replica until ctx ends.
@@ -80,7 +78,8 @@ func (r *Runner) addGroup(s *supervisor) (*stage, error) {
 // fails, and does not release the lease while a write loop of the group still runs.
 //
 // A group may stop itself, but cannot wait for that. If ctx comes from the group,
-// StopGroup begins the stop and returns an error that wraps context.Canceled.
+// StopGroup begins the stop and returns an error that wraps context.Canceled. Where
+// the group has no such context at hand, pass one that has already ended.
 func (r *Runner) StopGroup(ctx context.Context, name string) error {
 	r.mu.Lock()
 	s, stage := r.groups[name], r.groupStage
@@ -97,7 +96,7 @@ func (r *Runner) StopGroup(ctx context.Context, name string) error {
 		return nil
 	}
 
-	if caller, ok := goroutineFrom(ctx); ok && caller.supervisor() == s {
+	if caller, ok := goroutineFrom(ctx); ok && caller.stage.group.supervisor == s {
 		return fmt.Errorf("group %q is stopping, but its own goroutine %s cannot wait for that: %w", name, caller.name, context.Canceled)
 	}
 	select {
@@ -134,16 +133,4 @@ func (r *Runner) stopGroups(groups *stage) {
 	} else {
 		groups.cancel()
 	}
-}
-
-// supervisor returns the supervisor of the group that g belongs to, or nil.
-func (g *goroutine) supervisor() *supervisor {
-	if s := g.stage.group.supervisor; s != nil || g.role != names.RoleGroup {
-		return s
-	}
-	// A condition outlasts the runs of its group, so it is in a stage of the process.
-	g.stage.runner.mu.Lock()
-	defer g.stage.runner.mu.Unlock()
-	group, _, _ := strings.Cut(g.name, "/")
-	return g.stage.runner.groups[group]
 }

@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"context"
+	"maps"
 	"sync"
 )
 
@@ -18,7 +19,7 @@ import (
 type share struct {
 	Term
 	process *stage
-	writes  *writeCount
+	writes  *writeSet
 }
 
 func (share) Open()    {}
@@ -41,11 +42,13 @@ func (g *Group) shareTerms() (setUpAgain bool) {
 			g.supervisor.setState(stateStandby, nil)
 			select {
 			case <-begins:
+				g.awaitedTerm.Store(true)
 			case <-g.stopping.Done():
 			}
 			continue
 		}
 		used := g.leadWithin(process)
+		g.awaitedTerm.Store(false)
 
 		r.mu.Lock()
 		process.countDown()
@@ -109,36 +112,36 @@ func (s *stage) awaitProcessInit() bool {
 	return !s.shouldStop()
 }
 
-// A writeCount counts the writes of one group that may still land.
-type writeCount struct {
+// A writeSet holds the writes of one group that may still land.
+type writeSet struct {
 	mu      sync.Mutex
-	count   int
-	settled chan struct{} // closed when count returns to zero
+	pending map[chan struct{}]bool // each is closed when its write has settled
 }
 
-func (w *writeCount) begin() (settled func()) {
+func newWriteSet() *writeSet { return &writeSet{pending: map[chan struct{}]bool{}} }
+
+func (w *writeSet) begin() (settled func()) {
+	write := make(chan struct{})
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.count++; w.count == 1 {
-		w.settled = make(chan struct{})
-	}
+	w.pending[write] = true
 	return func() {
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		if w.count--; w.count == 0 {
-			close(w.settled)
-		}
+		delete(w.pending, write)
+		close(write)
 	}
 }
 
-// wait returns when no write is left, or when ctx ends.
-func (w *writeCount) wait(ctx context.Context) {
+// wait returns when the writes that have begun so far have settled, or when ctx ends.
+// Later ones come from a part of the group that stops later, and may never pause.
+func (w *writeSet) wait(ctx context.Context) {
 	w.mu.Lock()
-	count, settled := w.count, w.settled
+	pending := maps.Clone(w.pending)
 	w.mu.Unlock()
-	if count > 0 {
+	for write := range pending {
 		select {
-		case <-settled:
+		case <-write:
 		case <-ctx.Done():
 		}
 	}

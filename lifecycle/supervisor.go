@@ -86,14 +86,34 @@ func (s *supervisor) supervise(ctx context.Context, report func(error)) error {
 		s.ready()
 	}
 	if s.while != nil {
-		done := Go(ctx, names.Condition, func(ctx context.Context) error { return s.while(ctx, s.report) })
-		defer func() { cancel(); <-done }()
+		defer s.startCondition(ctx)()
 	}
 
 	s.runEachTime(ctx)
 	s.becomeIdle()
 	s.setState(stateStopped, nil)
 	return errTaskDone
+}
+
+// startCondition runs the condition in a stage of its own, which outlasts the group's
+// runs. The returned function stops that stage.
+func (s *supervisor) startCondition(ctx context.Context) (stop func()) {
+	r := s.runner
+	condition := s.newGroup(ctx, r.deadline).newStage(r.deadline.background, names.Condition)
+	condition.launch(condition.ctx, spec{s.name + "/" + names.Condition, names.RoleGroup, readyImmediately(func(ctx context.Context) error {
+		return s.while(ctx, s.report)
+	})})
+	return func() {
+		defer time.AfterFunc(r.opts.ShutdownTimeout, s.failSlowStop).Stop()
+		condition.stop()
+	}
+}
+
+func (s *supervisor) newGroup(stopping context.Context, d *deadline) *Group {
+	g := s.runner.newGroup(stopping, d)
+	g.supervisor, g.writes = s, newWriteSet()
+	g.names[names.Condition], g.names[names.Setup] = true, true
+	return g
 }
 
 // runEachTime runs the group whenever its condition holds. It spaces the starts of a
@@ -103,6 +123,9 @@ func (s *supervisor) runEachTime(ctx context.Context) {
 		began time.Time
 		delay time.Duration
 		err   error
+		// betweenTerms is true from the end of a term until a setup has succeeded. An
+		// outage can fail that setup, and must not cost the group what it keeps.
+		betweenTerms bool
 	)
 	for s.awaitCondition(ctx) {
 		if wait := time.Until(began.Add(delay)); wait > 0 {
@@ -118,10 +141,13 @@ func (s *supervisor) runEachTime(ctx context.Context) {
 		began, delay = time.Now(), min(max(2*delay, firstRestartDelay), maxRestartDelay)
 
 		if err = s.runOnce(ctx); errors.Is(err, errTermOver) {
-			delay = 0
+			delay, betweenTerms = 0, true
 			continue
 		}
-		if s.becomeIdle(); err != nil {
+		if betweenTerms = betweenTerms && err != nil; !betweenTerms {
+			s.becomeIdle()
+		}
+		if err != nil {
 			s.setState(stateFailed, err)
 		}
 	}
@@ -188,9 +214,8 @@ func (s *supervisor) runOnce(ctx context.Context) (err error) {
 	stopping, beginStop := context.WithCancel(running)
 	defer context.AfterFunc(r.stopping, beginStop)()
 
-	g := r.newGroup(stopping, newDeadline(r.deadline))
+	g := s.newGroup(stopping, newDeadline(r.deadline))
 	defer g.deadline.expire()
-	g.supervisor, g.writes, g.names[names.Condition], g.names[names.Setup] = s, &writeCount{}, true, true
 	g.eachTerm = func() {
 		if g.shareTerms() {
 			err = errTermOver
@@ -273,7 +298,7 @@ func (s *supervisor) watchStop(running context.Context, g *Group) (end func()) {
 		select {
 		case <-ended:
 		case <-g.deadline.final.Done():
-			r.failSlowStop(fmt.Sprintf("group %q", s.name), s.outstanding())
+			s.failSlowStop()
 		}
 	})
 	return func() {
@@ -283,9 +308,9 @@ func (s *supervisor) watchStop(running context.Context, g *Group) (end func()) {
 	}
 }
 
-// outstanding returns the sorted names of the running goroutines of the current run.
-func (s *supervisor) outstanding() []string {
-	return s.runner.goroutineNames(func(g *goroutine) bool { return g.stage.group.supervisor == s })
+func (s *supervisor) failSlowStop() {
+	outstanding := s.runner.goroutineNames(func(g *goroutine) bool { return g.stage.group.supervisor == s })
+	s.runner.failSlowStop(fmt.Sprintf("group %q", s.name), outstanding)
 }
 
 // failSlowStop begins a shutdown because a stop that the process was meant to outlive
