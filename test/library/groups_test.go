@@ -36,8 +36,8 @@ const (
 func optionalCRDScenario(t *testing.T, mayWatchDefinitions bool) *harness.Scenario {
 	t.Parallel()
 	s := harness.New(t, optionalCRD, lasting...)
-	s.Args = append(slices.Clone(s.Args), "--api-group="+widgets(s).Group)
-	s.Must(s.Grant(s.Context(), widgets(s).GroupResource(), "list", "watch", "patch"))
+	s.Args = append(slices.Clone(s.Args), "--api-group="+s.Widgets().Group)
+	s.Must(s.Grant(s.Context(), s.Widgets().GroupResource(), "list", "watch", "patch"))
 	if mayWatchDefinitions {
 		s.Must(s.Grant(s.Context(), schema.GroupResource{Group: "apiextensions.k8s.io", Resource: "customresourcedefinitions"}, "watch"))
 	}
@@ -45,7 +45,7 @@ func optionalCRDScenario(t *testing.T, mayWatchDefinitions bool) *harness.Scenar
 }
 
 func addWidget(s *harness.Scenario, name string) {
-	s.Must(second(admin().Resource(widgets(s)).Namespace(s.Namespace).Create(s.Context(), widget(s, name), create)))
+	s.Must(second(s.Dynamic().Resource(s.Widgets()).Namespace(s.Namespace).Create(s.Context(), s.Widget(name), create)))
 }
 
 func labelsWidget(s *harness.Scenario, r *harness.Actor, name string) {
@@ -68,7 +68,7 @@ func groupIs(s *harness.Scenario, r *harness.Actor, group, state string) {
 
 func TestAGroupFollowsItsDefinition(t *testing.T) {
 	s := optionalCRDScenario(t, true)
-	crd := definition(widgets(s).Group, "v1")
+	crd := harness.WidgetDefinition(s.Widgets().Group, "v1")
 	a := s.Start("a")
 	a.Logs("Lease acquired")
 	b := s.Standby("b")
@@ -100,13 +100,13 @@ func TestAGroupStartsWithoutTheRightToWatchDefinitions(t *testing.T) {
 	s := optionalCRDScenario(t, false)
 	a := s.Start("a")
 	a.Says("Group state changed", "is not served")
-	s.Define(definition(widgets(s).Group, "v1"))
+	s.Define(harness.WidgetDefinition(s.Widgets().Group, "v1"))
 	labelsWidget(s, a, "first")
 }
 
 func TestTermWhileAGroupIsStarting(t *testing.T) {
 	s := optionalCRDScenario(t, true)
-	s.Define(definition(widgets(s).Group, "v1"))
+	s.Define(harness.WidgetDefinition(s.Widgets().Group, "v1"))
 	a := s.Add("a")
 	a.Proxy.Inject(proxy.Stall(), proxy.Resource("widgets"))
 	a.Start().Logs("Lease acquired")
@@ -119,7 +119,7 @@ func TestTermWhileAGroupIsStarting(t *testing.T) {
 
 func TestTermWhileAGroupIsStopping(t *testing.T) {
 	s := optionalCRDScenario(t, true)
-	crd := definition(widgets(s).Group, "v1")
+	crd := harness.WidgetDefinition(s.Widgets().Group, "v1")
 	s.Define(crd)
 	a := s.Start("a")
 	letThrough := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted), proxy.Resource("widgets"), proxy.Write)
@@ -217,11 +217,11 @@ func TestControllersFollowTheirDefinitionAndSurviveResigning(t *testing.T) {
 	s, reconciled := e.Scenario, make(chan string, 100)
 	mgr, err := ctrlruntime.NewManager(nil, manager.Options{}, e.opts)
 	s.Must(err)
-	s.Must(mgr.Group("widgets", informers.WhileServed(mgr.GetConfig(), widgets(s)), func(mgr manager.Manager) error {
-		if err := mgr.GetFieldIndexer().IndexField(t.Context(), widget(s, ""), "none", func(client.Object) []string { return nil }); err != nil {
+	s.Must(mgr.Group("widgets", informers.WhileServed(mgr.GetConfig(), s.Widgets()), func(mgr manager.Manager) error {
+		if err := mgr.GetFieldIndexer().IndexField(t.Context(), s.Widget(""), "none", func(client.Object) []string { return nil }); err != nil {
 			return err
 		}
-		return builder.ControllerManagedBy(mgr).For(widget(s, "")).Complete(reconcile.Func(func(_ context.Context, req reconcile.Request) (reconcile.Result, error) {
+		return builder.ControllerManagedBy(mgr).For(s.Widget("")).Complete(reconcile.Func(func(_ context.Context, req reconcile.Request) (reconcile.Result, error) {
 			reconciled <- req.Name
 			return reconcile.Result{}, nil
 		}))
@@ -233,7 +233,7 @@ func TestControllersFollowTheirDefinitionAndSurviveResigning(t *testing.T) {
 	e.letIn()
 	e.start(mgr.Start)
 
-	crd := definition(widgets(s).Group, "v1")
+	crd := harness.WidgetDefinition(s.Widgets().Group, "v1")
 	s.Define(crd)
 	reconciles("first")
 	s.Undefine(crd)
