@@ -291,6 +291,24 @@ func TestAGroupCanStopItself(t *testing.T) {
 	})
 }
 
+func TestAGroupCanStopItselfWithAnyContext(t *testing.T) {
+	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
+		stopOwn := func(name string) error {
+			err := w.StopGroup(context.Background(), name)
+			wantContains(t, fmt.Sprint(err), "cannot wait")
+			return err
+		}
+		w.addGroup("loop", nil, leads(func(context.Context) error { return stopOwn("loop") }))
+		w.addGroup("setup", nil, func(context.Context, *lifecycle.Group) error { return stopOwn("setup") })
+		w.run()
+		w.pass(2 * time.Second)
+		w.expectGroups()
+		w.stop()
+		w.ends()
+		w.expectNoErrorLogged()
+	})
+}
+
 func TestAConditionThatFlapsIsSlowedDown(t *testing.T) {
 	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
 		condition := make(toggle)

@@ -7,10 +7,14 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"k8s.io/klog/v2"
 )
+
+// slowStop is how long StopGroup waits before it asks whether the group has called it.
+const slowStop = time.Second
 
 // A Condition decides when a group runs. It runs on every replica until ctx ends.
 // It calls report with nil when the group should run, and otherwise with the reason
@@ -77,9 +81,9 @@ func (r *Runner) addGroup(s *supervisor) (*stage, error) {
 // A group has Options.ShutdownTimeout to stop. After that the process shuts down and
 // fails, and does not release the lease while a write loop of the group still runs.
 //
-// A group may stop itself, but cannot wait for that. If ctx comes from the group,
-// StopGroup begins the stop and returns an error that wraps context.Canceled. Where
-// the group has no such context at hand, pass one that has already ended.
+// A group may stop itself, but cannot wait for that. StopGroup then begins the stop
+// and returns an error that wraps context.Canceled: at once if ctx comes from the
+// group, and otherwise after a second.
 func (r *Runner) StopGroup(ctx context.Context, name string) error {
 	r.mu.Lock()
 	s, stage := r.groups[name], r.groupStage
@@ -96,16 +100,26 @@ func (r *Runner) StopGroup(ctx context.Context, name string) error {
 		return nil
 	}
 
+	errOwn := fmt.Errorf("group %q is stopping, but one of its own goroutines cannot wait for that: %w", name, context.Canceled)
 	if caller, ok := goroutineFrom(ctx); ok && caller.stage.group.supervisor == s {
-		return fmt.Errorf("group %q is stopping, but its own goroutine %s cannot wait for that: %w", name, caller.name, context.Canceled)
+		return errOwn
 	}
-	select {
-	case <-s.done:
-	case <-stage.collected: // shutdown began before the group could start
-	case <-ctx.Done():
-		return fmt.Errorf("waiting for group %q to stop: %w", name, ctx.Err())
+	for began, slow := time.Now(), time.After(slowStop); ; {
+		select {
+		case <-s.done:
+			return nil
+		case <-stage.collected: // shutdown began before the group could start
+			return nil
+		case <-ctx.Done():
+			return fmt.Errorf("waiting for group %q to stop: %w", name, ctx.Err())
+		case <-slow:
+			// The group may be waiting for this very call. The shared dump rules that
+			// out for most callers, which spares each of them a dump of its own.
+			if r.stacks.since(began).anyIn(name+"/", "lifecycle.(*Runner).StopGroup") && callerIsIn(name+"/") {
+				return errOwn
+			}
+		}
 	}
-	return nil
 }
 
 // startGroups launches the groups that have been added so far, and waits for those

@@ -31,6 +31,26 @@ func (d stackDump) withLabels(pairs ...string) string {
 	return strings.Join(matches, "\n\n")
 }
 
+// anyIn reports whether a goroutine whose name begins with prefix has all of the
+// functions on its stack.
+func (d stackDump) anyIn(prefix string, functions ...string) bool {
+	label := strings.TrimSuffix(fmt.Sprintf("%q:%q", nameLabel, prefix), `"`)
+	return slices.ContainsFunc(d, func(record string) bool {
+		return strings.Contains(record, label) && !slices.ContainsFunc(functions, func(f string) bool { return !strings.Contains(record, f) })
+	})
+}
+
+// ownDump makes sure that only one goroutine at a time is taking a dump in callerIsIn.
+var ownDump sync.Mutex
+
+// callerIsIn reports whether the name of the calling goroutine begins with prefix. Go
+// lets a goroutine see its own labels only in a dump, so this is slow.
+func callerIsIn(prefix string) bool {
+	ownDump.Lock()
+	defer ownDump.Unlock()
+	return dumpStacks().anyIn(prefix, "lifecycle.callerIsIn", "lifecycle.dumpStacks")
+}
+
 // A stackCache shares one dump among work items that get stuck together. A dump
 // visits every goroutine, so one for each of a thousand workers would be costly.
 type stackCache struct {
