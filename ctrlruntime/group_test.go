@@ -219,7 +219,7 @@ func TestAGroupThatStartsDuringATermWaitsForItsHandlers(t *testing.T) {
 }
 
 func TestResignStopsAllOfAGroupsRunnablesBeforeTheRelease(t *testing.T) {
-	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
 		setups := 0
 		w.must(w.Group("g", nil, func(mgr manager.Manager) error {
 			if setups++; setups > 1 {

@@ -110,7 +110,7 @@ func (c *servedCondition) poll(ctx context.Context, report func(error)) {
 		case served:
 			holds = true
 			report(nil)
-		case holds && !(deleted && recentChange) && time.Since(missingSince) < removalGrace:
+		case holds && (!deleted || !recentChange) && time.Since(missingSince) < removalGrace:
 			pause = removalGrace / 3
 		default:
 			holds = false

@@ -27,7 +27,7 @@ func TestGoroutinesKnowWhetherThereIsAnElection(t *testing.T) {
 
 func TestShutdownDiffersFromTheCallersOwnCancellation(t *testing.T) {
 	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
-		check := func(what string, ctx context.Context, want bool) { //nolint:revive // the label reads best first
+		check := func(what string, ctx context.Context, want bool) {
 			<-ctx.Done()
 			if got := scope.CancelledByShutdown(ctx); got != want {
 				t.Errorf("%s: CancelledByShutdown is %v, want %v", what, got, want)

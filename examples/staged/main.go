@@ -32,7 +32,7 @@ func main() {
 	client := kubernetes.NewForConfigOrDie(op.Config)
 	factory := kubeinformers.NewSharedInformerFactoryWithOptions(client, 0, kubeinformers.WithNamespace(op.Namespace))
 	configMaps := factory.Core().V1().ConfigMaps()
-	op.Cache("configmaps", informers.Required(configMaps.Informer()))
+	op.Cache("informers", informers.Factory(factory))
 
 	// The channel is fixed by its first reader, which runs after the cache has synced.
 	current := channelReader(configMaps.Lister().ConfigMaps(op.Namespace))
