@@ -212,7 +212,7 @@ func TestARunnableThatFollowsElectedFinishesBeforeTheRelease(t *testing.T) {
 
 func TestReadYourWritesConsistency(t *testing.T) {
 	if _, ok := reflect.TypeFor[client.CacheOptions]().FieldByName("EnableReadYourWritesConsistency"); !ok {
-		t.Skip("this release of controller-runtime does not have the option")
+		t.Fatal("this release of controller-runtime does not have the option")
 	}
 	onBothManagers(t, func(_ *testing.T, s *harness.Scenario, svc *service) {
 		defineWidgets(s)
