@@ -63,12 +63,24 @@ func (g *Group) Cache(name string, cache Cache) {
 		timedOut := fmt.Errorf("not caught up within %v", timeout)
 		ctx, cancel := context.WithTimeoutCause(ctx, timeout, timedOut)
 		defer cancel()
-		err := cache.CatchUp(ctx)
+		err := cache.CatchUp(g.withWin(ctx))
 		if err != nil && errors.Is(context.Cause(ctx), timedOut) && !errors.Is(err, timedOut) {
 			return fmt.Errorf("%w: %w", timedOut, err)
 		}
 		return err
 	})})
+}
+
+// withWin lets a catch-up share the work of the others at the start of the term. A
+// group that joins later must also see what has been written during the term.
+func (g *Group) withWin(ctx context.Context) context.Context {
+	switch caller, _ := goroutineFrom(ctx); {
+	case g.isProcess():
+		return scope.WithWin(ctx, &caller.stage.win)
+	case g.awaitedTerm.Load():
+		return scope.WithWin(ctx, &caller.stage.parent.win)
+	}
+	return ctx
 }
 
 // Background is like [Runner.Background]. The loop starts when the group's caches

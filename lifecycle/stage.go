@@ -10,6 +10,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/names"
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // progressInterval is how often a stage that is slow to stop logs which
@@ -39,6 +40,9 @@ type stage struct {
 	// guard has been opened.
 	term Term
 	open atomic.Bool
+
+	// win is shared by the catch-ups at the start of the term.
+	win scope.Win
 
 	// initialized is closed when leader init has returned. resigned becomes true when
 	// Resign ends the term.

@@ -17,6 +17,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 var (
@@ -71,6 +73,21 @@ func TestQuietResourceTakesOneConsistentListOfItsOwnScope(t *testing.T) {
 		}
 		if accept := lists[0].Header.Get("Accept"); !strings.Contains(accept, "PartialObjectMetadataList") {
 			t.Errorf("it asked for %s, want metadata only", accept)
+		}
+	})
+}
+
+func TestOnlyCatchUpsAfterOneWinShareAConsistentRead(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer("a")
+		informers := []*Informer{p.run(s.informer())}
+		win := scope.WithWin(p.ctx, &scope.Win{})
+		s.takeRequests()
+		if err := errors.Join(All(win, informers), All(win, informers), All(p.ctx, informers)); err != nil {
+			t.Fatal(err)
+		}
+		if got, want := queries(s.takeRequests()), []string{"limit=500", "limit=500&resourceVersion=0", "limit=500"}; !slices.Equal(got, want) {
+			t.Errorf("it sent %q, want %q", got, want)
 		}
 	})
 }

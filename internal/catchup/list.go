@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/internal/sleep"
 )
 
@@ -19,14 +20,16 @@ import (
 const replayDelay = 200 * time.Millisecond
 
 // A round is the checks that one call began. They share what they learn of the
-// server's version, because a consistent read can be held for up to 100 ms if it
-// follows another of the same resource.
+// server's version, also with other rounds after the same win, because a consistent
+// read can be held for up to 100 ms if it follows another of the same resource.
 type round struct {
 	// waiting ends when the caller stops waiting for the checks.
 	waiting context.Context
 
-	mu       sync.Mutex
-	versions map[roundKey]string
+	// versions maps a roundKey to a version.
+	versions *sync.Map
+
+	mu sync.Mutex
 	// cacheLags is set once a watch cache has been found behind a consistent read.
 	// That happens where etcd, and not the cache, serves those reads.
 	cacheLags bool
@@ -40,7 +43,7 @@ type roundKey struct {
 }
 
 func newRound(waiting context.Context) *round {
-	return &round{waiting: waiting, versions: map[roundKey]string{}, passed: sets.New[string]()}
+	return &round{waiting: waiting, versions: &scope.WinOf(waiting).Versions, passed: sets.New[string]()}
 }
 
 func (r *round) locked(f func()) {
@@ -69,8 +72,8 @@ func (r *round) gather(ctx context.Context, i *Informer, e *listEndpoint, thorou
 	resource, _ := resourceOf(&e.url)
 	key, before, large := roundKey{e.server, resource}, i.storeVersion(), len(i.GetStore().ListKeys()) >= pageSize
 	var version string
-	if !thorough {
-		r.locked(func() { version = r.versions[key] })
+	if known, ok := r.versions.Load(key); ok && !thorough {
+		version, _ = known.(string)
 	}
 
 	var d *diff
@@ -87,7 +90,7 @@ func (r *round) gather(ctx context.Context, i *Informer, e *listEndpoint, thorou
 		if isBefore(version, before) {
 			return evidence{ahead: fmt.Errorf("it is at version %s and the server at %s, as after a restore of etcd", before, version)}, nil
 		}
-		r.locked(func() { r.versions[key] = version })
+		r.versions.Store(key, version)
 	}
 
 	var err error
