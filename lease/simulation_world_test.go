@@ -200,8 +200,12 @@ func (p *process) write(term lifecycle.Term, d time.Duration, outcome election.O
 			time.Sleep(election.UncertainWriteWait - 1)
 		}
 		w.locked(func() {
-			if last := w.terms[len(w.terms)-1]; last != term && !p.dead {
-				w.violated("a write of %s landed in the term of %s", term.Identity(), last.Identity())
+			switch last := len(w.terms) - 1; {
+			case p.dead: // even before it won, in which case its term was not recorded
+			case last < 0:
+				w.violated("a write of %s landed before any term", term.Identity())
+			case w.terms[last] != term:
+				w.violated("a write of %s landed in the term of %s", term.Identity(), w.terms[last].Identity())
 			}
 		})
 		if outcome == election.Certain {
