@@ -24,6 +24,7 @@ var errUntapped = errors.New("its requests cannot be seen: build its client from
 
 // All returns once each informer has synced, its store reflects every write that
 // was complete when the call began, and its tracked handlers have seen that store.
+// If ctx has a [scope.Win], the writes are those that were complete at the win.
 //
 // It does not wait for a resource that has synced and is now gone or forbidden.
 // Nothing can make that store current, and it must not stop all other work.

@@ -92,6 +92,36 @@ func TestOnlyCatchUpsAfterOneWinShareAConsistentRead(t *testing.T) {
 	})
 }
 
+func TestClustersBehindOneProxyDoNotShareAVersion(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		east, west := newAPIServer(numbered(2*pageSize)...), newAPIServer(numbered(pageSize)...)
+		proxy := Tap(&rest.Config{QPS: -1, Transport: roundTripper(func(req *http.Request) (*http.Response, error) {
+			if strings.HasPrefix(req.URL.Path, "/east/") {
+				return east.RoundTrip(req)
+			}
+			return west.RoundTrip(req)
+		})})
+		informerOf := func(cluster string) *Informer {
+			config := rest.CopyConfig(proxy)
+			config.Host = "http://127.0.0.1/" + cluster
+			return p.run(corev1informers.NewConfigMapInformer(kubernetes.NewForConfigOrDie(config), "shop", 0, nil))
+		}
+		inEast, inWest := informerOf("east"), informerOf("west")
+		// The version of the west is now valid in the east, but too old.
+		for range pageSize {
+			west.writeElsewhere()
+		}
+		east.lag()
+		east.put("missed")
+
+		win := scope.WithWin(p.ctx, &scope.Win{})
+		if err := errors.Join(All(win, []*Informer{inWest}), All(win, []*Informer{inEast})); err != nil {
+			t.Fatal(err)
+		}
+		east.wantCurrent(t, inEast)
+	})
+}
+
 func TestChangesAfterTheListNeedNoRebuild(t *testing.T) {
 	inProcess(t, func(t *testing.T, p *process) {
 		s := newAPIServer("a", "b")

@@ -1,6 +1,7 @@
 package catchup
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -11,6 +12,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // rebuildTime is the longest that a reflector sleeps before its first new list.
@@ -231,6 +234,31 @@ func TestLostEventIsFoundBeforeTheStoreReachesTheList(t *testing.T) {
 }
 
 // The store's copy then looks like a change that came after the list.
+func TestRestoreIsNoticedByACheckThatSharesAVersion(t *testing.T) {
+	for size, names := range sizes {
+		t.Run(size, func(t *testing.T) {
+			inProcess(t, func(t *testing.T, p *process) {
+				s := newAPIServer(names...)
+				old := p.run(s.informer())
+				restore := s.backUp()
+				s.put("undone")
+				time.Sleep(time.Second)
+				// The old informer's connection stays open, and it hears nothing.
+				s.silenceOpenWatches()
+				s.change(func() { s.conn = &fakeConn{open: p.ctx, close: func() {}} })
+				restore()
+				rebuilt := p.run(s.informer())
+
+				win := scope.WithWin(p.ctx, &scope.Win{})
+				if err := errors.Join(All(win, []*Informer{rebuilt}), All(win, []*Informer{old})); err != nil {
+					t.Fatal(err)
+				}
+				s.wantCurrent(t, old)
+			})
+		})
+	}
+}
+
 func TestRestoreThatUndoesOnlyAnUpdateIsNoticed(t *testing.T) {
 	inProcess(t, func(t *testing.T, p *process) {
 		s := newAPIServer("a")

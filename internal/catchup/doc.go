@@ -31,6 +31,9 @@
 //   - The store was rebuilt from a consistent list that was requested after the
 //     check began.
 //
+// The checks that follow one win of the Lease all count as having begun at the win,
+// so that they can share a consistent read ([scope.Win]).
+//
 // The second proof trusts the watch, and that trust is misplaced if etcd was
 // restored from a backup or an event was lost. So evidence comes first: a store
 // that is ahead of the server, or that disagrees with a list which its version

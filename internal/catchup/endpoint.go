@@ -79,6 +79,15 @@ func resourceOf(u *url.URL) (_ schema.GroupVersionResource, namespace string) {
 	return resource, namespace
 }
 
+// resourcePath is the path of the collection without its namespace.
+func (e *listEndpoint) resourcePath() string {
+	resource, namespace := resourceOf(&e.url)
+	if namespace == "" {
+		return e.url.Path
+	}
+	return strings.TrimSuffix(e.url.Path, "namespaces/"+namespace+"/"+resource.Resource) + resource.Resource
+}
+
 // String names the resource as kubectl would, and its namespace.
 func (e *listEndpoint) String() string {
 	resource, namespace := resourceOf(&e.url)

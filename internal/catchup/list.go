@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/stepdown/stepdown/internal/scope"
@@ -37,9 +36,11 @@ type round struct {
 	passed sets.Set[string]
 }
 
+// A roundKey is one resource of one cluster. A proxy can serve several clusters on
+// one host, and tells them apart by the start of the path.
 type roundKey struct {
-	server   *server
-	resource schema.GroupVersionResource
+	server       *server
+	resourcePath string
 }
 
 func newRound(waiting context.Context) *round {
@@ -69,15 +70,16 @@ type evidence struct {
 // gather lists the collection of e for a comparison with the store. If thorough is
 // set, it takes no shortcut: the list is whole, and is its own consistent read.
 func (r *round) gather(ctx context.Context, i *Informer, e *listEndpoint, thorough bool) (evidence, error) {
-	resource, _ := resourceOf(&e.url)
-	key, before, large := roundKey{e.server, resource}, i.storeVersion(), len(i.GetStore().ListKeys()) >= pageSize
+	key, before, large := roundKey{e.server, e.resourcePath()}, i.storeVersion(), len(i.GetStore().ListKeys()) >= pageSize
 	var version string
 	if known, ok := r.versions.Load(key); ok && !thorough {
 		version, _ = known.(string)
 	}
 
 	var d *diff
-	if version == "" {
+	// A store that is past the shared version has either moved on since it was read, or
+	// is ahead of the server. Only a new read can tell which.
+	if version == "" || isBefore(version, before) {
 		var err error
 		if large {
 			version, err = e.currentVersion(ctx)
