@@ -137,7 +137,7 @@ func (c *campaign) blockedOthersTooLong(s driver.State) bool {
 }
 
 func whyWaiting(s driver.State) waitReason {
-	switch l := s.WaitingFor(); {
+	switch l := s.UnheldLock(); {
 	case l == nil:
 		return waitReason{lock: s.Locks()[0].Name(), text: "it is held again, but writes that the last term cancelled may still land"}
 	case l.View().Known && !l.Free(s.Now):

@@ -28,7 +28,7 @@ import (
 // so a wrapper sees each write just before it is sent. The guard asks the election
 // to admit the write at that moment, and tells it how the write ended.
 //
-// The invariant: a write is sent only during an open term and before its deadline.
+// The invariant: a write is admitted only during an open term and before its deadline.
 // The Lease is not released while a write is in flight, nor until a quiet period has
 // passed since the last write whose outcome is uncertain.
 //
@@ -46,6 +46,7 @@ const detachedWriteTimeout = 65 * time.Second
 // any other time a write fails with a [RefusedError], whatever its context. Reads,
 // Events, dry runs, token requests, token reviews and access reviews always pass.
 // Exec, attach and port forwarding count as writes, and are checked only as they open.
+// [Options.WriteBeforeFirstTerm] also lets writes pass until the first term opens.
 //
 // During a term a write behaves as it does without the guard: its caller can wait for
 // as long as it likes, and can cancel it. There is one exception. If it is a

@@ -126,9 +126,9 @@ func (c *Candidate) Withdraw() {
 // candidates have had headStart in which to take it.
 func (c *Candidate) LetOthersTryFirst(headStart time.Duration) { c.locks[0].headStart = headStart }
 
-// WaitingFor returns the lock that keeps the campaign from winning, or nil if all
-// the locks are held.
-func (c *Candidate) WaitingFor() *Lock {
+// UnheldLock returns the first lock that has not been read, or else the first that is
+// not held. It returns nil if all the locks are held.
+func (c *Candidate) UnheldLock() *Lock {
 	if l := c.findLock(func(l *Lock) bool { return !l.view.Known }); l != nil {
 		return l
 	}
@@ -139,7 +139,7 @@ func (c *Candidate) WaitingFor() *Lock {
 // held and the quiet period is over.
 func (c *Candidate) BeginTerm(now time.Time) *Term {
 	c.Expire(now)
-	if !c.campaigning || c.WaitingFor() != nil || now.Before(c.quietUntil) {
+	if !c.campaigning || c.UnheldLock() != nil || now.Before(c.quietUntil) {
 		return nil
 	}
 	c.campaigning, c.term = false, &Term{candidate: c, identity: c.ids.current}
@@ -172,7 +172,7 @@ func (c *Candidate) Expire(now time.Time) {
 	for _, l := range c.locks {
 		l.expire(now)
 	}
-	if l := c.WaitingFor(); l != nil && c.Leading() {
+	if l := c.UnheldLock(); l != nil && c.Leading() {
 		c.term.lost = true
 		c.term.Abandon(now, fmt.Errorf("lost the %s: %w", l.name, l.loss))
 	}

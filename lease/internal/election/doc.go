@@ -26,8 +26,8 @@
 // # The invariant
 //
 // A term is one unbroken period in which a candidate holds the lock. When a term
-// begins, no earlier term can send another write, and each write that an earlier term
-// did send has been answered, or has had time to land. That time is the margin if the
+// begins, no earlier term can admit another write, and each write that an earlier term
+// did admit has been answered, or has had time to land. That time is the margin if the
 // write was in flight when its term was lost or abandoned, and at least
 // [UncertainWriteWait] if it had ended without a clear answer.
 //
@@ -46,11 +46,12 @@
 //     success, and only until one renew deadline after it sent that write
 //     ([Lock.Succeeded]). Nobody can have seen the write before it was sent, so no
 //     standby started counting earlier than the leader did.
-//  3. A candidate tries to take the lock in three cases only ([Lock.Free]): the
-//     claim has not changed for its lease duration, its holder released it, or
-//     its holder is known never to write again. A candidate that has seen the lock
-//     before does not take a deletion, or a holder cleared by hand, for a release
-//     ([View.Observe]).
+//  3. A candidate tries to take the lock from another holder in three cases only
+//     ([Lock.Free]): the claim has not changed for its lease duration, its holder
+//     released it, or its holder is known never to write again. A release clears the
+//     holder and sets [ReleasedDuration], or deletes a leader-for-life lock. A
+//     candidate that has seen the lock before takes no other deletion or cleared
+//     holder for a release ([View.Observe]).
 //  4. Each of the program's writes must be admitted by the term, which checks the
 //     deadline at that moment ([Candidate.Admit]). So it does not matter if a
 //     timer is late or a loop ignores its context. A term that has ended never
@@ -67,7 +68,7 @@
 //
 // This assumes that the API server's compare-and-swap works, and that the margin
 // covers both the drift between two clocks over one lease duration and the time
-// that a write spends on its way to the server.
+// from the admission of a write until it lands. A freeze in between counts too.
 //
 // Nothing above depends on when requests are sent, or how often. Package pacing
 // decides that, and a mistake there can cost a term but cannot add a writer.

@@ -13,7 +13,8 @@ type identities struct {
 	// unreleased belong to earlier campaigns whose release had not finished when
 	// the next campaign began. The next release covers them too.
 	unreleased []string
-	// ended will never write again. They belong to dead processes, and to this
+	// ended will never admit another of the program's writes, although a write of
+	// theirs to the lock may still land. They belong to dead processes, and to this
 	// process's earlier campaigns.
 	ended []string
 }

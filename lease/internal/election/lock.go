@@ -90,8 +90,8 @@ func (l *Lock) Free(at time.Time) bool {
 	}
 }
 
-// MayTryAt is when this candidate may try to take the lock from a holder that has not
-// ended: when the claim has expired, and the others have had their head start.
+// MayTryAt is when the claim has expired, and the others have had their head start.
+// If they have none, the lock of a holder that has ended can be taken sooner.
 func (l *Lock) MayTryAt() time.Time { return l.view.ExpiresAt.Add(l.headStart) }
 
 // WhyNotFree says why the lock cannot be taken yet.

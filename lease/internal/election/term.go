@@ -51,8 +51,8 @@ func (t *Term) Lost() bool { return t.lost }
 // Released reports whether the term ended through [Term.TryRelease].
 func (t *Term) Released() bool { return errors.Is(t.err, errReleased) }
 
-// TakeoverAt is the earliest time at which a standby can take over from a term
-// that was lost or abandoned.
+// TakeoverAt is the earliest time at which the claim of a lost or abandoned term can
+// expire for a standby. The lock may have been taken from it before that.
 func (t *Term) TakeoverAt() time.Time { return t.takeoverAt }
 
 // Open lets the term admit writes. The program calls it once its caches reflect
