@@ -159,7 +159,7 @@ func TestOnlyGroupsThatAwaitedATermShareItsWin(t *testing.T) {
 		if second == first {
 			t.Error("the second term has the win of the first")
 		}
-		if <-wins != second || <-wins != second {
+		if a, b := <-wins, <-wins; a != second || b != second {
 			t.Error("a group does not share the win of the second term")
 		}
 		w.stop()
