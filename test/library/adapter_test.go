@@ -20,7 +20,7 @@ import (
 )
 
 // grant returns once the replicas' account has the right in every namespace.
-func grant(t *testing.T, s *harness.Scenario, rule rbacv1.PolicyRule) {
+func grant(s *harness.Scenario, rule rbacv1.PolicyRule) {
 	rbac, meta := harness.ControlPlane().Client().RbacV1(), metav1.ObjectMeta{Name: s.Namespace + "-more"}
 	s.Must(second(rbac.ClusterRoles().Create(s.Context(), &rbacv1.ClusterRole{ObjectMeta: meta, Rules: []rbacv1.PolicyRule{rule}}, create)))
 	s.Must(second(rbac.ClusterRoleBindings().Create(s.Context(), &rbacv1.ClusterRoleBinding{
@@ -43,7 +43,7 @@ func grant(t *testing.T, s *harness.Scenario, rule rbacv1.PolicyRule) {
 func widgetScenario(t *testing.T) (*harness.Scenario, *service) {
 	t.Parallel()
 	s := harness.New(t, kubebuilt)
-	grant(t, s, rbacv1.PolicyRule{APIGroups: []string{s.Widgets().Group}, Resources: []string{"widgets"}, Verbs: []string{"*"}})
+	grant(s, rbacv1.PolicyRule{APIGroups: []string{s.Widgets().Group}, Resources: []string{"widgets"}, Verbs: []string{"*"}})
 	return s, newService(t, s)
 }
 

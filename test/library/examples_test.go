@@ -16,7 +16,7 @@ import (
 func TestMinimalSweepsOnlyWhileLeading(t *testing.T) {
 	t.Parallel()
 	s := harness.New(t, minimal, lasting...)
-	grant(t, s, rbacv1.PolicyRule{APIGroups: []string{""}, Resources: []string{"configmaps"}, Verbs: []string{"deletecollection"}})
+	grant(s, rbacv1.PolicyRule{APIGroups: []string{""}, Resources: []string{"configmaps"}, Verbs: []string{"deletecollection"}})
 	configMaps := s.Outsider.CoreV1().ConfigMaps(s.Namespace)
 	a := s.Start("a")
 	a.Awaits(ever, proxy.Resource("configmaps"), proxy.Write, proxy.Succeeded)

@@ -227,7 +227,9 @@ func TestControllersFollowTheirDefinitionAndSurviveResigning(t *testing.T) {
 		}))
 	}))
 	reconciles := func(name string) {
-		for addWidget(s, name); receive(s, reconciled) != name; {
+		addWidget(s, name)
+		for got := ""; got != name; {
+			got = receive(s, reconciled)
 		}
 	}
 	e.letIn()
