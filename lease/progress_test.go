@@ -75,7 +75,9 @@ func TestAfterAnUnusedTermTheStandbysTryFirst(t *testing.T) {
 				check.Equal(t, "terms of the standby", len(bWon), 1)
 				check.Equal(t, "further terms of the replica that gave up", len(aWon), 0)
 
-				// Once another replica has had its turn, the first competes as usual.
+				// Once another replica has had its turn, the first competes as usual. The
+				// sleep keeps the release apart from a renewal, with which it would conflict.
+				time.Sleep(w.RetryPeriod / 2)
 				began := time.Now()
 				check.NoError(t, w.lastTerm().Release(t.Context()))
 				wantBetween(t, "the next handover", (<-aWon).Sub(began), 0, 200*ms+5*hop)
