@@ -16,6 +16,7 @@ import (
 
 	"github.com/stepdown/stepdown/internal/controlplane"
 	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/test/harness"
 )
 
@@ -98,10 +99,8 @@ func (tr *trial) standby(name string) *harness.Actor {
 
 // sleep is for the length of a fault. It ends the trial if the run is interrupted.
 func (tr *trial) sleep(d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-tr.t.Context().Done():
-		tr.Must(tr.t.Context().Err())
+	if ctx := tr.t.Context(); !sleep.For(ctx, d) {
+		tr.Must(ctx.Err())
 	}
 }
 
