@@ -52,10 +52,12 @@ func Required(informers ...cache.SharedIndexInformer) lifecycle.Cache {
 // CRD, dynamic or metadata. It treats those that exist at the start as [Required]
 // does.
 //
-// The cache starts the factory. It also starts, within a moment, any informer that
-// the factory is asked for later, and includes it in later catch-ups. The factory
-// may have been started already, which adds about a second to the start, but then
-// no other started informer may watch the same resource in the same namespace.
+// The cache starts the factory. It also starts any informer that the factory is asked
+// for later, and includes it in later catch-ups.
+//
+// A factory that is already running works too, but takes about a second longer to
+// start. Its informers are then recognised by their resource and namespace, so it is
+// an error if another running informer watches the same ones.
 func Factory[K comparable](factory interface {
 	Start(stopCh <-chan struct{})
 	WaitForCacheSync(stopCh <-chan struct{}) map[K]bool
@@ -103,10 +105,10 @@ func Await(ctx context.Context, c lifecycle.Cache) error {
 	return catchup.All(ctx, o.informers)
 }
 
-// TrackHandlers returns informer with one difference: a catch-up also waits until
-// each event handler that was added through the result has handled all that is in
-// the store. Pass the result to [Required], [Optional] or [LeaderOnly] in place of
-// informer. [Factory] cannot know of it.
+// TrackHandlers wraps informer so that a catch-up also waits for its event handlers,
+// until they have seen everything in the store. Add the handlers through the wrapper,
+// and pass the wrapper to [Required], [Optional] or [LeaderOnly]. It has no effect on
+// [Factory], which sees only the factory's own informers.
 //
 // Use it if a write loop reads state that a handler builds. A handler that only
 // queues keys does not need it. It costs a map entry for each object and handler.

@@ -71,8 +71,9 @@ func (g *Group) Cache(name string, cache Cache) {
 	})})
 }
 
-// withWin lets a catch-up share the work of the others at the start of the term. A
-// group that joins later must also see what has been written during the term.
+// withWin lets the catch-ups at the start of a term share their consistent reads. A
+// group that joins later does not share them, because it must also see what has been
+// written during the term.
 func (g *Group) withWin(ctx context.Context) context.Context {
 	switch caller, _ := goroutineFrom(ctx); {
 	case g.isProcess():

@@ -81,9 +81,9 @@ func (r *Runner) addGroup(s *supervisor) (*stage, error) {
 // A group has Options.ShutdownTimeout to stop. After that the process shuts down and
 // fails, and does not release the lease while a write loop of the group still runs.
 //
-// A group may stop itself, but cannot wait for that. StopGroup then begins the stop
-// and returns an error that wraps context.Canceled: at once if ctx comes from the
-// group, and otherwise after a second.
+// A group may stop itself, but it cannot wait for its own goroutines. In that case
+// StopGroup begins the stop, and returns an error that wraps context.Canceled. It
+// returns at once if ctx comes from the group, and after a second if it does not.
 func (r *Runner) StopGroup(ctx context.Context, name string) error {
 	r.mu.Lock()
 	s, stage := r.groups[name], r.groupStage
