@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/stepdown/stepdown/lease/internal/clip"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 )
 
@@ -93,6 +94,8 @@ func (c *campaign) step(s driver.State) (*term, error) {
 	first := s.LastTerm() == nil
 	if state := s.BeginTerm(s.Now); state != nil {
 		e.term = newTerm(e, state)
+		e.term.predecessor = s.Predecessor()
+		e.term.predecessor.Holder = clip.Name(e.term.predecessor.Holder)
 		if first && e.opts.WriteBeforeFirstTerm {
 			e.term.adopt(e.standbyWrites)
 			clear(e.standbyWrites)

@@ -14,6 +14,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/handover"
 	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lease/internal/conncheck"
 	"github.com/stepdown/stepdown/lease/internal/driver"
@@ -160,6 +161,7 @@ func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 		c := campaign{elector: e, identity: e.host + "_" + string(uuid.NewUUID())}
 		switch won, err := c.run(ctx); {
 		case err == nil:
+			handover.Notify(ctx, handover.Notice{Predecessor: won.predecessor, RecordEvent: won.postHandoverEvent})
 			return won, nil
 		case !errors.Is(err, errStoodAside):
 			return nil, canceledOr(caller, err)

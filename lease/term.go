@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/stepdown/stepdown/internal/handover"
 	"github.com/stepdown/stepdown/lease/internal/clip"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 	"github.com/stepdown/stepdown/lease/internal/election"
@@ -26,6 +27,8 @@ var (
 type term struct {
 	elector *Elector
 	lost    chan struct{}
+	// predecessor is set when the term begins, and never changes.
+	predecessor handover.Predecessor
 
 	// Access these only in a driver update.
 	state *election.Term

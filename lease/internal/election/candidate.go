@@ -42,7 +42,7 @@ type LockConfig struct {
 // NewCandidate returns a Candidate that takes the given locks in order. dead are
 // the identities of processes that are proven to have exited.
 func NewCandidate(timings Timings, locks []LockConfig, dead []string) *Candidate {
-	c := &Candidate{timings: timings, ids: identities{ended: dead}}
+	c := &Candidate{timings: timings, ids: identities{ended: slices.Clone(dead), dead: dead}}
 	for _, config := range locks {
 		c.locks = append(c.locks, &Lock{
 			name: config.Name, timings: timings, ids: &c.ids, stale: true,

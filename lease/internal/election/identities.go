@@ -17,6 +17,8 @@ type identities struct {
 	// theirs to the lock may still land. They belong to dead processes, and to this
 	// process's earlier campaigns.
 	ended []string
+	// dead are those of ended that belong to dead processes.
+	dead []string
 }
 
 func (ids *identities) markEnded(identity string) {

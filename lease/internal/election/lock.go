@@ -54,6 +54,8 @@ type Lock struct {
 	unresolved int
 	// writesSent counts all our writes.
 	writesSent int
+
+	succession succession
 }
 
 // Name is the kind and name of the lock object, for messages.
@@ -243,9 +245,11 @@ func (l *Lock) Succeeded(now time.Time, req *Request, r Record) (changed bool) {
 
 // observe makes r the view, and ends our hold if r shows that it is over.
 func (l *Lock) observe(now time.Time, r Record) (changed bool) {
+	before := l.view
 	if changed = l.view.Observe(now, r); changed {
 		l.unresolved = 0
 	}
+	l.noteSuccession(before)
 	l.stale = false
 
 	// The head start is over when a new campaign has taken the lock. Our identity does
