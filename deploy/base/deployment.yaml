@@ -20,10 +20,17 @@ spec:
         runAsNonRoot: true
         seccompProfile:
           type: RuntimeDefault
+      # The replicas share a node only if there is no other. If the other nodes
+      # are full, the second replica stays Pending.
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
+          whenUnsatisfiable: DoNotSchedule
+          # Do not wait for room on a control plane node or a cordoned one.
+          nodeTaintsPolicy: Honor
+          # Count each revision apart. Otherwise the old Pods balance the new ones
+          # during a rollout, and both new ones can end up on one node.
+          matchLabelKeys: [pod-template-hash]
           labelSelector:
             matchLabels:
               app.kubernetes.io/name: demo-operator

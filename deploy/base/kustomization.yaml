@@ -9,4 +9,5 @@ resources:
   - namespace.yaml
   - rbac.yaml
   - deployment.yaml
+  - pdb.yaml
   - metrics.yaml

@@ -1,9 +1,6 @@
 package production
 
 import (
-	"fmt"
-	"os"
-	"path/filepath"
 	"testing"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -12,40 +9,32 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/restmapper"
-	"sigs.k8s.io/kustomize/api/krusty"
-	"sigs.k8s.io/kustomize/kyaml/filesys"
+	"sigs.k8s.io/kustomize/api/types"
 
 	"github.com/stepdown/stepdown/test/harness"
+	"github.com/stepdown/stepdown/test/kustomize"
 )
 
 const deployDir = "../../deploy"
 
 type manifests []*unstructured.Unstructured
 
-func render(t *testing.T, dir string) (objects manifests) {
+func render(t *testing.T, dir string) manifests {
 	t.Helper()
-	options := krusty.MakeDefaultOptions()
-	options.Reorder = krusty.ReorderOptionLegacy // as kubectl does
-	built, err := krusty.MakeKustomizer(options).Run(filesys.MakeFsOnDisk(), dir)
+	objects, err := kustomize.Render(dir)
 	must(t, err)
-	for _, resource := range built.Resources() {
-		object := &unstructured.Unstructured{}
-		data, err := resource.MarshalJSON()
-		must(t, err, object.UnmarshalJSON(data))
-		objects = append(objects, object)
-	}
 	return objects
 }
 
 // renderInto renders the base and the FlowSchema through an overlay that moves
 // them to another namespace.
 func renderInto(t *testing.T, namespace string) manifests {
-	overlay, linkErr := filepath.EvalSymlinks(t.TempDir())
-	deploy, absErr := filepath.Abs(deployDir)
-	deploy, relErr := filepath.Rel(overlay, deploy) // kustomize takes no absolute path
-	must(t, linkErr, absErr, relErr, os.WriteFile(filepath.Join(overlay, "kustomization.yaml"),
-		fmt.Appendf(nil, "{namespace: %s, resources: [%q], components: [%q]}", namespace, deploy+"/base", deploy+"/components/flowschema"), 0o600))
-	return render(t, overlay)
+	t.Helper()
+	objects, err := kustomize.RenderOverlay(types.Kustomization{
+		Namespace: namespace, Resources: []string{deployDir + "/base"}, Components: []string{deployDir + "/components/flowschema"},
+	})
+	must(t, err)
+	return objects
 }
 
 // find returns the object of T's kind with this name.

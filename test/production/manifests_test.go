@@ -13,6 +13,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	flowcontrolv1 "k8s.io/api/flowcontrol/v1"
+	policyv1 "k8s.io/api/policy/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -215,3 +216,31 @@ func TestTheDeploymentAgreesWithItsArguments(t *testing.T) {
 		}
 	}
 }
+
+// Only the scheduler and the disruption controller act on these fields. The test
+// reads them back from the server, which drops those that it does not support.
+func TestOneReplicaSurvivesADrain(t *testing.T) {
+	in := install(t)
+	budget := find[policyv1.PodDisruptionBudget](t, in.objects, "PodDisruptionBudget", operatorName).Spec
+	spread := in.template.Spec.TopologySpreadConstraints[0]
+	selectsThePods := func(s *metav1.LabelSelector) bool {
+		return s != nil && labels.Equals(s.MatchLabels, in.template.Labels)
+	}
+
+	for claim, holds := range map[string]bool{
+		"the budget selects the Pods":       selectsThePods(budget.Selector),
+		"one replica is evicted at a time":  budget.MaxUnavailable.String() == "1",
+		"a broken replica blocks no drain":  is(budget.UnhealthyPodEvictionPolicy, policyv1.AlwaysAllow),
+		"the spreading selects the Pods":    selectsThePods(spread.LabelSelector),
+		"the replicas must be on two nodes": spread.TopologyKey == corev1.LabelHostname && spread.MaxSkew == 1 && spread.WhenUnsatisfiable == corev1.DoNotSchedule,
+		"one usable node is enough":         spread.MinDomains == nil && is(spread.NodeTaintsPolicy, corev1.NodeInclusionPolicyHonor),
+		"each revision is spread by itself": slices.Contains(spread.MatchLabelKeys, appsv1.DefaultDeploymentUniqueLabelKey),
+	} {
+		if !holds {
+			t.Errorf("it is not true that %s", claim)
+		}
+	}
+}
+
+// is reports whether an optional field has this value.
+func is[T comparable](field *T, value T) bool { return field != nil && *field == value }
