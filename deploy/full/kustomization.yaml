@@ -1,4 +1,4 @@
-# The base with both optional parts. Copy this to make an overlay of your own.
+# The base with all the optional parts. Copy this to make an overlay of your own.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: demo-operator

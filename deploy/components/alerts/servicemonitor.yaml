@@ -11,7 +11,12 @@ spec:
   endpoints:
     - port: metrics
       scheme: https
-      bearerTokenFile: /var/run/secrets/kubernetes.io/serviceaccount/token
+      # OpenShift's user-workload monitoring rejects a ServiceMonitor that names
+      # any file: bearerTokenFile, caFile, certFile or keyFile.
+      authorization:
+        credentials:
+          name: demo-operator-scraper
+          key: token
       # The base's certificate is self-signed. With --metrics-cert-path, give
       # ca and serverName instead.
       tlsConfig:
