@@ -2,13 +2,17 @@ package stepdown
 
 import (
 	"flag"
+	"io/fs"
 	"os"
+	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 )
 
 func read(t *testing.T, path string) string {
+	t.Helper()
 	content, err := os.ReadFile(path)
 	if err != nil {
 		t.Fatal(err)
@@ -16,26 +20,98 @@ func read(t *testing.T, path string) string {
 	return string(content)
 }
 
+// findAll returns the first group of each match. It fails the test if there is none,
+// so that a pattern that no longer fits cannot make a test pass.
+func findAll(t *testing.T, pattern, text string) (found []string) {
+	t.Helper()
+	for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {
+		found = append(found, match[1])
+	}
+	if len(found) == 0 {
+		t.Fatalf("nothing matches %s", pattern)
+	}
+	return found
+}
+
+// librarySource returns the Go source of this module, without its tests and commands.
+func librarySource(t *testing.T) string {
+	t.Helper()
+	var source strings.Builder
+	err := filepath.WalkDir(".", func(path string, _ fs.DirEntry, err error) error {
+		switch {
+		case path == "test" || path == "cmd":
+			return fs.SkipDir
+		case strings.HasSuffix(path, ".go") && !strings.HasSuffix(path, "_test.go"):
+			source.WriteString(read(t, path))
+		}
+		return err
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return source.String()
+}
+
 func TestReadmeCodeComesFromTheExamples(t *testing.T) {
 	squeeze := func(code string) string { return strings.Join(strings.Fields(code), " ") }
 	examples := squeeze(read(t, "examples/minimal/main.go") + read(t, "examples/staged/main.go"))
-	blocks := regexp.MustCompile("(?s)```go(.*?)```").FindAllStringSubmatch(read(t, "README.md"), -1)
-	if len(blocks) == 0 {
-		t.Error("the README has no code")
-	}
-	for _, block := range blocks {
-		if !strings.Contains(examples, squeeze(block[1])) {
-			t.Errorf("no example has this code:%s", block[1])
+	for _, block := range findAll(t, "(?s)```go(.*?)```", read(t, "README.md")) {
+		if !strings.Contains(examples, squeeze(block)) {
+			t.Errorf("no example has this code:%s", block)
 		}
 	}
 }
 
 func TestEveryFlagIsDocumented(t *testing.T) {
-	page, fs := read(t, "docs/operating.md"), flag.NewFlagSet("", flag.ContinueOnError)
-	new(Options).AddFlags(fs)
-	fs.VisitAll(func(f *flag.Flag) {
+	page, flags := read(t, "docs/operating.md"), flag.NewFlagSet("", flag.ContinueOnError)
+	new(Options).AddFlags(flags)
+	flags.VisitAll(func(f *flag.Flag) {
 		if !strings.Contains(page, "-"+f.Name+"`") {
 			t.Errorf("docs/operating.md lacks --%s", f.Name)
 		}
 	})
+	for _, name := range findAll(t, "(?m)^\\| `--([a-z-]+)`", page) {
+		if flags.Lookup(name) == nil {
+			t.Errorf("docs/operating.md lists --%s, which does not exist", name)
+		}
+	}
+}
+
+func TestDocumentedLogMessagesAreInTheCode(t *testing.T) {
+	_, table, _ := strings.Cut(read(t, "docs/monitoring.md"), "## When something is stuck")
+	source := librarySource(t)
+	for _, cell := range findAll(t, "(?m)^\\| (`.*?) \\|", table) {
+		for _, message := range findAll(t, "`(.*?)`", cell) {
+			if !strings.Contains(source, message) {
+				t.Errorf("docs/monitoring.md tells users to search for %q, which nothing logs", message)
+			}
+		}
+	}
+}
+
+func TestLinksLeadToFilesAndHeadings(t *testing.T) {
+	pages, _ := filepath.Glob("docs/*.md")
+	for _, page := range append(pages, "README.md") {
+		for _, link := range regexp.MustCompile(`\]\(([^():#]*)(?:#([^()]*))?\)`).FindAllStringSubmatch(read(t, page), -1) {
+			target, anchor := page, link[2]
+			if link[1] != "" {
+				target = filepath.Join(filepath.Dir(page), link[1])
+			}
+			if _, err := os.Stat(target); err != nil {
+				t.Errorf("%s has a broken link: %v", page, err)
+			} else if anchor != "" && !slices.Contains(anchors(t, target), anchor) {
+				t.Errorf("%s links to #%s, but %s has no such heading", page, anchor, target)
+			}
+		}
+	}
+}
+
+// anchors returns the names that GitHub gives to the headings of a page.
+func anchors(t *testing.T, page string) (names []string) {
+	t.Helper()
+	punctuation := regexp.MustCompile(`[^\w -]`)
+	for _, heading := range findAll(t, `(?m)^#+ (.*)`, read(t, page)) {
+		names = append(names, strings.ReplaceAll(punctuation.ReplaceAllString(strings.ToLower(heading), ""), " ", "-"))
+	}
+	return names
 }

@@ -16,15 +16,15 @@ import (
 )
 
 func main() {
-	opts := stepdown.Options{Name: "minimal"} // the Lease
+	opts := stepdown.Options{Name: "minimal"} // the name of the Lease
 	opts.ParseFlags()
 	op, err := stepdown.New(opts)
 	if err != nil {
 		lifecycle.Exit(err)
 	}
-	client := kubernetes.NewForConfigOrDie(op.Config) // can write only while leading
-	op.Lead("sweep", sweeper(client, op.Namespace))   // the Lease outlives this loop
-	op.Main(context.Background())                     // signals, metrics, probes, exit code
+	client := kubernetes.NewForConfigOrDie(op.Config) // can write only while this replica leads
+	op.Lead("sweep", sweeper(client, op.Namespace))   // runs only on the leader
+	op.Main(context.Background())                     // handles signals, serves metrics and probes, and exits
 }
 
 func sweeper(client kubernetes.Interface, namespace string) func(context.Context) error {
