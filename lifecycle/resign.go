@@ -22,7 +22,7 @@ const resignPause = 5 * time.Second
 // Resign needs Options.Rejoin, because the write loops may run again. It returns an
 // error without that option, or if the process does not hold the lease.
 func (r *Runner) Resign(cause string) error {
-	if _, off := r.opts.Elector.(noElection); off {
+	if !r.hasElection() {
 		return errors.New("cannot resign: leader election is off")
 	}
 	if !r.opts.Rejoin {

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/stepdown/stepdown/internal/handover"
 	"github.com/stepdown/stepdown/internal/names"
 	"github.com/stepdown/stepdown/internal/scope"
 )
@@ -49,6 +50,7 @@ type Runner struct {
 	logWriter     logWriter
 	stacks        stackCache
 	cacheProblems scope.CacheProblems
+	terms         handover.History
 
 	// stopping ends when shutdown begins.
 	stopping  context.Context
@@ -172,10 +174,15 @@ func (r *Runner) fail(err error) {
 func (r *Runner) newContext() context.Context {
 	ctx := scope.WithCacheProblems(context.WithoutCancel(r.runCtx), &r.cacheProblems)
 	ctx = scope.WithStopBeforeRelease(ctx, r.stopBeforeRelease)
-	if _, off := r.opts.Elector.(noElection); off {
+	if !r.hasElection() {
 		return ctx
 	}
-	return scope.WithElection(ctx)
+	return handover.WithHistory(scope.WithElection(ctx), &r.terms)
+}
+
+func (r *Runner) hasElection() bool {
+	_, off := r.opts.Elector.(noElection)
+	return !off
 }
 
 // readyImmediately makes a body that the next stage does not wait for.

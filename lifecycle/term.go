@@ -21,7 +21,7 @@ const unusedTermTimeout = 3 * time.Second
 // campaign blocks until this process wins a term, or returns nil when shutdown
 // begins. returned is false if the Elector was still blocked at the shutdown
 // timeout, for example in a credential plugin.
-func (r *Runner) campaign() (_ Term, returned bool) {
+func (r *Runner) campaign() (_ *recordedTerm, returned bool) {
 	r.setPhase(names.PhaseStandby)
 	if !r.awaitLog() {
 		return nil, true
@@ -29,14 +29,11 @@ func (r *Runner) campaign() (_ Term, returned bool) {
 	ctx, cancel := context.WithCancel(scope.WithStopping(r.newContext(), r.isStopping))
 	defer cancel()
 
-	result := make(chan Term)
+	result := make(chan *recordedTerm)
 	go pprof.Do(ctx, pprof.Labels(nameLabel, names.Elector), func(ctx context.Context) {
-		term, err := r.opts.Elector.Campaign(ctx)
-		if err != nil {
-			term = nil
-			if ctx.Err() == nil || !errors.Is(err, context.Canceled) {
-				r.fail(fmt.Errorf("campaign: %w", err))
-			}
+		term, err := r.winTerm(ctx)
+		if err != nil && (ctx.Err() == nil || !errors.Is(err, context.Canceled)) {
+			r.fail(fmt.Errorf("campaign: %w", err))
 		}
 		select {
 		case result <- term:
@@ -64,9 +61,10 @@ func (r *Runner) campaign() (_ Term, returned bool) {
 }
 
 // useTerm leads in a term that the process has won, together with its groups.
-func (r *Runner) useTerm(term Term) {
+func (r *Runner) useTerm(term *recordedTerm) {
 	writers := r.process.newWriters(term)
 	defer r.standAside(writers)
+	defer term.reporting.Wait()
 	defer r.watchTerm(term, writers)()
 
 	r.setPhase(names.PhaseCatchingUp)
@@ -137,7 +135,7 @@ func (g *Group) release(writers *stage) {
 // watchTerm stops the write loops if the term is lost or the shutdown times out.
 // It watches until the returned function is called. It must not log, because a
 // blocked log would then keep the term alive.
-func (r *Runner) watchTerm(term Term, writers *stage) (end func()) {
+func (r *Runner) watchTerm(term *recordedTerm, writers *stage) (end func()) {
 	termEnded, done := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(done)
@@ -152,6 +150,7 @@ func (r *Runner) watchTerm(term Term, writers *stage) (end func()) {
 			<-termEnded
 		}
 		if isLost(term) {
+			term.entry.End(term.Err())
 			r.onLoss(term, writers)
 		}
 	}()

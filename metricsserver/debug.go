@@ -10,12 +10,14 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"github.com/stepdown/stepdown/internal/handover"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // lifecyclePage serves /debug/lifecycle.
 type lifecyclePage struct {
 	status  func() lifecycle.Status
+	terms   func() []handover.Term
 	elector elector // may be nil
 }
 
@@ -26,6 +28,7 @@ type processView struct {
 	Lease      *leaseView      `json:"lease,omitempty"`
 	Goroutines []goroutineView `json:"goroutines"`
 
+	Terms         []termView         `json:"terms,omitempty"`
 	Groups        []groupView        `json:"groups,omitempty"`
 	LogBlocked    bool               `json:"logBlocked,omitempty"`
 	StuckWork     []stuckWorkView    `json:"stuckWork,omitempty"`
@@ -108,6 +111,9 @@ func (p lifecyclePage) view() processView {
 	for _, g := range status.Goroutines {
 		view.Goroutines = append(view.Goroutines, goroutineView{g.Name, g.Role, g.State, seconds(time.Since(g.Started).Seconds())})
 	}
+	for _, t := range p.terms() {
+		view.Terms = append(view.Terms, newTermView(t))
+	}
 	for _, g := range status.Groups {
 		shown := groupView{Name: g.Name, State: g.State, WaitingFor: g.WaitingFor}
 		if g.Reason != nil {
@@ -155,6 +161,13 @@ func (v processView) text() string {
 	}
 	if v.LogBlocked {
 		row("Log:", "blocked")
+	}
+	if len(v.Terms) > 0 {
+		row()
+		row(termHeadings()...)
+		for _, t := range v.Terms {
+			row(t.cells()...)
+		}
 	}
 	if len(v.Groups) > 0 {
 		row()

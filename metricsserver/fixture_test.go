@@ -80,7 +80,12 @@ type process struct {
 
 func newProcess(t *testing.T, opts Options) *process {
 	t.Helper()
-	p := &process{t: t, runner: lifecycle.New(lifecycle.Options{})}
+	return newProcessOn(t, lifecycle.New(lifecycle.Options{}), opts)
+}
+
+func newProcessOn(t *testing.T, runner *lifecycle.Runner, opts Options) *process {
+	t.Helper()
+	p := &process{t: t, runner: runner}
 	var err error
 	if p.Server, err = New(p.runner, opts); err != nil {
 		t.Fatal(err)

@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/handover"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
 )
@@ -24,6 +25,7 @@ type Server struct {
 	pages       *http.ServeMux
 	ready, live *checks
 	metrics     *metricsHandler
+	handovers   *handovers
 	bind        listenFunc
 }
 
@@ -50,18 +52,20 @@ func newServer(status func() lifecycle.Status, elector elector, opts Options) (*
 		return nil, err
 	}
 	s := &Server{
-		opts:     opts,
-		registry: newRegistry(status, opts.Version),
-		pages:    http.NewServeMux(),
+		opts:      opts,
+		registry:  newRegistry(status, opts.Version),
+		pages:     http.NewServeMux(),
+		handovers: newHandovers(),
 		bind: func(network, address string) (net.Listener, error) {
 			return opts.ListenConfig.Listen(context.Background(), network, address)
 		},
 		ready: newChecks("lifecycle", func(*http.Request) error { return status().Unready }),
 		live:  newChecks("lifecycle", func(*http.Request) error { return status().Wedged }),
 	}
+	s.registry.MustRegister(s.handovers)
 	s.metrics = newMetricsHandler(mergedGatherer{s.registry, opts.Gatherer}, opts.HandlerOpts)
 	s.pages.Handle("/metrics", s.metrics)
-	s.pages.Handle("/debug/lifecycle", lifecyclePage{status, elector})
+	s.pages.Handle("/debug/lifecycle", lifecyclePage{status, s.handovers.recent, elector})
 	if opts.Pprof {
 		routeProfiles(s.pages)
 	}
@@ -120,6 +124,8 @@ func (s *Server) Register(collector prometheus.Collector) error {
 // when [lifecycle.Finishing] ends, are disconnected. Run does not treat that as
 // an error.
 func (s *Server) Run(ctx context.Context, report func(error)) error {
+	s.handovers.follow(handover.HistoryOf(ctx))
+
 	// run.Group returns only the first actor's result, which is nil in a shutdown.
 	// Keep each endpoint's error in errs instead.
 	var (

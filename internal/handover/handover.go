@@ -1,6 +1,7 @@
 // Package handover carries what the election knows about a change of leader to the
-// lifecycle.Runner, which reports it once the new leader may write. It travels in the
-// context of the campaign, so it also passes through an Elector that wraps ours.
+// lifecycle.Runner, which reports it once the new leader may write, and from there to
+// the metrics server. It all travels in contexts, which keeps it out of the public API
+// and lets it pass through an Elector that wraps ours.
 package handover
 
 import (

@@ -1,0 +1,102 @@
+package lifecycle
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/handover"
+)
+
+// A recordedTerm is a Term that keeps its entry in the Runner's history up to date, and
+// reports the handover when it is opened.
+type recordedTerm struct {
+	Term
+	runner      *Runner
+	entry       handover.Entry
+	recordEvent func(message string) // may be nil
+
+	// reporting counts the goroutine that logs the handover and records its Event.
+	reporting sync.WaitGroup
+}
+
+// winTerm calls the Elector's Campaign, and adds the term that it wins to the history.
+func (r *Runner) winTerm(ctx context.Context) (*recordedTerm, error) {
+	var notice atomic.Pointer[handover.Notice]
+	notice.Store(&handover.Notice{Predecessor: handover.Predecessor{Cause: handover.Unknown}})
+	term, err := r.opts.Elector.Campaign(handover.WithReceiver(ctx, func(n handover.Notice) { notice.Store(&n) }))
+	if err != nil || term == nil {
+		return nil, err
+	}
+	n := notice.Load()
+	return &recordedTerm{Term: term, runner: r, entry: r.terms.Begin(term.Identity(), n.Predecessor), recordEvent: n.RecordEvent}, nil
+}
+
+// Open reports the handover in the background, so that the write loops do not wait for
+// the log or the Event.
+func (t *recordedTerm) Open() {
+	t.Term.Open()
+	if !t.runner.hasElection() {
+		return
+	}
+	opened := t.entry.Open()
+	t.reporting.Go(func() {
+		if t.recordEvent != nil {
+			t.recordEvent(describeHandover(opened))
+		}
+		t.runner.log(func(l klog.Logger) { logHandover(l, opened) })
+	})
+}
+
+func (t *recordedTerm) Release(ctx context.Context) error {
+	err := t.Term.Release(ctx)
+	t.entry.End(cmp.Or(err, t.Err()))
+	return err
+}
+
+func (t *recordedTerm) Abandon() {
+	t.Term.Abandon()
+	t.entry.End(t.Err())
+}
+
+func logHandover(l klog.Logger, t handover.Term) {
+	l = l.WithValues("identity", t.Identity, "cause", string(t.Cause), "previousHolder", t.Holder)
+	if gap, ok := t.Gap(); ok {
+		l = l.WithValues("gap", gap.Round(time.Microsecond), "gapFrom", string(t.GapFrom))
+	}
+	catchUp, _ := t.CatchUp()
+	l.Info("Handover complete", "catchUp", catchUp.Round(time.Microsecond))
+}
+
+// describeHandover returns the message of the Event. It quotes the previous holder,
+// which is text from the cluster.
+func describeHandover(t handover.Term) string {
+	message := t.Identity + " took over"
+	if t.Holder != "" {
+		message += fmt.Sprintf(" from %q", t.Holder)
+	}
+	message += ": cause " + string(t.Cause)
+	if gap, ok := t.Gap(); ok {
+		message += ", gap " + describeGap(gap.Round(time.Microsecond), t.GapFrom)
+	}
+	catchUp, _ := t.CatchUp()
+	return fmt.Sprintf("%s, catch-up %v", message, catchUp.Round(time.Microsecond))
+}
+
+func describeGap(gap time.Duration, from handover.Mark) string {
+	switch from {
+	case handover.Release:
+		return fmt.Sprint(gap, " since it saw the release")
+	case handover.LastRenewal:
+		return fmt.Sprint(gap, " since it saw the last renewal")
+	case handover.Clearing:
+		return fmt.Sprint(gap, " since it saw the Lease cleared")
+	default:
+		return fmt.Sprint("at least ", gap, " (counted from its first read of the Lease)")
+	}
+}
