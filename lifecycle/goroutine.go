@@ -13,10 +13,12 @@ import (
 	utilerrors "k8s.io/apimachinery/pkg/util/errors"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/names"
 )
 
 // nameLabel is the pprof label that holds a goroutine's name.
-const nameLabel = "goroutine"
+const nameLabel = names.GoroutineLabel
 
 var (
 	errTaskDone    = errors.New("task finished")

@@ -41,6 +41,9 @@ func Roles() []Role {
 	return []Role{RoleServer, RoleCache, RoleBackground, RoleGroup, RoleCatchUp, RoleInit, RoleWrite}
 }
 
+// GoroutineLabel is the pprof label that holds a goroutine's name.
+const GoroutineLabel = "goroutine"
+
 // The names of the library's own goroutines.
 const (
 	// Elector runs the campaign.

@@ -15,10 +15,18 @@ func WithElection(ctx context.Context) context.Context {
 	return context.WithValue(ctx, electionKey{}, true)
 }
 
-// HasElection reports whether ctx belongs to a Runner that has an Elector, and so
+type noRivalsKey struct{}
+
+// WithoutRivals is for the context of a Runner whose election is only simulated. Its
+// caches then accept fake clients, as they do when the election is off.
+func WithoutRivals(ctx context.Context) context.Context {
+	return context.WithValue(ctx, noRivalsKey{}, true)
+}
+
+// HasElection reports whether ctx belongs to a Runner that has a real election, and so
 // whether another replica may have been writing.
 func HasElection(ctx context.Context) bool {
-	return ctx.Value(electionKey{}) != nil
+	return ctx.Value(electionKey{}) != nil && ctx.Value(noRivalsKey{}) == nil
 }
 
 type shutdownError struct{ error }

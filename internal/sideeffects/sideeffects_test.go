@@ -16,11 +16,12 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/klog/v2"
 
-	// The root package imports the other public packages, apart from these two and
+	// The root package imports the other public packages, apart from these three and
 	// the adapter, which has a test binary of its own.
 	_ "github.com/stepdown/stepdown"
 	_ "github.com/stepdown/stepdown/conditions"
 	"github.com/stepdown/stepdown/internal/sideeffects"
+	_ "github.com/stepdown/stepdown/stepdowntest"
 	_ "github.com/stepdown/stepdown/workers"
 )
 
