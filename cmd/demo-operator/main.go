@@ -13,12 +13,14 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"time"
 
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/conditions"
 	"github.com/stepdown/stepdown/informers"
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 func main() {
@@ -37,17 +39,27 @@ func main() {
 	check(err, checkUsage(*drainDelay, statusName))
 	client, err := kubernetes.NewForConfig(op.Config)
 	check(err)
-
-	var tracker conditions.Tracker
-	mirror, err := newMirrorLoop(client, op.Namespace, &tracker, *drainDelay)
-	check(err)
-	status, err := newStatusLoop(client, op.Namespace, statusName, &tracker)
-	check(err)
-
-	op.Cache("configmaps", informers.Required(mirror.sources.Informer(), mirror.copies.Informer()))
-	op.Cache("own-status", informers.Optional(status.informer))
-	op.Init("first-pass", mirror.begin)
-	op.Lead("mirror", mirror.run)
-	op.Lead("status", status.run)
+	check(register(op.Runner, client, op.Namespace, statusName, *drainDelay))
 	op.Main(context.Background())
+}
+
+// register adds the operator's caches and loops to r. The tests call it too, with a fake
+// client.
+func register(r *lifecycle.Runner, client kubernetes.Interface, namespace, statusName string, drainDelay time.Duration) error {
+	var tracker conditions.Tracker
+	mirror, err := newMirrorLoop(client, namespace, &tracker, drainDelay)
+	if err != nil {
+		return err
+	}
+	status, err := newStatusLoop(client, namespace, statusName, &tracker)
+	if err != nil {
+		return err
+	}
+
+	r.Cache("configmaps", informers.Required(mirror.sources.Informer(), mirror.copies.Informer()))
+	r.Cache("own-status", informers.Optional(status.informer))
+	r.Init("first-pass", mirror.begin)
+	r.Lead("mirror", mirror.run)
+	r.Lead("status", status.run)
+	return nil
 }
