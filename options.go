@@ -10,6 +10,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/fromadapter"
+	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/internal/logging"
 	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/lease"
@@ -34,10 +36,6 @@ type Options struct {
 	Config     *rest.Config
 	Kubeconfig string
 
-	// ElectionConfig, if set, is used for the Lease in place of Config. Set it if the
-	// Lease needs other credentials, or is in another cluster.
-	ElectionConfig *rest.Config
-
 	// Namespace is the namespace in which the operator runs. If it is empty, it is
 	// the Pod's namespace, or outside a Pod that of the kubeconfig's context.
 	Namespace string
@@ -45,8 +43,9 @@ type Options struct {
 	// LeaderElect turns leader election on or off. Nil means on. If it is off, the
 	// write loops run without a Lease, and writes are not guarded.
 	//
-	// To use an Elector of your own, set this to false and set Lifecycle.Elector.
-	// If that is a *lease.Elector, or embeds one, it guards Operator.Config.
+	// To use an Elector of your own, such as one for a Lease in another cluster, set
+	// this to false and set Lifecycle.Elector. If that is a *lease.Elector, or embeds
+	// one, it guards Operator.Config.
 	LeaderElect *bool
 
 	// Lease, Lifecycle and Metrics are passed to their packages. New fills in their
@@ -77,9 +76,12 @@ type Options struct {
 	// installs its own after calling New.
 	NoClientMetrics bool
 
+	adapterOptions
 	commandLine *commandLine // set from AddFlags until Complete
 	logsSetUp   bool
 }
+
+type adapterOptions = hidden.Fields[fromadapter.Election]
 
 // Complete sets up logging, and fills in Config and Namespace. It sends no
 // request. [New] calls it, so you only need to call it if you want those fields

@@ -15,6 +15,7 @@ import (
 	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
 	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
@@ -78,10 +79,7 @@ func (t *translation) election() {
 	carry(t, "RenewDeadline", ptr.Deref(from.RenewDeadline, 0), &to.Lease.RenewDeadline)
 	carry(t, "RetryPeriod", ptr.Deref(from.RetryPeriod, 0), &to.Lease.RetryPeriod)
 	t.leaseLabels()
-
-	// Not through carry, whose error would print the credentials.
-	t.refuse(from.LeaderElectionConfig != nil && to.ElectionConfig != nil, "the manager and stepdown's options each have a config for the election: set only one of them")
-	to.ElectionConfig = cmp.Or(to.ElectionConfig, from.LeaderElectionConfig)
+	hidden.Of(to).Config = from.LeaderElectionConfig
 }
 
 // resourceLock reduces a lock of the program's own to the options that name the
@@ -95,7 +93,7 @@ func (t *translation) resourceLock() {
 		return
 	}
 	lock, ok := from.LeaderElectionResourceLockInterface.(*resourcelock.LeaseLock)
-	if !ok || !sameServer(lock.Client, cmp.Or(from.LeaderElectionConfig, t.to.ElectionConfig, t.to.Config)) {
+	if !ok || !sameServer(lock.Client, cmp.Or(from.LeaderElectionConfig, t.to.Config)) {
 		t.refuse(true, "LeaderElectionResourceLockInterface is not a LeaseLock on the manager's cluster: "+
 			"remove it, and name the Lease in LeaderElectionID and LeaderElectionNamespace, and its cluster in LeaderElectionConfig")
 		return

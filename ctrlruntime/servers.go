@@ -23,6 +23,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/metricsserver"
 )
 
@@ -41,15 +42,11 @@ func (t *translation) servers() {
 		translateTLS(from, to)
 	}
 
-	carry(t, "ReadinessEndpointName", t.from.ReadinessEndpointName, &to.ReadyPath)
-	carry(t, "LivenessEndpointName", t.from.LivenessEndpointName, &to.LivePath)
-	if !reflect.ValueOf(from.ListenConfig).IsZero() {
-		t.refuse(!reflect.ValueOf(to.ListenConfig).IsZero(), "the manager and stepdown's options each have a ListenConfig for metrics: set only one of them")
-		to.ListenConfig = from.ListenConfig
-	}
+	extra := hidden.Of(to)
+	extra.ReadyPath, extra.LivePath, extra.ListenConfig = t.from.ReadinessEndpointName, t.from.LivenessEndpointName, from.ListenConfig
 	// HandlerOpts is looked up by name, because controller-runtime v0.24 lacks it.
 	if changes := field[[]func(*promhttp.HandlerOpts)](reflect.ValueOf(&from).Elem(), "HandlerOpts"); changes != nil && len(*changes) > 0 {
-		to.HandlerOpts = chain(*changes, to.HandlerOpts)
+		extra.HandlerOpts = chain(*changes, nil)
 	}
 	t.refuse(from.FilterProvider != nil && t.to.Metrics.Filter != nil, "the manager and stepdown's options each have a metrics filter: set only one of them")
 }
