@@ -2,6 +2,7 @@ package ctrlruntime
 
 import (
 	"context"
+	"reflect"
 	"slices"
 	"time"
 
@@ -110,7 +111,36 @@ func (c *controller) starting(start func(context.Context) error) func(context.Co
 		}
 		c.trackReconciles(ctx)
 		defer time.AfterFunc(c.originalTimeout, func() { c.logIfStillStarting(ctx) }).Stop()
+
+		returned := make(chan struct{})
+		defer close(returned)
+		defer context.AfterFunc(ctx, func() { c.drainQueue(returned) })()
 		return run(ctx)
+	}
+}
+
+// drainQueue discards the items that the queue hands out after it has shut down,
+// until the controller has returned.
+//
+// In controller-runtime v0.24 the priority queue can be sending an item to an idle
+// worker just as that worker leaves. It then blocks for ever with its locks held. So do
+// the other workers, and the leader would keep the Lease until its shutdown timed out.
+func (c *controller) drainQueue(returned <-chan struct{}) {
+	shutDown, items, ok := c.queueChannels()
+	if !ok {
+		return
+	}
+	select {
+	case <-shutDown:
+	case <-returned:
+		return
+	}
+	cases := []reflect.SelectCase{
+		{Dir: reflect.SelectRecv, Chan: items},
+		{Dir: reflect.SelectRecv, Chan: reflect.ValueOf(returned)},
+	}
+	for chosen := 0; chosen == 0; {
+		chosen, _, _ = reflect.Select(cases)
 	}
 }
 

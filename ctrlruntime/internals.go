@@ -62,6 +62,23 @@ func (c controllerFields) reconciler() *reconcile.Reconciler {
 // metricsName is the value of the label "controller" in the controller's metrics.
 func (c controllerFields) metricsName() string { return ptr.Deref(field[string](c.value, "Name"), "") }
 
+// queueChannels returns two channels of the controller's priority queue: one that is
+// closed when the queue shuts down, and the one on which it hands items to workers.
+// ok is false if the controller has no queue yet, or one of another type.
+func (c controllerFields) queueChannels() (shutDown <-chan struct{}, items reflect.Value, ok bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	queue := indirect(c.value.FieldByName("Queue"))
+	if !isType(queue, "controller/priorityqueue", "priorityqueue") {
+		return nil, reflect.Value{}, false
+	}
+	done, get := field[chan struct{}](queue, "done"), queue.FieldByName("get")
+	if done == nil || get.Kind() != reflect.Chan {
+		return nil, reflect.Value{}, false
+	}
+	return *done, reflect.NewAt(get.Type(), get.Addr().UnsafePointer()).Elem(), true
+}
+
 // registeredCollectors returns what is in controller-runtime's registry, or nil if it
 // cannot tell. The collectors of controllers are in internal packages.
 func registeredCollectors() []prometheus.Collector {
