@@ -11,8 +11,8 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"github.com/stepdown/stepdown/internal/apirequest"
 	"github.com/stepdown/stepdown/internal/scope"
-	"github.com/stepdown/stepdown/lease/internal/apirequest"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 	"github.com/stepdown/stepdown/lease/internal/election"
 )

@@ -6,7 +6,7 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/lease/internal/apirequest"
+	"github.com/stepdown/stepdown/internal/apirequest"
 	"github.com/stepdown/stepdown/lease/internal/clip"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 )
