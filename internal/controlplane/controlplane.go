@@ -91,6 +91,9 @@ func (cp *ControlPlane) start(ctx context.Context, opts Options) error {
 // client-side rate limit.
 func (cp *ControlPlane) Config() *rest.Config { return rest.CopyConfig(cp.admin) }
 
+// Programs returns the executables that it runs.
+func (cp *ControlPlane) Programs() Programs { return cp.programs }
+
 // Client returns a cluster administrator's client.
 func (cp *ControlPlane) Client() kubernetes.Interface { return cp.client }
 

@@ -3,6 +3,7 @@
 package process
 
 import (
+	"errors"
 	"os"
 	"os/exec"
 )
@@ -12,5 +13,9 @@ import (
 func useOwnGroup(*exec.Cmd) {}
 
 func killGroup(leader *os.Process) { _ = leader.Kill() }
+
+func freezeGroup(*os.Process) error { return errors.ErrUnsupported }
+
+func thawGroup(*os.Process) error { return errors.ErrUnsupported }
 
 func startWatchdog(int) (dismiss func(), err error) { return func() {}, nil }

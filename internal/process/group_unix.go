@@ -14,6 +14,10 @@ func useOwnGroup(cmd *exec.Cmd) { cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid
 
 func killGroup(leader *os.Process) { _ = syscall.Kill(-leader.Pid, syscall.SIGKILL) }
 
+func freezeGroup(leader *os.Process) error { return syscall.Kill(-leader.Pid, syscall.SIGSTOP) }
+
+func thawGroup(leader *os.Process) error { return syscall.Kill(-leader.Pid, syscall.SIGCONT) }
+
 // startWatchdog starts a shell that kills the process group when its input
 // ends without a line, which is what the death of this process looks like.
 // The kernel's parent-death signal would do the same, but only on Linux, and

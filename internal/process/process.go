@@ -16,8 +16,9 @@ type Process struct {
 
 // Start starts cmd in a process group of its own, so that a Ctrl-C at the
 // terminal reaches only the parent, which then stops its children in order.
-// If the parent dies, however it dies, the group is killed. Windows has no such
-// groups, so there the caller must kill the process itself.
+// If the parent dies, however it dies, the group is killed. So is what remains of
+// it when the process exits, as in a container. Windows has no such groups, so
+// there the caller must kill the process itself.
 func Start(cmd *exec.Cmd) (*Process, error) {
 	useOwnGroup(cmd)
 	if err := cmd.Start(); err != nil {
@@ -33,6 +34,7 @@ func Start(cmd *exec.Cmd) (*Process, error) {
 	go func() {
 		defer close(p.done)
 		_ = cmd.Wait()
+		killGroup(cmd.Process)
 		dismiss()
 	}()
 	return p, nil
@@ -40,6 +42,12 @@ func Start(cmd *exec.Cmd) (*Process, error) {
 
 // Signal sends sig to the process.
 func (p *Process) Signal(sig os.Signal) error { return p.cmd.Process.Signal(sig) }
+
+// Freeze stops the process and whatever it has started, until Thaw is called.
+func (p *Process) Freeze() error { return freezeGroup(p.cmd.Process) }
+
+// Thaw lets a frozen process run again.
+func (p *Process) Thaw() error { return thawGroup(p.cmd.Process) }
 
 // Done is closed once the process has exited and its output has been copied.
 func (p *Process) Done() <-chan struct{} { return p.done }

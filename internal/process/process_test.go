@@ -49,3 +49,20 @@ func TestChildDiesWithItsParent(t *testing.T) {
 		t.Fatal(err)
 	}
 }
+
+func TestWhatAProcessStartedEndsWithIt(t *testing.T) {
+	output, input, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer output.Close()
+	cmd := exec.Command("sh", "-c", "(sleep 30; echo survived) &")
+	cmd.Stdout = input
+	if _, err := Start(cmd); err != nil {
+		t.Fatal(err)
+	}
+	_ = input.Close()
+	if said, err := io.ReadAll(output); len(said) > 0 || err != nil {
+		t.Fatalf("the grandchild said %q, %v", said, err)
+	}
+}

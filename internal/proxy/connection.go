@@ -70,6 +70,7 @@ func (p *Proxy) accept(ctx context.Context, socket net.Conn) context.Context {
 	defer p.mu.Unlock()
 	p.accepted++
 	conn := newConnection(p.accepted, p.upstreamTLS)
+	conn.upstream.Proxy = p.upstream.Proxy
 	p.conns[socket] = conn
 	if p.listener == nil { // It was accepted just before a refusal began.
 		_ = socket.(*tls.Conn).NetConn().Close()

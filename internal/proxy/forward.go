@@ -3,6 +3,7 @@ package proxy
 import (
 	"bytes"
 	"context"
+	"crypto/subtle"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -11,6 +12,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
 )
 
 func (p *Proxy) handle(w http.ResponseWriter, req *http.Request) {
@@ -18,6 +20,13 @@ func (p *Proxy) handle(w http.ResponseWriter, req *http.Request) {
 		panic(http.ErrAbortHandler)
 	}
 	defer p.running.Done()
+	if p.token != "" {
+		if subtle.ConstantTimeCompare([]byte(req.Header.Get("Authorization")), []byte("Bearer "+p.token)) != 1 {
+			_ = writeStatus(w, Fail(http.StatusUnauthorized, "Unauthorized").failure)
+			return
+		}
+		req.Header.Del("Authorization")
+	}
 	conn := req.Context().Value(connectionKey{}).(*connection)
 	conn.retain()
 	defer conn.release()
@@ -107,8 +116,14 @@ func (p *Proxy) exchange(conn *connection, out *http.Request, r Request, advance
 		p.writing.RLock()
 		defer p.writing.RUnlock()
 	}
+	var upstream http.RoundTripper = conn.upstream
+	if p.token != "" {
+		if upstream, err = rest.HTTPWrappersForConfig(p.upstream, upstream); err != nil {
+			return nil, nil, err
+		}
+	}
 	advance(func(r *Request) { r.Reached = time.Now() })
-	if resp, err = conn.upstream.RoundTrip(out); err != nil {
+	if resp, err = upstream.RoundTrip(out); err != nil {
 		return nil, nil, err
 	}
 	if r.Verb != "watch" {

@@ -1,12 +1,13 @@
 // Package proxy stands between one client and the API server, on loopback. It
 // records every request and can make any of them go wrong.
 //
-// It speaks TLS and HTTP/2, as the server does, and passes the client's own
-// token on. It does not carry upgraded connections such as exec.
+// It speaks TLS and HTTP/2, as the server does. It does not carry upgraded
+// connections such as exec.
 package proxy
 
 import (
 	"context"
+	"crypto/rand"
 	"crypto/tls"
 	"errors"
 	"io"
@@ -27,9 +28,11 @@ type Proxy struct {
 	caData      []byte
 	upstream    *rest.Config
 	upstreamTLS *tls.Config
-	recorder    *Recorder
-	rules       rules
-	server      *http.Server
+	// token is what the client must present if the proxy signs in for it.
+	token    string
+	recorder *Recorder
+	rules    rules
+	server   *http.Server
 
 	// life ends when the proxy is closed.
 	life    context.Context
@@ -45,8 +48,19 @@ type Proxy struct {
 }
 
 // Start starts a proxy to the server that upstream names. It records requests
-// in rec with name as their Client.
+// in rec with name as their Client, and passes the client's own token on.
 func Start(name string, upstream *rest.Config, rec *Recorder) (*Proxy, error) {
+	return newProxy(name, upstream, rec, "")
+}
+
+// StartSignedIn is like Start, but the proxy signs in to the server with the
+// credentials of upstream, of whatever kind they are. The client never sees them.
+// It gets a token that is good for this proxy alone.
+func StartSignedIn(name string, upstream *rest.Config, rec *Recorder) (*Proxy, error) {
+	return newProxy(name, upstream, rec, rand.Text())
+}
+
+func newProxy(name string, upstream *rest.Config, rec *Recorder, token string) (*Proxy, error) {
 	certificate, key, err := loopback.Certificate()
 	if err != nil {
 		return nil, err
@@ -69,6 +83,7 @@ func Start(name string, upstream *rest.Config, rec *Recorder) (*Proxy, error) {
 		caData:      certificate,
 		upstream:    rest.CopyConfig(upstream),
 		upstreamTLS: upstreamTLS,
+		token:       token,
 		recorder:    rec,
 		conns:       map[net.Conn]*connection{},
 	}
@@ -87,6 +102,9 @@ func Start(name string, upstream *rest.Config, rec *Recorder) (*Proxy, error) {
 // Config returns the upstream configuration, redirected through the proxy.
 func (p *Proxy) Config() *rest.Config {
 	cfg := rest.CopyConfig(p.upstream)
+	if p.token != "" {
+		cfg = &rest.Config{BearerToken: p.token}
+	}
 	cfg.Host, cfg.CAData = "https://"+p.address, p.caData
 	return cfg
 }

@@ -1,16 +1,16 @@
 package proxy
 
 import (
-	"encoding/json"
+	"bytes"
+	"cmp"
 	"fmt"
+	"io"
 	"net/http"
+	"strconv"
 	"strings"
 	"time"
 
-	coordinationv1 "k8s.io/api/coordination/v1"
-	corev1 "k8s.io/api/core/v1"
-	"k8s.io/client-go/kubernetes/scheme"
-	"k8s.io/utils/ptr"
+	"github.com/stepdown/stepdown/internal/apirequest"
 )
 
 // A Request is the record of one request to a proxy. A time is zero until the
@@ -22,6 +22,10 @@ type Request struct {
 	Verb string
 	// Resource is empty for a request that names none, such as discovery.
 	Resource, Subresource, Namespace, Name string
+	// Group is the resource's API group.
+	Group string
+	// Harmless is true of reads, Events, reviews, token requests and dry runs.
+	Harmless bool
 	// URI is the path and the query.
 	URI       string
 	UserAgent string
@@ -43,21 +47,6 @@ type Request struct {
 
 	// Sent is the body of a write, and Stored is the server's answer to it.
 	Sent, Stored Body
-}
-
-// A Body holds the object in a request or an answer, if it is of one of these
-// kinds. The object is shared and must not be changed.
-type Body struct {
-	Lease     *coordinationv1.Lease
-	ConfigMap *corev1.ConfigMap
-}
-
-// Holder returns the holder of the Lease in the body, or "".
-func (b Body) Holder() string {
-	if b.Lease == nil {
-		return ""
-	}
-	return ptr.Deref(b.Lease.Spec.HolderIdentity, "")
 }
 
 // String describes the request in one line.
@@ -94,14 +83,16 @@ func parse(client string, req *http.Request, body []byte) Request {
 	case parts[0] == "api" && len(parts) > 2:
 		path = parts[2:]
 	case parts[0] == "apis" && len(parts) > 3:
-		path = parts[3:]
+		r.Group, path = parts[1], parts[3:]
 	}
-	if len(path) > 2 && path[0] == "namespaces" {
+	// "namespaces/x/status" is a subresource of a Namespace, not a resource in one.
+	if len(path) > 2 && path[0] == "namespaces" && path[2] != "status" && path[2] != "finalize" {
 		r.Namespace, path = path[1], path[2:]
 	}
 	path = append(path, "", "", "")
 	r.Resource, r.Name, r.Subresource = path[0], path[1], path[2]
 
+	watch, _ := strconv.ParseBool(req.URL.Query().Get("watch"))
 	switch {
 	case req.Method == http.MethodPost:
 		r.Verb = "create"
@@ -109,7 +100,7 @@ func parse(client string, req *http.Request, body []byte) Request {
 		r.Verb = "update"
 	case req.Method != http.MethodGet:
 		r.Verb = strings.ToLower(req.Method)
-	case req.URL.Query().Get("watch") == "true":
+	case watch:
 		r.Verb = "watch"
 	case r.Resource != "" && r.Name == "":
 		r.Verb = "list"
@@ -117,31 +108,14 @@ func parse(client string, req *http.Request, body []byte) Request {
 		r.Verb = "get"
 	}
 
-	r.Sent = decode(r.Resource, body)
-	if r.Name == "" && r.Sent.Lease != nil {
-		r.Name = r.Sent.Lease.Name
+	readable := *req
+	readable.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body)), nil }
+	if len(body) == 0 {
+		readable.Body = http.NoBody
 	}
-	if r.Name == "" && r.Sent.ConfigMap != nil {
-		r.Name = r.Sent.ConfigMap.Name
-	}
-	return r
-}
+	r.Harmless = apirequest.Parse(&readable, "").Effect == apirequest.Harmless
 
-func decode(resource string, data []byte) Body {
-	if len(data) == 0 || resource != "leases" && resource != "configmaps" {
-		return Body{}
-	}
-	object, _, err := scheme.Codecs.UniversalDeserializer().Decode(data, nil, nil)
-	switch object := object.(type) {
-	case *coordinationv1.Lease:
-		return Body{Lease: object}
-	case *corev1.ConfigMap:
-		return Body{ConfigMap: object}
-	}
-	// A merge patch has no kind, but it has the shape of its object.
-	var patch corev1.ConfigMap
-	if err != nil && resource == "configmaps" && json.Unmarshal(data, &patch) == nil {
-		return Body{ConfigMap: &patch}
-	}
-	return Body{}
+	r.Sent = decode(r.Resource, body)
+	r.Name = cmp.Or(r.Name, r.Sent.Name)
+	return r
 }

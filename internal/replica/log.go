@@ -75,6 +75,13 @@ func (l *log) append(p []byte) {
 	l.grew = make(chan struct{})
 }
 
+// finish keeps a last line that has no newline.
+func (l *log) finish() {
+	if len(l.partial) > 0 {
+		l.append([]byte("\n"))
+	}
+}
+
 func (l *log) snapshot() (lines []Line, grew <-chan struct{}) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

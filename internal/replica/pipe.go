@@ -46,6 +46,8 @@ func newPipe(to *log) (p *pipe, err error) {
 // close returns once all the output of a process that has exited is in the log.
 func (p *pipe) close() {
 	_ = p.writer.Close()
+	// A daemon that the process has started can hold the pipe open for ever.
+	_ = p.reader.SetReadDeadline(time.Now().Add(10 * time.Second))
 	<-p.drained
 }
 
