@@ -68,7 +68,10 @@ func (r *Actor) Send(sig os.Signal) time.Time {
 func (r *Actor) Exits(want int) {
 	r.s.t.Helper()
 	code, err := r.Wait(r.s.Context())
-	r.s.Must(err)
+	if err != nil {
+		// These lines name the goroutines that a shutdown is waiting for.
+		r.s.t.Fatalf("%v, and its log ends with:\n%s", err, tail(r.Output(), 3))
+	}
 	r.Proxy.Flush()
 	if code != want {
 		r.s.t.Fatalf("%s exited with code %d, want %d", r.Name, code, want)
