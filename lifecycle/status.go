@@ -11,7 +11,9 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/internal/names"
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // wedgedAfter is how far a shutdown may overrun its timeout before the process
@@ -40,21 +42,14 @@ type Status struct {
 	// Groups lists the groups, sorted by name.
 	Groups []GroupStatus
 
-	// StuckWork lists the work that has run for too long, oldest first.
-	StuckWork []StuckWork
-
-	// CacheProblems lists what the caches cannot keep up to date, sorted by
-	// resource. A resource appears once for each informer that has the problem.
-	CacheProblems []CacheProblem
-
-	// LogBlocked is true while one of the Runner's own log lines is overdue. A
-	// standby does not campaign in that state.
-	LogBlocked bool
-
 	// Steps holds the time taken by each finished step of the shutdown:
 	// write-loops, release, elector, linger, groups, background, caches, servers.
 	Steps map[string]time.Duration
+
+	hiddenProblems
 }
+
+type hiddenProblems = hidden.Fields[scope.Problems]
 
 // Goroutine describes one named goroutine in a [Status].
 type Goroutine struct {
@@ -67,17 +62,6 @@ type Goroutine struct {
 	State string
 
 	Started time.Time
-}
-
-// A CacheProblem is the reason why a cache cannot keep one resource up to date.
-type CacheProblem struct {
-	Resource string
-
-	// Reason is a single word, such as Forbidden or NotFound.
-	Reason string
-
-	// Err has the details, usually in the API server's own words.
-	Err error
 }
 
 // Status returns the Runner's current state. It may be called at any time, from
@@ -93,17 +77,8 @@ func (r *Runner) Status() Status {
 		}
 	}
 	status.Groups, status.Unready = r.groupStatuses()
-	for w := range r.stuckWork {
-		status.StuckWork = append(status.StuckWork, w.StuckWork)
-	}
 	r.mu.Unlock()
-	for _, problem := range r.cacheProblems.List() {
-		status.CacheProblems = append(status.CacheProblems, CacheProblem(problem))
-	}
-	status.LogBlocked = r.logWriter.blocked() != nil
-	slices.SortFunc(status.StuckWork, func(a, b StuckWork) int {
-		return cmp.Or(a.Started.Compare(b.Started), cmp.Compare(a.Goroutine, b.Goroutine))
-	})
+	*hidden.Of(&status) = r.problems()
 	slices.SortFunc(status.Goroutines, func(a, b Goroutine) int { return cmp.Compare(a.Name, b.Name) })
 
 	switch phase {
@@ -121,6 +96,19 @@ func (r *Runner) Status() Status {
 		status.Wedged = fmt.Errorf("the shutdown is %v past its timeout", overdue.Round(time.Second))
 	}
 	return status
+}
+
+func (r *Runner) problems() scope.Problems {
+	p := scope.Problems{Caches: r.cacheProblems.List(), LogBlocked: r.logWriter.blocked() != nil}
+	r.mu.Lock()
+	for w := range r.stuckWork {
+		p.StuckWork = append(p.StuckWork, w.StuckWork)
+	}
+	r.mu.Unlock()
+	slices.SortFunc(p.StuckWork, func(a, b scope.StuckWork) int {
+		return cmp.Or(a.Started.Compare(b.Started), cmp.Compare(a.Goroutine, b.Goroutine))
+	})
+	return p
 }
 
 // state must be called with runner.mu held.

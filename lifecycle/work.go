@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 const (
@@ -22,26 +24,15 @@ const (
 	workTimeoutShutdown = 10 * time.Second
 )
 
-// StuckWork describes work that has run for longer than Options.WorkWarnAfter.
-type StuckWork struct {
-	// Goroutine is the name of the goroutine whose context was passed to [Track].
-	Goroutine string
-
-	// Item is the name that was passed to [Track].
-	Item string
-
-	Started time.Time
-}
-
 // Track tells the Runner that the calling goroutine is working on item, until it
 // calls done. Use it around each item in a worker of your own:
 //
 //	defer lifecycle.Track(ctx, key)()
 //
-// Work that outlasts Options.WorkWarnAfter is logged once with its stack, and is
-// listed in [Status] until it finishes. Work that outlasts Options.WorkTimeout
-// makes the Runner shut down and fail. Leader init and package workers are
-// tracked already.
+// Work that outlasts Options.WorkWarnAfter is logged once with its stack, and shows
+// in the metrics and on /debug/lifecycle until it finishes. Work that outlasts
+// Options.WorkTimeout makes the Runner shut down and fail. You do not need Track in
+// leader init, with package workers, or in a controller-runtime reconciler.
 //
 // Any goroutine may call Track, but the same one must call done. If ctx does not
 // come from a [Runner], Track does nothing.
@@ -54,7 +45,7 @@ func Track(ctx context.Context, item string) (done func()) {
 		item = strings.ToValidUTF8(item[:maxItemBytes], "") + "..."
 	}
 	r := g.stage.runner
-	w := &work{StuckWork: StuckWork{g.name, item, time.Now()}, runner: r}
+	w := &work{StuckWork: scope.StuckWork{Goroutine: g.name, Item: item, Started: time.Now()}, runner: r}
 
 	// The label lets us find this goroutine's stack if the work gets stuck.
 	pprof.SetGoroutineLabels(pprof.WithLabels(ctx, pprof.Labels(workLabel, item)))
@@ -70,7 +61,7 @@ func Track(ctx context.Context, item string) (done func()) {
 // A work is one call of Track. The Runner learns of it only if it gets stuck, so
 // work that finishes in time takes none of the Runner's locks.
 type work struct {
-	StuckWork
+	scope.StuckWork
 	runner *Runner
 
 	// Guarded by runner.mu.

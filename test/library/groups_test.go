@@ -22,6 +22,7 @@ import (
 
 	"github.com/stepdown/stepdown/ctrlruntime"
 	"github.com/stepdown/stepdown/informers"
+	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/internal/proxy"
 	"github.com/stepdown/stepdown/internal/replica"
 	"github.com/stepdown/stepdown/lifecycle"
@@ -240,8 +241,8 @@ func TestControllersFollowTheirDefinitionAndSurviveResigning(t *testing.T) {
 	reconciles("first")
 	s.Undefine(crd)
 	s.Eventually(func(context.Context) error {
-		if status := mgr.Operator().Status(); status.Groups[0].State != "waiting" || len(status.CacheProblems) > 0 {
-			return fmt.Errorf("the groups are %v, and the cache problems %v", status.Groups, status.CacheProblems)
+		if status := mgr.Operator().Status(); status.Groups[0].State != "waiting" || len(hidden.Of(&status).Caches) > 0 {
+			return fmt.Errorf("the groups are %v, and the cache problems %v", status.Groups, hidden.Of(&status).Caches)
 		}
 		return nil
 	})
