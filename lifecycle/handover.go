@@ -17,8 +17,9 @@ import (
 // reports the handover when it is opened.
 type recordedTerm struct {
 	Term
-	runner      *Runner
-	entry       handover.Entry
+	runner *Runner
+	// entry is nil if the Elector has not described the handover, which only ours does.
+	entry       *handover.Entry
 	recordEvent func(message string) // may be nil
 
 	// reporting counts the goroutine that logs the handover and records its Event.
@@ -28,20 +29,22 @@ type recordedTerm struct {
 // winTerm calls the Elector's Campaign, and adds the term that it wins to the history.
 func (r *Runner) winTerm(ctx context.Context) (*recordedTerm, error) {
 	var notice atomic.Pointer[handover.Notice]
-	notice.Store(&handover.Notice{Predecessor: handover.Predecessor{Cause: handover.Unknown}})
 	term, err := r.opts.Elector.Campaign(handover.WithReceiver(ctx, func(n handover.Notice) { notice.Store(&n) }))
 	if err != nil || term == nil {
 		return nil, err
 	}
-	n := notice.Load()
-	return &recordedTerm{Term: term, runner: r, entry: r.terms.Begin(term.Identity(), n.Predecessor), recordEvent: n.RecordEvent}, nil
+	won := &recordedTerm{Term: term, runner: r}
+	if n := notice.Load(); n != nil {
+		won.entry, won.recordEvent = r.terms.Begin(term.Identity(), n.Predecessor), n.RecordEvent
+	}
+	return won, nil
 }
 
 // Open reports the handover in the background, so that the write loops do not wait for
 // the log or the Event.
 func (t *recordedTerm) Open() {
 	t.Term.Open()
-	if !t.runner.hasElection() {
+	if t.entry == nil {
 		return
 	}
 	opened := t.entry.Open()

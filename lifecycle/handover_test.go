@@ -72,10 +72,10 @@ func TestHandoverIsReportedOnceWhenTheGuardOpens(t *testing.T) {
 	}
 }
 
-func TestHandoverUnderAnElectorThatTellsNothing(t *testing.T) {
+func TestNoReportUnderAnElectorThatTellsNothing(t *testing.T) {
 	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
 		w.run()
-		wantList(t, w.handoversLogged(), "term-1 unknown  0s")
+		wantList(t, w.handoversLogged())
 	})
 }
 
@@ -94,6 +94,10 @@ func TestTermThatNeverOpensIsNoHandover(t *testing.T) {
 
 func TestWriteLoopsDoNotWaitForTheReport(t *testing.T) {
 	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
+		w.onCampaign = func(ctx context.Context) error {
+			handover.Notify(ctx, handover.Notice{Predecessor: handover.Predecessor{Cause: handover.FirstElection}})
+			return nil
+		}
 		w.onLog = func(message string) {
 			if message == "Handover complete" {
 				time.Sleep(time.Second)
@@ -107,6 +111,6 @@ func TestWriteLoopsDoNotWaitForTheReport(t *testing.T) {
 		w.stop()
 		w.ends()
 		w.expect("0s: stop, loop down, release\n1s: close, returned")
-		wantList(t, w.handoversLogged(), "term-1 unknown  0s")
+		wantList(t, w.handoversLogged(), "term-1 first-election  0s")
 	})
 }

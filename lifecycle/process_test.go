@@ -38,7 +38,6 @@ type loudElector struct{ lifecycle.Term }
 
 func (e loudElector) Campaign(context.Context) (lifecycle.Term, error) { return e, nil }
 func (loudElector) Close(context.Context) error                        { return nil }
-func (loudElector) Identity() string                                   { return "loud" }
 func (loudElector) Open()                                              {}
 func (loudElector) Err() error                                         { return nil }
 func (loudElector) Lost() <-chan struct{}                              { return nil }

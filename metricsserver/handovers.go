@@ -41,7 +41,7 @@ func newHandovers() *handovers {
 	// not start at 0.
 	for _, cause := range handover.Causes() {
 		h.total.WithLabelValues(string(cause))
-		if cause != handover.FirstElection && cause != handover.Unknown {
+		if cause != handover.FirstElection {
 			h.gap.WithLabelValues(string(cause))
 		}
 	}

@@ -26,13 +26,11 @@ const (
 	Rejoined Cause = "rejoined"
 	// Cleared means that someone deleted the Lease, or erased its holder.
 	Cleared Cause = "cleared"
-	// Unknown is for an Elector that tells the Runner nothing.
-	Unknown Cause = "unknown"
 )
 
 // Causes returns every cause.
 func Causes() []Cause {
-	return []Cause{FirstElection, Released, Expired, ProvedDead, Rejoined, Cleared, Unknown}
+	return []Cause{FirstElection, Released, Expired, ProvedDead, Rejoined, Cleared}
 }
 
 // A Mark names the observation from which a gap is counted.

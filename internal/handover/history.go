@@ -75,16 +75,16 @@ type Entry struct {
 }
 
 // Begin adds a term that has just been won, and forgets the oldest if need be.
-func (h *History) Begin(identity string, p Predecessor) Entry {
+func (h *History) Begin(identity string, p Predecessor) *Entry {
 	t := &Term{Identity: identity, Predecessor: p, Won: time.Now()}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.terms = slices.Insert(h.terms[:min(len(h.terms), MaxTerms-1)], 0, t)
-	return Entry{h, t}
+	return &Entry{h, t}
 }
 
 // Open records that the handover is complete, and returns the term as it is now.
-func (e Entry) Open() Term {
+func (e *Entry) Open() Term {
 	e.history.mu.Lock()
 	defer e.history.mu.Unlock()
 	e.term.Opened = time.Now()
@@ -94,8 +94,12 @@ func (e Entry) Open() Term {
 	return *e.term
 }
 
-// End records that the term has ended. Only the first call counts.
-func (e Entry) End(outcome error) {
+// End records that the term has ended. Only the first call counts, and a nil Entry
+// records nothing.
+func (e *Entry) End(outcome error) {
+	if e == nil {
+		return
+	}
 	e.history.mu.Lock()
 	defer e.history.mu.Unlock()
 	if e.term.Ended.IsZero() {
