@@ -71,9 +71,9 @@ type Options struct {
 	// logr.FromSlogHandler.
 	Logger klog.Logger
 
-	// NoClientMetrics leaves client-go's work queue and REST client metrics alone.
-	// client-go accepts only the first provider of each, so set this if the program
-	// installs its own after calling New.
+	// NoClientMetrics stops New from installing client-go's work queue and REST client
+	// metrics. client-go accepts only the first provider of each, so set this if the
+	// program installs its own after calling New.
 	NoClientMetrics bool
 
 	adapterOptions

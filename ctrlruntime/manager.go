@@ -25,12 +25,13 @@ import (
 type Manager interface {
 	manager.Manager
 
-	// Main is Start for a process of its own. It handles signals, and exits with
-	// the right code instead of returning. A program that calls it must not call
+	// Main is like Start, but it handles signals, and exits the process with the right
+	// code instead of returning. A program that calls it must not call
 	// ctrl.SetupSignalHandler, whose own exit would come first.
 	Main(ctx context.Context)
 
-	// Operator takes loops, leader init and collectors that are not runnables.
+	// Operator returns the stepdown.Operator that runs the manager. Use it to add loops,
+	// leader init and collectors that are not runnables.
 	Operator() *stepdown.Operator
 
 	// Unguarded returns a view of the manager whose client, HTTP client and config

@@ -35,6 +35,39 @@ func Example() {
 	// error: <nil>
 }
 
+// A group can be added and stopped while the process runs, and Status says what it is
+// doing.
+func ExampleRunner_Group() {
+	r := lifecycle.New(lifecycle.Options{})
+	working := make(chan struct{})
+	setup := func(_ context.Context, g *lifecycle.Group) error {
+		g.Lead("sync", func(ctx context.Context) error {
+			close(working)
+			<-ctx.Done()
+			fmt.Println("sync has stopped")
+			return nil
+		})
+		return nil
+	}
+
+	r.Background("tenants", lifecycle.Task(func(ctx context.Context) error {
+		defer r.Stop("the example is over")
+		if err := r.Group("tenant-a", nil, setup); err != nil {
+			return err
+		}
+		<-working
+		for _, g := range r.Status().Groups {
+			fmt.Println(g.Name, "is", g.State)
+		}
+		return r.StopGroup(ctx, "tenant-a")
+	}))
+	fmt.Println("error:", r.Run(context.Background()))
+	// Output:
+	// tenant-a is leading
+	// sync has stopped
+	// error: <nil>
+}
+
 // Leader init loads what only a leader needs, and starts loops from it.
 func ExampleGo() {
 	r := lifecycle.New(lifecycle.Options{})

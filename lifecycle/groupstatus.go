@@ -32,6 +32,7 @@ const (
 
 // GroupStatus describes one group in a [Status].
 type GroupStatus struct {
+	// Name is the name that was passed to [Runner.Group].
 	Name string
 
 	// State is waiting, starting, failed, standby, catching-up, leading or stopping.

@@ -5,7 +5,7 @@
 // configured:
 //
 //	/metrics          Prometheus metrics
-//	/debug/lifecycle  the phase, the lease and every goroutine; takes ?format=json
+//	/debug/lifecycle  the phase, the lease, recent terms and every goroutine; takes ?format=json
 //	/debug/pprof/     profiles, if Options.Pprof is set
 //
 // The probe address serves these to the kubelet, without authentication:
