@@ -10,14 +10,17 @@ import (
 	"sync/atomic"
 	"time"
 
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/handover"
+	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lease/internal/conncheck"
 	"github.com/stepdown/stepdown/lease/internal/driver"
+	"github.com/stepdown/stepdown/lease/internal/election"
 	"github.com/stepdown/stepdown/lease/internal/logqueue"
 	"github.com/stepdown/stepdown/lease/internal/pacing"
 	"github.com/stepdown/stepdown/lease/internal/statedir"
@@ -46,9 +49,15 @@ type Elector struct {
 	connect store.ConnectFunc
 	random  func() float64
 
-	// Only Campaign uses these.
-	started  bool
-	stateDir *statedir.Dir
+	// self is nil unless Options.WatchHolderPod is set.
+	self *election.Container
+
+	// Only the preparation uses these, and once that has ended, only Campaign.
+	started, stateDirOpened bool
+	stateDir                *statedir.Dir
+	dead                    election.Dead
+	// preparation is nil unless FreePredecessor had something to do.
+	preparation atomic.Pointer[preparation]
 
 	// closing ends when Close is called, with errClosed as its cause.
 	closing      context.Context
@@ -99,6 +108,12 @@ func New(cfg *rest.Config, opts Options) (*Elector, error) {
 		return inspectCluster(ctx, cluster, opts)
 	}
 	e.connect = cluster.Connect
+	if opts.WatchHolderPod {
+		e.self = &election.Container{
+			Pod:  election.Pod{Namespace: cmp.Or(pod.Namespace(), opts.Namespace), Name: os.Getenv(store.PodNameVariable), UID: types.UID(pod.UID())},
+			Name: opts.ContainerName, AliveAt: pod.ProcessStart().UnixMicro(),
+		}
+	}
 	if server, _, err := rest.DefaultServerUrlFor(cfg); err == nil { // on an error, Campaign fails
 		e.connections = conncheck.New(conncheck.Config{Server: server, Lease: cluster.LeaseOver, Replaced: e.metrics.replacedConnections.Inc})
 	}
@@ -151,6 +166,9 @@ func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 		ctx, cancel = context.WithTimeoutCause(ctx, limit, fmt.Errorf("not elected within the acquire timeout of %v", limit))
 		defer cancel()
 	}
+	if err := e.endPreparation(ctx); err != nil {
+		return nil, canceledOr(caller, fmt.Errorf("starting the election: %w", err))
+	}
 	if !e.started {
 		if err := e.start(ctx); err != nil {
 			return nil, canceledOr(caller, err)
@@ -178,8 +196,8 @@ func canceledOr(ctx context.Context, err error) error {
 	return err
 }
 
-// start does the work that New leaves to the first campaign, because it needs the
-// API server and the caller's logger.
+// start does the work that New leaves to FreePredecessor or the first campaign, because
+// it needs the API server and the caller's logger.
 func (e *Elector) start(ctx context.Context) error {
 	logger := e.logger(ctx)
 	ctx = klog.NewContext(ctx, logger)
@@ -187,10 +205,10 @@ func (e *Elector) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	e.stateDir = statedir.Open(logger, e.opts.StateDir, e.opts.Namespace, e.opts.Name)
+	e.openStateDir(logger)
 	e.connections.Start(logger, timings)
 	e.driver.Start(ctx, driver.Config{
-		Timings: timings, Locks: e.opts.locks(), Dead: e.stateDir.Predecessors(),
+		Timings: timings, Locks: e.opts.locks(), Dead: e.dead, Self: e.self,
 		Connect: e.connect, Random: e.random,
 	})
 	e.started = true
@@ -206,13 +224,13 @@ func (e *Elector) logger(ctx context.Context) klog.Logger {
 // is under way is abandoned, not released, and its Lost channel is closed. If a
 // campaign was interrupted while a write to the Lease was unanswered, Close spends up
 // to one renew deadline making sure that the write does not leave the Lease held. It
-// then waits briefly for Events to be recorded.
+// also gives [Elector.FreePredecessor] up to a second to finish, and waits briefly for
+// Events to be recorded.
 //
 // The state directory stays locked until the process exits.
 func (e *Elector) Close(ctx context.Context) error {
 	defer e.logs.Flush(logFlushTimeout)
 	e.beginClosing(errClosed)
-	checksEnded := e.connections.Close()
 	e.driver.Update(func(s driver.State) {
 		s.Withdraw()
 		if e.term != nil {
@@ -220,6 +238,8 @@ func (e *Elector) Close(ctx context.Context) error {
 		}
 	})
 	err := e.driver.AwaitRelease(ctx)
+	e.awaitFreed(ctx)
+	checksEnded := e.connections.Close()
 	e.driver.Close(ctx)
 	select {
 	case <-checksEnded:

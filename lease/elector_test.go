@@ -94,20 +94,6 @@ func TestTakeoverAtExpiry(t *testing.T) {
 	})
 }
 
-func TestRestartInPlace(t *testing.T) {
-	c := withLegacy
-	c.StateDir = t.TempDir()
-	inWorld(t, c, func(t *testing.T, w *world) {
-		for life := range 3 {
-			p, began := w.spawn(fmt.Sprint("a.", life)), time.Now()
-			p.mustWin()
-			wantBetween(t, "the campaign", time.Since(began), 0, 6*hop)
-			p.kill()
-			p.stateDir.SimulateExit()
-		}
-	})
-}
-
 var outages = map[string]fate{
 	"refused":      {dropped: true, err: errRefused},
 	"throttled":    {dropped: true, err: errThrottled},

@@ -60,9 +60,22 @@ type Options struct {
 	// what blocks it. Zero waits for ever, as a standby should.
 	AcquireTimeout time.Duration
 
-	// StateDir lets a restarted container take over at once from its dead
-	// predecessor. It must be on local storage, such as an emptyDir.
+	// StateDir lets a restarted container free the Lease of its dead predecessor, so
+	// that a standby, or else the container itself, takes over within a second. It must
+	// be on local storage, such as an emptyDir.
 	StateDir string
+
+	// WatchHolderPod lets a standby take over half a second after the kubelet reports
+	// that the holder's container has exited. Set it on every replica. They need the
+	// right to get and watch each other's Pods in the Lease's cluster, and the
+	// environment variables POD_NAME and POD_UID from the downward API. In any doubt a
+	// standby logs why, and waits for the Lease to expire.
+	WatchHolderPod bool
+
+	// ContainerName is the name of the container that this process runs in.
+	// WatchHolderPod needs it if the Pod has several. It must be right, or the exit of
+	// another container could be taken for that of this process.
+	ContainerName string
 
 	// LegacyConfigMap is the lock, in Namespace, of an older release. It is held
 	// together with the Lease, so that upgrades and downgrades are both safe.
@@ -94,6 +107,9 @@ func (o Options) validate() error {
 	}
 	if o.Identity != "" && o.LegacyStyle == ForLife {
 		add("an identity is set, but with a %s lock the identity has to be the Pod's name: leave it empty", ForLife)
+	}
+	if o.ContainerName != "" {
+		checkName("container name", o.ContainerName, validation.IsDNS1123Label(o.ContainerName))
 	}
 	if o.AcquireTimeout < 0 {
 		add("the acquire timeout is %v: make it positive, or zero to wait for ever", o.AcquireTimeout)

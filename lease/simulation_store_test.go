@@ -61,7 +61,7 @@ func (l *simLock) store(r election.Record) {
 }
 
 // apply carries out req, with the API server's rules for conflicts.
-func (l *simLock) apply(req *election.Request) (election.Record, error) {
+func (l *simLock) apply(req *election.Request, note election.Note) (election.Record, error) {
 	switch {
 	case req.Verb == election.Read:
 	case l.Exists && !req.Base.Exists:
@@ -70,8 +70,10 @@ func (l *simLock) apply(req *election.Request) (election.Record, error) {
 		return election.Record{}, errConflict
 	case l.forLife && req.Verb == election.Release:
 		l.store(election.Record{})
+	case req.Verb == election.Invalidate:
+		l.store(l.Record)
 	default:
-		l.store(election.Record{Claim: writtenClaim(req), Exists: true, UID: l.UID})
+		l.store(election.Record{Claim: req.Claim, Note: note, Exists: true, UID: l.UID})
 	}
 	if !l.Exists {
 		return election.Record{}, nil
@@ -79,12 +81,16 @@ func (l *simLock) apply(req *election.Request) (election.Record, error) {
 	return l.Record, nil
 }
 
-// writtenClaim is the claim that a write leaves on the lock.
-func writtenClaim(r *election.Request) election.Claim {
-	if r.Verb == election.Invalidate {
-		return r.Base.Claim
+// noteAfter is the note that a write leaves on the lock.
+func (s simStore) noteAfter(req *election.Request) election.Note {
+	switch {
+	case s.lock != s.world.lease:
+		return election.Note{}
+	case s.ignoresNotes:
+		return s.lock.Note
+	default:
+		return req.Note
 	}
-	return r.Claim
 }
 
 // A fate is what the network does with one request. The zero fate delivers it.
@@ -146,6 +152,7 @@ func (p *process) connect(context.Context) (*store.Connection, error) {
 	for _, l := range p.locks {
 		conn.Stores = append(conn.Stores, simStore{p, l, number})
 	}
+	conn.Pods = simPods{simStore{p, &simLock{name: "Pod"}, number}}
 	return conn, nil
 }
 
@@ -202,7 +209,7 @@ func (s simStore) arrive(req *election.Request, f fate) (election.Record, error)
 	w, l := s.world, s.lock
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	r, err := l.apply(req)
+	r, err := l.apply(req, s.noteAfter(req))
 	if req.Verb == election.Read && r.Key() == req.Base.Key() && f.back <= 2*hop {
 		return r, err // leave routine reads out of the transcript
 	}
@@ -230,10 +237,22 @@ func (s simStore) Watch(ctx context.Context, deliver func(election.Record)) erro
 		next--
 	}
 	w.mu.Unlock()
+	return s.stream(ctx, f, func() (at time.Time, send func(), changed <-chan struct{}) {
+		if next == len(l.history) {
+			return at, nil, l.changed
+		}
+		stored := l.history[next]
+		next++
+		return stored.at, func() { deliver(stored.Record) }, nil
+	})
+}
+
+// stream runs a watch that has the fate f. It calls next under the world's mutex, to get
+// either the next event with the time when it happened, or a channel to wait on.
+func (s simStore) stream(ctx context.Context, f watchFate, next func() (at time.Time, send func(), changed <-chan struct{})) error {
 	if f.err != nil {
 		return f.err
 	}
-
 	began, stream := time.Now(), ctx
 	if f.lasts > 0 {
 		var cancel context.CancelFunc
@@ -241,19 +260,20 @@ func (s simStore) Watch(ctx context.Context, deliver func(election.Record)) erro
 		defer cancel()
 	}
 	for stream.Err() == nil {
-		w.mu.Lock()
-		history, changed, broken := l.history, l.changed, s.broken()
-		w.mu.Unlock()
-		if broken {
+		s.world.mu.Lock()
+		at, send, changed := next()
+		broken := s.broken()
+		s.world.mu.Unlock()
+		switch {
+		case broken:
 			<-ctx.Done()
-			break
-		}
-		for ; next < len(history) && sleep.For(stream, time.Until(latest(began, history[next].at).Add(f.lag))); next++ {
-			deliver(history[next].Record)
-		}
-		select {
-		case <-changed:
-		case <-stream.Done():
+		case send == nil:
+			select {
+			case <-changed:
+			case <-stream.Done():
+			}
+		case sleep.For(stream, time.Until(latest(began, at).Add(f.lag))):
+			send()
 		}
 	}
 	if f.silent {

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 	"github.com/stepdown/stepdown/lease/internal/election"
 	"github.com/stepdown/stepdown/lifecycle"
@@ -27,21 +28,25 @@ var (
 // TestSimulation runs replicas through random faults, and then through none. The
 // world checks safety throughout, and the schedule checks that the work resumes.
 func TestSimulation(t *testing.T) {
-	var started, passed, terms atomic.Uint64
-	t.Cleanup(func() { t.Logf("%d schedules passed, with %d terms in all", passed.Load(), terms.Load()) })
+	var started, passed, terms, proofs atomic.Uint64
+	t.Cleanup(func() {
+		t.Logf("%d schedules passed, with %d terms in all, and %d locks taken on a kubelet's report", passed.Load(), terms.Load(), proofs.Load())
+	})
 	parent := t
 	for range runtime.GOMAXPROCS(0) {
 		t.Run("worker", func(t *testing.T) {
 			t.Parallel()
 			for n := started.Add(1); n <= *schedules && !parent.Failed(); n = started.Add(1) {
-				terms.Add(simulate(t, *firstSeed+n-1))
+				newTerms, newProofs := simulate(t, *firstSeed+n-1)
+				terms.Add(newTerms)
+				proofs.Add(newProofs)
 				passed.Add(1)
 			}
 		})
 	}
 }
 
-func simulate(t *testing.T, seed uint64) (terms uint64) {
+func simulate(t *testing.T, seed uint64) (terms, proofs uint64) {
 	defer func() { // a bubble that fails does not return
 		if t.Failed() {
 			t.Logf("seed %d failed; repeat it with: go test ./lease -run TestSimulation -seed %[1]d -schedules 1", seed)
@@ -54,9 +59,9 @@ func simulate(t *testing.T, seed uint64) (terms uint64) {
 	}
 	inWorld(t, c, func(_ *testing.T, w *world) {
 		newSchedule(w, seed, d).run()
-		w.locked(func() { terms = uint64(len(w.terms)) })
+		w.locked(func() { terms, proofs = uint64(len(w.terms)), uint64(w.provedDead) })
 	})
-	return terms
+	return terms, proofs
 }
 
 type dice struct{ *rand.Rand }
@@ -77,7 +82,7 @@ type schedule struct {
 	// flakiness is the chance of a fault in a request, outside outages.
 	flakiness   float64
 	stateDir    string
-	pods        []*pod
+	pods        []*scheduledPod
 	kubelets    sync.WaitGroup
 	faultsEndAt time.Time
 
@@ -86,11 +91,15 @@ type schedule struct {
 	finished       bool
 }
 
-type pod struct {
+type scheduledPod struct {
 	name             string
 	rejoins, inPlace bool
 	// old is a release that knows only the annotation lock.
 	old bool
+	// watchesPods turns the kubelet's proof on.
+	watchesPods bool
+	// lost tells the kubelet to forget the running process.
+	lost chan func()
 
 	// Guarded by the world's mutex.
 	running     *process
@@ -100,13 +109,15 @@ type pod struct {
 
 func newSchedule(w *world, seed uint64, d dice) *schedule {
 	s := &schedule{world: w, seed: seed, dice: d, flakiness: oneOf(d, 0, 0.05, 0.2, 0.5), faultsEndAt: time.Now().Add(w.LeaseDuration/2 + d.upTo(5*w.LeaseDuration/2))}
+	withKubelet := d.chance(0.4)
 	for _, name := range []string{"a", "b", "c", "d", "e"}[:2+d.IntN(4)] {
-		p := &pod{name: name, rejoins: d.chance(0.5), inPlace: d.chance(0.2), old: w.opts.LegacyStyle == Annotation && d.chance(0.2)}
+		p := &scheduledPod{name: name, rejoins: d.chance(0.5), inPlace: d.chance(0.2), old: w.opts.LegacyStyle == Annotation && d.chance(0.2)}
+		p.watchesPods, p.lost = withKubelet && !p.old && d.chance(0.9), make(chan func())
 		if p.inPlace && s.stateDir == "" {
 			s.stateDir = w.t.TempDir()
 		}
 		s.pods = append(s.pods, p)
-		w.sayf("pod %s: rejoins %v, restarts in place %v, old release %v", name, p.rejoins, p.inPlace, p.old)
+		w.sayf("pod %s: rejoins %v, restarts in place %v, old release %v, watches Pods %v", name, p.rejoins, p.inPlace, p.old, p.watchesPods)
 	}
 	w.sayf("profile %s, legacy style %q, flakiness %v", w.opts.Profile, w.opts.LegacyStyle, s.flakiness)
 	w.fate, w.watchFate = s.drawFate, s.drawWatchFate
@@ -203,7 +214,7 @@ func (s *schedule) run() {
 	})
 }
 
-func (s *schedule) running(pod *pod) (p *process) {
+func (s *schedule) running(pod *scheduledPod) (p *process) {
 	s.locked(func() { p = pod.running })
 	return p
 }
@@ -224,7 +235,7 @@ func (s *schedule) checkProgress() {
 
 // someoneWorks reports whether a replica is renewing its locks, and can write.
 func (s *schedule) someoneWorks() bool {
-	return slices.ContainsFunc(s.pods, func(pod *pod) bool {
+	return slices.ContainsFunc(s.pods, func(pod *scheduledPod) bool {
 		p := s.running(pod)
 		return p != nil && p.Status().Remaining > s.Slack()-time.Second && p.mayWrite()
 	})
@@ -246,7 +257,7 @@ func (s *schedule) injectFault() {
 		victim = s.pods[holder[0]-'a']
 	}
 	p, length, fault := s.running(victim), d.upTo(s.LeaseDuration*5/4), s.drawFault(d)
-	cutOff := func(pods ...*pod) {
+	cutOff := func(pods ...*scheduledPod) {
 		s.locked(func() {
 			for _, pod := range pods {
 				pod.outage, pod.outageUntil = fault, time.Now().Add(length)
@@ -256,6 +267,11 @@ func (s *schedule) injectFault() {
 
 	switch kind := d.IntN(13); {
 	case p == nil:
+	case victim.watchesPods && d.chance(0.3):
+		s.injectKubeletFault(victim, p)
+	case victim.watchesPods && d.chance(0.3):
+		s.sayf("%s is killed", p.name)
+		p.kill()
 	case kind < 2:
 		s.sayf("%s is stopped", p.name)
 		p.stop()
@@ -322,24 +338,56 @@ func (p *process) hasSeenLease() (seen bool) {
 	return seen
 }
 
+// injectKubeletFault makes the Pod's status mislead. The container goes on running.
+func (s *schedule) injectKubeletFault(pod *scheduledPod, p *process) {
+	d, k := s.dice, s.pod(pod.name)
+	switch kind := d.IntN(4); {
+	case kind == 0:
+		k.restartSidecar()
+	case kind == 1:
+		s.sayf("pod %s is deleted by force, and its name is used again", pod.name)
+		s.lose(pod, p, k.replace)
+	case time.Since(time.UnixMicro(p.self.AliveAt)) < lostNoSoonerThan:
+	case kind == 2:
+		k.invent(oneOf(d, inventions...))
+	default:
+		s.sayf("the node loses track of %s, and starts another container", p.name)
+		invention := oneOf(d, inventions...)
+		s.lose(pod, p, func() { k.invent(invention) })
+	}
+}
+
+// lostNoSoonerThan is the assumption that a runtime does not lose and replace a container
+// just after it has started it.
+const lostNoSoonerThan = 6 * time.Second
+
+// lose makes the kubelet forget p, if that is still the Pod's process, and then call report.
+func (s *schedule) lose(pod *scheduledPod, p *process, report func()) {
+	select {
+	case pod.lost <- report:
+		time.AfterFunc(min(s.dice.upTo(2*s.LeaseDuration), time.Until(s.faultsEndAt)), p.kill)
+	default:
+	}
+}
+
 // keepRunning restarts the pod's process whenever it exits, as a kubelet does.
-func (s *schedule) keepRunning(pod *pod) {
-	d := s.diceFor(pod.name)
+func (s *schedule) keepRunning(pod *scheduledPod) {
+	d, k := s.diceFor(pod.name), s.pod(pod.name)
+	s.locked(func() {
+		k.lag = func() (time.Duration, bool) {
+			if d := s.diceFor(pod.name + "kubelet"); s.faultsActive() && d.chance(0.5) {
+				return s.delay(d), d.chance(0.3)
+			}
+			return hop, false
+		}
+	})
 	for life := 1; ; life++ {
 		time.Sleep(d.upTo(oneOf(d, 4*hop, s.RetryPeriod)))
 		var editedByHandAt time.Time
 		s.locked(func() { editedByHandAt = s.editedByHandAt })
 		time.Sleep(time.Until(editedByHandAt.Add(s.LeaseDuration)))
 
-		p := s.spawn(fmt.Sprintf("%s.%d", pod.name, life))
-		p.random = func() float64 { return s.diceFor(p.name).Float64() }
-		p.blockLog = p.blockableLog()
-		if pod.inPlace {
-			p.opts.StateDir = filepath.Join(s.stateDir, pod.name)
-		}
-		if pod.old {
-			p.opts.LegacyConfigMap, p.locks = "", p.locks[1:]
-		}
+		p := s.newProcess(pod, life)
 		s.locked(func() {
 			if pod.running = p; s.finished {
 				pod.running = nil
@@ -349,10 +397,41 @@ func (s *schedule) keepRunning(pod *pod) {
 			return
 		}
 		s.sayf("%s starts", p.name)
-		p.exit(s.operate(p, pod.rejoins))
-		p.stateDir.SimulateExit()
+		exited, syncTime := make(chan struct{}), d.upTo(oneOf(d, hop, hop, s.RetryPeriod/2))
+		s.kubelets.Go(func() {
+			defer close(exited)
+			p.FreePredecessor(p.ctx)
+			sleep.For(p.ctx, syncTime)
+			p.exit(s.operate(p, pod.rejoins))
+			p.freeStateDir()
+		})
+		select {
+		case report := <-pod.lost:
+			report()
+		case <-p.died:
+			k.reportExit(d.chance(0.5))
+			<-exited
+		case <-exited:
+			k.reportExit(d.chance(0.5))
+		}
 		s.locked(func() { pod.running = nil })
 	}
+}
+
+func (s *schedule) newProcess(pod *scheduledPod, life int) *process {
+	p := s.spawn(fmt.Sprintf("%s.%d", pod.name, life))
+	p.random = func() float64 { return s.diceFor(p.name).Float64() }
+	p.blockLog = p.blockableLog()
+	if pod.inPlace {
+		p.opts.StateDir = filepath.Join(s.stateDir, pod.name)
+	}
+	if pod.old {
+		p.opts.LegacyConfigMap, p.locks = "", p.locks[1:]
+	}
+	if p.ignoresNotes = !pod.watchesPods && !pod.inPlace; pod.watchesPods {
+		s.pod(pod.name).start(p)
+	}
+	return p
 }
 
 // operate is the process's main function. It returns the error of its release.

@@ -44,7 +44,10 @@ type world struct {
 	createsUntil time.Time
 
 	processes map[string]*process
-	terms     []lifecycle.Term
+	pods      map[string]*simPod
+	// provedDead counts the claims that were ended early, on another Pod's proof.
+	provedDead int
+	terms      []lifecycle.Term
 	// lost are the identities that may leave a lock to expire.
 	lost       map[string]bool
 	transcript []func() string
@@ -62,9 +65,14 @@ type process struct {
 	pauses atomic.Int32
 	// blockLog is set in a random schedule.
 	blockLog func()
+	// ignoresNotes makes the process leave the Lease's note in place, as older electors do.
+	ignoresNotes bool
+	// died is closed at diedAt.
+	died chan struct{}
 
 	// Guarded by the world's mutex.
-	dead, exitedCleanly bool
+	dead, exitedCleanly, mayNotReadPods bool
+	diedAt                              time.Time
 	// The process has made this many connections. The first brokenConnections of them
 	// give every request brokenFate, and their watches are silent.
 	connections, brokenConnections int
@@ -82,7 +90,7 @@ func inWorld(t *testing.T, opts Options, test func(*testing.T, *world)) {
 			t: t, Timings: opts.timings(opts.Profile), opts: opts, began: time.Now(), over: make(chan struct{}),
 			lease:    &simLock{name: "Lease", changed: make(chan struct{})},
 			legacy:   &simLock{name: "ConfigMap", changed: make(chan struct{}), forLife: opts.LegacyStyle == ForLife},
-			requests: map[string]int{}, processes: map[string]*process{}, lost: map[string]bool{},
+			requests: map[string]int{}, processes: map[string]*process{}, pods: map[string]*simPod{}, lost: map[string]bool{},
 		}
 		w.heal()
 		defer w.end()
@@ -95,7 +103,7 @@ func (w *world) end() {
 	for _, p := range w.processes {
 		p.kill()
 		_ = p.Close(p.ctx)
-		p.stateDir.SimulateExit()
+		p.freeStateDir()
 	}
 	w.goroutines.Wait()
 	synctest.Wait()
@@ -141,7 +149,7 @@ func (w *world) violated(format string, args ...any) {
 
 // spawn makes a process, which does nothing yet. Its pod is its name up to a dot.
 func (w *world) spawn(name string) *process {
-	p := &process{Elector: newElector(w.opts, name), world: w, name: name, locks: []*simLock{w.lease, w.legacy}}
+	p := &process{Elector: newElector(w.opts, name), world: w, name: name, died: make(chan struct{}), locks: []*simLock{w.lease, w.legacy}}
 	p.pod, _, _ = strings.Cut(name, ".")
 	p.ctx, p.stop = context.WithCancel(klog.NewContext(context.Background(), logr.Discard()))
 	p.inspect = func(context.Context) (pacing.Timings, error) { return w.Timings, nil }
@@ -172,8 +180,22 @@ func (p *process) campaign() (lifecycle.Term, error) {
 
 // kill acts like SIGKILL: no more requests leave the process.
 func (p *process) kill() {
-	p.world.locked(func() { p.dead = true })
+	p.world.locked(p.die)
 	p.stop()
+}
+
+// die needs the world's mutex.
+func (p *process) die() {
+	if !p.dead {
+		p.dead, p.diedAt = true, time.Now()
+		close(p.died)
+	}
+}
+
+// freeStateDir does what the kernel does when the process has exited.
+func (p *process) freeStateDir() {
+	_ = p.endPreparation(context.Background())
+	p.stateDir.SimulateExit()
 }
 
 // pause acts like SIGSTOP, by holding the Elector's mutex. Requests that have been
@@ -240,19 +262,27 @@ func (w *world) checkEnded(index int, when string) {
 // right to do so.
 func (w *world) checkClaim(s simStore, req *election.Request) {
 	l, holder := s.lock, s.lock.claimed.Holder
-	if s.exitedCleanly && req.Claim.Holder != "" && !w.lost[req.Sender] {
+	if s.exitedCleanly && req.Claim.Holder != "" && req.Verb != election.Shorten && !w.lost[req.Sender] {
 		w.violated("%s took the %s after its clean exit", req.Sender, l.name)
 	}
 	owner := w.owner(holder)
+	if req.Verb == election.Shorten && !w.owner(req.Claim.Holder).dead {
+		w.violated("%s shortened the claim of %s, which is alive", s.name, req.Claim.Holder)
+	}
 	if owner == nil || holder == req.Claim.Holder {
 		return
 	}
 	if last := len(w.terms) - 1; last >= 0 && w.terms[last].Identity() == holder {
 		w.checkEnded(last, fmt.Sprintf("%s came to %s the %s", req.Sender, req.Verb, l.name))
 	}
-	proven := owner == s.process || owner.pod == s.pod && s.opts.StateDir != ""
-	if early := time.Until(l.claimedAt.Add(l.claimed.Duration)); early > 0 && !proven {
-		w.violated("%s came to %s the %s of %s %v early", req.Sender, req.Verb, l.name, holder, early)
+	switch early := time.Until(l.claimedAt.Add(l.claimed.Duration)); {
+	case early <= 0 || owner == s.process:
+	case !owner.dead:
+		w.violated("%s came to %s the %s of %s %v early", s.name, req.Verb, l.name, holder, early)
+	case time.Since(owner.diedAt) < election.UncertainWriteWait:
+		w.violated("%s came to %s the %s of %s only %v after its death", s.name, req.Verb, l.name, holder, time.Since(owner.diedAt))
+	case owner.pod != s.pod:
+		w.provedDead++
 	}
 }
 
@@ -279,8 +309,10 @@ func (p *process) exit(released error) {
 	w.sayf("%s exits with %v", p.name, err)
 	w.locked(func() {
 		p.exitedCleanly = err == nil && !p.dead
-		// A successor in the same place does not wait for a dead process's writes.
-		p.dead = p.dead || p.opts.StateDir != ""
+		// Where a successor can prove the exit, the last writes get only the quiet period.
+		if p.opts.StateDir != "" || p.opts.WatchHolderPod {
+			p.die()
+		}
 		for _, l := range p.locks {
 			if p.exitedCleanly && w.owner(l.Holder) == p && !w.lost[l.Holder] {
 				w.violated("%s exited cleanly and left the %s held", l.Holder, l.name)

@@ -60,6 +60,7 @@ func (r *Runner) runOrder() bool {
 	returned := make(chan struct{})
 	go func() {
 		defer close(returned)
+		defer r.prepareElector()()
 		r.process.order()
 	}()
 	select {
@@ -141,6 +142,7 @@ func (r *Runner) campaignForTerms() {
 		return
 	}
 
+	r.campaigned = true
 	defer r.linger()
 	for !r.isStopping() {
 		term, returned := r.campaign()
@@ -160,6 +162,22 @@ func isClosed(c <-chan struct{}) bool {
 		return true
 	default:
 		return false
+	}
+}
+
+// prepareElector lets the Elector start before anything else, because the lease may still
+// name a dead process that ran here before. The returned function closes the Elector if
+// the process never got as far as a campaign.
+func (r *Runner) prepareElector() (closeIfUnused func()) {
+	elector, ok := r.opts.Elector.(interface{ FreePredecessor(context.Context) })
+	if !ok {
+		return func() {}
+	}
+	elector.FreePredecessor(r.newContext())
+	return func() {
+		if !r.campaigned {
+			r.closeElector()
+		}
 	}
 }
 

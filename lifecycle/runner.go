@@ -56,8 +56,8 @@ type Runner struct {
 	stopping  context.Context
 	beginStop context.CancelCauseFunc
 
-	// loggedShutdown is used only by Run's goroutine, so it needs no lock.
-	loggedShutdown bool
+	// loggedShutdown and campaigned are used only by Run's goroutine, so they need no lock.
+	loggedShutdown, campaigned bool
 
 	// mu guards the fields below. It is never held while logging, because a log can
 	// block.

@@ -39,8 +39,9 @@ type Config struct {
 	Timings pacing.Timings
 	// Locks are in the order of [store.Connection.Stores].
 	Locks []election.LockConfig
-	// Dead are the identities of processes that are proven to have exited.
-	Dead    []string
+	Dead  election.Dead
+	// Self turns the kubelet's proof on. It has what this process knows of its container.
+	Self    *election.Container
 	Connect store.ConnectFunc
 	// Random returns numbers in [0, 1) for jitter.
 	Random func() float64
@@ -67,6 +68,8 @@ type Driver struct {
 	timer     *time.Timer
 	inFlight  map[*election.Request]struct{}
 	health    health
+	// pods is nil unless the kubelet's proof is on.
+	pods *pods
 	// running is set from Start until Close.
 	running, closed bool
 	// nextUpdate is the earliest time that has been asked for with State.UpdateAt.
@@ -104,6 +107,10 @@ func (d *Driver) Start(ctx context.Context, cfg Config) {
 			l := &lock{Lock: decisions, pacer: pacing.New(decisions, cfg.Timings, cfg.Random), index: i, restartWatch: func() {}}
 			d.locks = append(d.locks, l)
 			d.goroutines.Go(func() { d.watch(l) })
+		}
+		if cfg.Self != nil {
+			d.pods = &pods{}
+			d.watchOwnPod(*cfg.Self)
 		}
 	})
 }
@@ -145,10 +152,14 @@ func (d *Driver) update(change func(State), wakeWaiters bool) {
 	}
 	d.candidate.Expire(s.Now)
 	change(s)
+	s.Candidate = d.candidate // Start replaces it
 	d.candidate.Advance(s.Now)
 	d.hooks.Updated(s)
 	if d.running {
 		d.checkHealth(s)
+		if d.pods != nil {
+			d.followRival(s)
+		}
 		d.timer.Reset(time.Until(d.sendDue(s)))
 	}
 

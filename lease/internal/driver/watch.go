@@ -70,4 +70,7 @@ func (d *Driver) restartWatches() {
 	for _, l := range d.locks {
 		l.restartWatch()
 	}
+	if d.pods != nil {
+		d.pods.restartWatches()
+	}
 }

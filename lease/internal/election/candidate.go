@@ -39,13 +39,13 @@ type LockConfig struct {
 	ForLife bool
 }
 
-// NewCandidate returns a Candidate that takes the given locks in order. dead are
-// the identities of processes that are proven to have exited.
-func NewCandidate(timings Timings, locks []LockConfig, dead []string) *Candidate {
-	c := &Candidate{timings: timings, ids: identities{ended: slices.Clone(dead), dead: dead}}
-	for _, config := range locks {
+// NewCandidate returns a Candidate that takes the given locks in order.
+// The first is the Lease.
+func NewCandidate(timings Timings, locks []LockConfig, dead Dead) *Candidate {
+	c := &Candidate{timings: timings, ids: identities{dead: dead}}
+	for i, config := range locks {
 		c.locks = append(c.locks, &Lock{
-			name: config.Name, timings: timings, ids: &c.ids, stale: true,
+			name: config.Name, isLease: i == 0, timings: timings, ids: &c.ids, stale: true,
 			view: View{DefaultDuration: timings.RecordedDuration(), ForLife: config.ForLife},
 		})
 	}

@@ -14,7 +14,7 @@ var (
 	timings = Timings{LeaseDuration: 15 * time.Second, RenewDeadline: 10 * time.Second}
 )
 
-func newCandidate() *Candidate { return NewCandidate(timings, []LockConfig{{Name: "Lease"}}, nil) }
+func newCandidate() *Candidate { return NewCandidate(timings, []LockConfig{{Name: "Lease"}}, Dead{}) }
 
 // exchange sends the next request for c's lock to a server that nobody else uses.
 func exchange(c *Candidate, now time.Time) Verb {

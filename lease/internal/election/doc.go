@@ -16,7 +16,7 @@
 // claim, and stops writing when it has failed to renew for one renew deadline. A
 // standby takes the lock when it has seen no renewal for one lease duration,
 // which is longer. Each measures on its own monotonic clock, and nobody compares
-// the timestamps in the lock with anything.
+// the timestamps in the lock with its own clock.
 //
 //	          sends a renewal                   stops writing
 //	leader    |--------- renew deadline ---------|-- margin --|
@@ -29,11 +29,11 @@
 // begins, no earlier term can admit another write, and each write that an earlier term
 // did admit has been answered, or has had time to land. That time is the margin if the
 // write was in flight when its term was lost or abandoned, and at least
-// [UncertainWriteWait] if it had ended without a clear answer.
+// [UncertainWriteWait] if it had ended without a clear answer, or if its process is
+// proved dead.
 //
-// There are three exceptions. The writes of a process that is proven dead get no time
-// to land. A program can choose to write without a term until it first wins
-// ([Term.ContinueStandbyWrites]). And a candidate whose first sight of the lock is a
+// There are two exceptions. A program can choose to write without a term until it first
+// wins ([Term.ContinueStandbyWrites]). And a candidate whose first sight of the lock is a
 // missing object or an empty holder takes it at once, as client-go does, although
 // someone may just have deleted or cleared it under a leader.
 //
@@ -72,6 +72,15 @@
 //
 // Nothing above depends on when requests are sent, or how often. Package pacing
 // decides that, and a mistake there can cost a term but cannot add a writer.
+//
+// # A holder that is dead
+//
+// A process that has exited never writes again, so its claim need only last for a quiet
+// period from the moment when a candidate learns of that ([Lock.MayTryAt]). There are two
+// proofs. A restarted process has one from its state directory, and frees the locks for
+// everyone (restart.go). A standby has one when the kubelet reports that the holder's
+// container has exited. kubelet.go gives that argument, which does compare times of day,
+// but only those from one node.
 //
 // # Two locks
 //

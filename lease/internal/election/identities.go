@@ -1,6 +1,9 @@
 package election
 
-import "slices"
+import (
+	"slices"
+	"time"
+)
 
 // maxIdentities bounds each list of identities. Forgetting one is safe: a lock
 // that names it then has to expire.
@@ -14,11 +17,11 @@ type identities struct {
 	// the next campaign began. The next release covers them too.
 	unreleased []string
 	// ended will never admit another of the program's writes, although a write of
-	// theirs to the lock may still land. They belong to dead processes, and to this
-	// process's earlier campaigns.
+	// theirs to the lock may still land. They belong to this process's earlier campaigns.
 	ended []string
-	// dead are those of ended that belong to dead processes.
-	dead []string
+	// dead are proved dead by the state directory. exit is the latest proof from a kubelet.
+	dead Dead
+	exit exit
 }
 
 func (ids *identities) markEnded(identity string) {
@@ -28,6 +31,14 @@ func (ids *identities) markEnded(identity string) {
 }
 
 func (ids *identities) hasEnded(identity string) bool { return slices.Contains(ids.ended, identity) }
+
+// provedDeadAt returns when we learned that the process with this identity had exited.
+func (ids *identities) provedDeadAt(identity string) (at time.Time, ok bool) {
+	if ids.dead.has(identity) {
+		return ids.dead.ProvedAt, true
+	}
+	return ids.exit.reportedAt, identity != "" && identity == ids.exit.holder
+}
 
 // isOurs reports whether a lock that names holder is this candidate's to
 // release.

@@ -30,6 +30,7 @@ const (
 // A Lock is one candidate's dealings with one lock object.
 type Lock struct {
 	name    string
+	isLease bool
 	timings Timings
 	ids     *identities
 
@@ -41,10 +42,13 @@ type Lock struct {
 	// headStart, if set, is how long the lock must have been free for others before we
 	// try to take it.
 	headStart time.Duration
+	// container is the one that our claims name. It is zero if they name none.
+	container Container
 
-	// claim is our last claim that the server confirmed, and renewedAt is when we
-	// sent it.
+	// claim and note are from our last claim that the server confirmed, and renewedAt is
+	// when we sent it.
 	claim     Claim
+	note      Note
 	renewedAt time.Time
 	// loss is why the state last fell from Holding to Observing.
 	loss error
@@ -80,28 +84,41 @@ func (l *Lock) Deadline() time.Time { return l.renewedAt.Add(l.timings.RenewDead
 func (l *Lock) Free(at time.Time) bool {
 	v := &l.view
 	switch {
-	case !v.Known || v.Pinned != "" || v.Unusable != nil:
+	case !v.Known || v.Pinned != "" || v.Unusable != nil || l.mustBeFreed():
 		return false
 	case !at.Before(l.MayTryAt()):
 		return true
 	case l.headStart > 0:
 		return false
 	default:
-		// There is no need to wait for ourselves, or for a holder that has ended.
+		// There is no need to wait for this campaign of ours, or for an earlier one.
 		return v.PossibleLeader != "" && (v.PossibleLeader == l.ids.current || l.ids.hasEnded(v.PossibleLeader))
 	}
 }
 
 // MayTryAt is when the claim has expired, and the others have had their head start.
-// If they have none, the lock of a holder that has ended can be taken sooner.
-func (l *Lock) MayTryAt() time.Time { return l.view.ExpiresAt.Add(l.headStart) }
+// The claim of a holder that is proved dead lasts only for the quiet period, in which its
+// last writes can land. Without a head start, a claim of our own can be taken sooner.
+func (l *Lock) MayTryAt() time.Time {
+	expiry := l.view.ExpiresAt
+	if at, dead := l.ids.provedDeadAt(l.view.PossibleLeader); dead && at.Add(UncertainWriteWait).Before(expiry) {
+		expiry = at.Add(UncertainWriteWait)
+	}
+	return expiry.Add(l.headStart)
+}
 
 // WhyNotFree says why the lock cannot be taken yet.
 func (l *Lock) WhyNotFree() string {
-	if l.headStart > 0 {
+	switch _, dead := l.ids.provedDeadAt(l.view.Holder); {
+	case dead && l.view.Pinned == "":
+		return fmt.Sprintf("its holder %q is dead, but its last writes may still land", clip.Name(l.view.Holder))
+	case l.headStart > 0 && l.view.Note.Dead:
+		return "this replica has restarted, and lets the others try first"
+	case l.headStart > 0:
 		return "this replica could not use it, and lets the others try first"
+	default:
+		return l.view.WhyNotFree()
 	}
-	return l.view.WhyNotFree()
 }
 
 // NeedsRelease reports whether the lock names this candidate, or will if a write
@@ -129,6 +146,9 @@ func (l *Lock) NextVerb(now time.Time) Verb {
 	case l.state == Acquiring && l.Free(now):
 		return Acquire
 	case l.state != Releasing || !l.NeedsRelease():
+		if l.mustBeFreed() {
+			return l.freeingVerb(now)
+		}
 		return Read
 	case l.view.Exists && !l.ids.isOurs(l.view.Holder):
 		// The claim is not ours to erase, but a write of ours may yet replace it.
@@ -163,15 +183,22 @@ func (l *Lock) NewRequest(now time.Time) *Request {
 	}
 	switch req.Verb {
 	case Acquire:
+		req.Note = l.ownNote()
 		req.Claim = Claim{Holder: req.Sender, Duration: l.timings.RecordedDuration(), Acquired: stamp, Renewed: stamp, Transitions: base.Transitions}
 		if base.Exists && base.Holder != req.Sender {
 			req.Claim.Transitions = max(0, base.Transitions+1) // the server refuses a count that has overflowed
 		}
 	case Renew:
-		req.Claim = l.claim
+		req.Claim, req.Note = l.claim, l.ownNote()
 		req.Claim.Renewed = stamp
 	case Release:
 		req.Claim = Claim{Duration: ReleasedDuration, Acquired: stamp, Renewed: stamp, Transitions: base.Transitions}
+		if l.mustBeFreed() {
+			req.Note = l.freeingNote()
+		}
+	case Shorten:
+		req.Claim, req.Note = base.Claim, l.freeingNote()
+		req.Claim.Duration = shortenedDuration
 	case Invalidate, Read:
 	}
 	return req
@@ -238,7 +265,7 @@ func (l *Lock) Succeeded(now time.Time, req *Request, r Record) (changed bool) {
 	// seen someone else replace it.
 	won := l.state == Acquiring && now.Before(req.SentAt.Add(l.timings.RenewDeadline)) && l.view.Holder == l.ids.current
 	if won || l.state == Holding {
-		l.state, l.claim, l.renewedAt = Holding, req.Claim, req.SentAt
+		l.state, l.claim, l.note, l.renewedAt = Holding, req.Claim, req.Note, req.SentAt
 	}
 	return changed
 }
@@ -252,11 +279,18 @@ func (l *Lock) observe(now time.Time, r Record) (changed bool) {
 	l.noteSuccession(before)
 	l.stale = false
 
+	if l.isLease && l.ids.exit.holder != "" && l.ids.exit.contradiction(r) != nil {
+		l.ids.exit = exit{}
+	}
+
 	// The head start is over when a new campaign has taken the lock. Our identity does
 	// not count unless we are acquiring, because it may be that of the term just given up.
 	takenByOther := r.Holder != "" && r.Holder != l.ids.current && !l.ids.hasEnded(r.Holder)
 	takenByUs := r.Holder == l.ids.current && l.state == Acquiring
-	if takenByOther || takenByUs {
+	switch {
+	case l.isLease && l.mustBeFreed():
+		l.headStart = max(l.headStart, RestartHeadStart)
+	case takenByOther || takenByUs:
 		l.headStart = 0
 	}
 

@@ -1,7 +1,7 @@
 package election
 
 import (
-	"slices"
+	"time"
 
 	"github.com/stepdown/stepdown/internal/handover"
 )
@@ -13,6 +13,10 @@ type succession struct {
 	lastHolder string
 	// sawChange is set once the claim has changed since we first read it.
 	sawChange bool
+	// renewedAt is when we last saw a holder renew, and renewalMark says whether that was
+	// only our first sight of it. Freeing the lock of a dead holder changes neither.
+	renewedAt   time.Time
+	renewalMark handover.Mark
 	// predecessor describes the state that our latest claim replaced.
 	predecessor handover.Predecessor
 }
@@ -45,6 +49,12 @@ func (l *Lock) noteSuccession(before View) {
 	case v.Exists && v.Transitions != before.Transitions:
 		s.lastHolder = ""
 	}
+	if v.Holder != "" && (v.Holder != before.Holder || v.Renewed != before.Renewed) {
+		s.renewedAt, s.renewalMark = v.ChangedAt, handover.LastRenewal
+		if !before.Known {
+			s.renewalMark = handover.FirstRead
+		}
+	}
 	s.sawChange = s.sawChange || before.Known && (v.Claim != before.Claim || v.Exists != before.Exists)
 }
 
@@ -54,9 +64,11 @@ func (l *Lock) predecessorIn(v View) handover.Predecessor {
 	p := handover.Predecessor{Holder: s.lastHolder, GapStart: v.ChangedAt, GapFrom: handover.LastRenewal}
 	// A manifest can create a Lease that nobody has held yet.
 	unused := v.Exists && !v.ForLife && s.lastHolder == "" && v.Renewed <= 0 && v.Transitions == 0
+	_, proved := l.ids.provedDeadAt(v.Holder)
 	switch {
-	case slices.Contains(l.ids.dead, v.Holder):
-		p.Cause = handover.ProvedDead
+	case proved, v.Note.Dead && v.Note.Holder == s.lastHolder:
+		// The work stopped when the holder died, and not when its lock was freed.
+		p.Cause, p.GapStart, p.GapFrom = handover.ProvedDead, s.renewedAt, s.renewalMark
 	case l.ids.hasEnded(v.Holder):
 		p.Cause = handover.Rejoined
 	case v.Holder != "":

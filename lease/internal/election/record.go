@@ -16,10 +16,22 @@ type Claim struct {
 	Holder   string
 	Duration time.Duration
 	// Acquired and Renewed are Unix times in microseconds, from the holder's
-	// clock. They only serve to make each renewal differ from the last.
+	// clock. They make each renewal differ from the last, and play no part in expiry.
 	Acquired, Renewed int64
 	// Transitions counts the changes of holder.
 	Transitions int32
+}
+
+// A Note is what a Lease says about its holder beyond the claim. Electors that know
+// nothing of notes leave one in place when they take the Lease, so a note counts only
+// for the holder that it names.
+type Note struct {
+	Holder string
+	// Container is zero unless the holder has said where it runs.
+	Container Container
+	// Dead is set by a restarted process that frees the holder's Lease. It is only
+	// reported, and no decision depends on it.
+	Dead bool
 }
 
 // A Record is one state of a lock, which is a Lease or a legacy ConfigMap.
@@ -29,6 +41,10 @@ type Record struct {
 	UID    types.UID
 	// Version is the resourceVersion. It is empty if a read found no object.
 	Version string
+
+	// Note is zero if there is none, or if BadNote says why it cannot be read.
+	Note    Note
+	BadNote error
 
 	// Pinned, if set, says why the lock is held whatever its claim says and however
 	// much time passes. A leader-for-life lock is pinned while its owner Pod runs.

@@ -21,6 +21,8 @@ const (
 	Renew Verb = "renew"
 	// Release writes an empty claim, or deletes a leader-for-life lock.
 	Release Verb = "release"
+	// Shorten writes a dead holder's claim again, with the shortest duration.
+	Shorten Verb = "shorten"
 	// Invalidate changes the object but not the claim, so that an earlier write that is
 	// still on its way will conflict.
 	Invalidate Verb = "invalidate"
@@ -32,8 +34,9 @@ type Request struct {
 	// Base is the state that the sender last saw. A write must be a
 	// compare-and-swap on it, or a create if Base does not exist.
 	Base Record
-	// Claim is what Acquire, Renew and Release write.
+	// Claim and Note are what every write but Invalidate stores. Only a Lease has a note.
 	Claim Claim
+	Note  Note
 	// Sender is the identity of the campaign that made the request.
 	Sender string
 

@@ -67,9 +67,29 @@ func TestTranscripts(t *testing.T) {
 			4.5s   -> #2 read
 			4.6s   watch v2 released
 			4.6s   -> #3 acquire on v2`,
-		"a dead predecessor is not waited for": standby + `
+		"a dead process's lock is freed before the campaign": `
+			0s     -> #1 read
+			0s     #1 v1 dead
+			0s     -> #2 shorten on v1
+			0s     #2 ok
+			0.5s   -> #3 release on v2
+			0.5s   #3 ok
+			1s     acquire
+			1s     -> #4 acquire on v3`,
+		"a restarted process lets the standbys try first": standby + `
 			1s     watch v2 dead
-			1s     -> #2 acquire on v2`,
+			1s     -> #2 release on v2
+			1s     #2 ok
+			1.25s  -> #3 acquire on v3`,
+		"a restarted process leaves the winner alone": `
+			0s     -> #1 read
+			0s     acquire
+			0s     #1 v1 dead 1s
+			0.5s   -> #2 release on v1
+			0.5s   #2 conflict
+			0.5s   -> #3 read
+			0.5s   #3 v2 rival
+			4s     nothing`,
 		"a conflict is followed by a read": acquiring + `
 			0s     #2 conflict
 			0s     -> #3 read
@@ -279,7 +299,7 @@ type player struct {
 
 func newPlayer(t *testing.T, forLife bool) *player {
 	timings := pacing.Timings{Timings: election.Timings{LeaseDuration: 15 * time.Second, RenewDeadline: 10 * time.Second}, RetryPeriod: 2 * time.Second}
-	c := election.NewCandidate(timings.Timings, []election.LockConfig{{Name: "lock", ForLife: forLife}}, []string{"dead"})
+	c := election.NewCandidate(timings.Timings, []election.LockConfig{{Name: "lock", ForLife: forLife}}, election.Dead{Identities: []string{"dead"}, ProvedAt: origin})
 	return &player{t: t, candidate: c, pacer: pacing.New(c.Locks()[0], timings, func() float64 { return 0 })}
 }
 

@@ -155,7 +155,7 @@ func (p *Pacer) followLock() {
 func (p *Pacer) usualTime(now time.Time) time.Time {
 	view := p.lock.View()
 	switch verb := p.lock.NextVerb(now); {
-	case verb == election.Renew && view.Exists:
+	case verb == election.Renew && view.Exists && !p.lock.NoteOutdated():
 		return p.lock.RenewedAt().Add(p.timings.RetryPeriod)
 	case verb != election.Read || p.lock.NeedsRead():
 		return now
@@ -165,6 +165,9 @@ func (p *Pacer) usualTime(now time.Time) time.Time {
 	if !p.polling {
 		// A watch can stall without an error, so check on it after a long silence.
 		poll = latest(poll, view.ChangedAt.Add(p.timings.MaxSilence()))
+	}
+	if at, ok := p.lock.FreeingAt(); ok {
+		return earliest(at, poll)
 	}
 	if p.lock.State() == election.Acquiring && p.lock.Free(poll) {
 		return p.lock.MayTryAt()
@@ -254,6 +257,9 @@ func (p *Pacer) inHurry() bool {
 func (p *Pacer) Failing() bool {
 	return p.errorBackoff.failures > 0 || p.hedges > 0 || p.ConflictsUnexplained()
 }
+
+// Unreachable reports whether the requests for the lock do not get through.
+func (p *Pacer) Unreachable() bool { return p.unreachable }
 
 // Superseded reports whether req, which is still out, is no longer waited for.
 func (p *Pacer) Superseded(req *election.Request) bool { return p.pending != req }

@@ -52,6 +52,7 @@ type Config struct {
 type Connection struct {
 	// Stores are those of the Lease and of the legacy lock, in that order.
 	Stores    []Store
+	Pods      Pods
 	PostEvent func(context.Context, *corev1.Event) error
 	// MayUpdateLease asks the server's authorizer, and changes nothing.
 	MayUpdateLease func(context.Context) (bool, error)
@@ -136,6 +137,7 @@ func (c *Cluster) Connect(lifetime context.Context) (*Connection, error) {
 	}
 	return &Connection{
 		Stores: []Store{newLeaseStore(coordination.RESTClient(), c.config), newLegacyStore(core, c.config, c.self)},
+		Pods:   podStore{core.RESTClient()},
 		PostEvent: func(ctx context.Context, event *corev1.Event) error {
 			_, err := core.Events(event.Namespace).Create(ctx, event, metav1.CreateOptions{})
 			return err

@@ -33,7 +33,14 @@ func (s leaseStore) Do(ctx context.Context, req *election.Request) (election.Rec
 	if req.Verb == election.Read {
 		return s.read(ctx)
 	}
+	note, err := encodeNote(req.Note)
+	if err != nil {
+		return election.Record{}, err
+	}
 	return s.write(ctx, req, func(lease *coordinationv1.Lease) {
+		if delete(lease.Annotations, noteAnnotation); req.Note != (election.Note{}) {
+			lease.Annotations = withEntry(lease.Annotations, noteAnnotation, note)
+		}
 		for key, value := range s.labels {
 			lease.Labels = withEntry(lease.Labels, key, value)
 		}
@@ -45,9 +52,10 @@ func (s leaseStore) Do(ctx context.Context, req *election.Request) (election.Rec
 	})
 }
 
-// DecodeLease returns a record with the claim in lease.
+// DecodeLease returns a record with the claim and the note in lease.
 func DecodeLease(lease *coordinationv1.Lease) election.Record {
-	return election.Record{Claim: election.Claim{
+	note, badNote := decodeNote(lease.Annotations)
+	return election.Record{Note: note, BadNote: badNote, Claim: election.Claim{
 		Holder:      ptr.Deref(lease.Spec.HolderIdentity, ""),
 		Duration:    time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 0)) * time.Second,
 		Acquired:    ptr.Deref(lease.Spec.AcquireTime, metav1.MicroTime{}).UnixMicro(),

@@ -77,6 +77,9 @@ func (s legacyStore) Do(ctx context.Context, req *election.Request) (election.Re
 	}
 	return s.write(ctx, req, func(configMap *corev1.ConfigMap) {
 		configMap.Annotations = withEntry(configMap.Annotations, leaderAnnotation, string(annotation))
+		if req.Verb == election.Shorten {
+			return // the lock stays with its holder, and so with its owner
+		}
 		configMap.OwnerReferences = slices.DeleteFunc(configMap.OwnerReferences, isPod)
 		// If someone has put data in the ConfigMap, give it no owner. Otherwise the
 		// garbage collector would delete that data together with our Pod.

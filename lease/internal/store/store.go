@@ -1,6 +1,7 @@
 // Package store reads, writes and watches locks on the API server. It translates
 // between [election.Record] and the two kinds of lock object, a Lease and a legacy
-// ConfigMap, and it keeps the connections that only the election uses.
+// ConfigMap. It also watches single Pods, and keeps the connections that only the
+// election uses.
 package store
 
 import (
@@ -96,9 +97,19 @@ func (e endpoint[T]) delete(ctx context.Context, base election.Record) error {
 	return e.prepare(e.client.Delete()).Name(e.name).Body(deleteIfUnchanged(base.UID, base.Version)).Do(ctx).Error()
 }
 
-// Watch starts from the present, because the resourceVersion of a lock that has
-// not changed for a while can be too old to watch from.
 func (e endpoint[T]) Watch(ctx context.Context, deliver func(election.Record)) error {
+	return e.watchObject(ctx, func(object T, deleted bool) {
+		if deleted {
+			deliver(election.Record{Version: object.GetResourceVersion()})
+		} else {
+			deliver(e.recordOf(object))
+		}
+	})
+}
+
+// watchObject starts from the present, because the resourceVersion of an object that
+// has not changed for a while can be too old to watch from.
+func (e endpoint[T]) watchObject(ctx context.Context, deliver func(object T, deleted bool)) error {
 	options := metav1.ListOptions{Watch: true, TimeoutSeconds: e.watchSeconds, FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, e.name).String()}
 	stream, err := e.prepare(e.client.Get()).VersionedParams(&options, scheme.ParameterCodec).Watch(ctx)
 	if err != nil {
@@ -113,10 +124,8 @@ func (e endpoint[T]) Watch(ctx context.Context, deliver func(election.Record)) e
 			return apierrors.FromObject(event.Object)
 		case !ok:
 			return fmt.Errorf("the watch delivered a %T", event.Object)
-		case event.Type == watch.Deleted:
-			deliver(election.Record{Version: object.GetResourceVersion()})
 		case event.Type != watch.Bookmark:
-			deliver(e.recordOf(object))
+			deliver(object, event.Type == watch.Deleted)
 		}
 	}
 	return nil

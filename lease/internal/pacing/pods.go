@@ -1,0 +1,40 @@
+package pacing
+
+import (
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+)
+
+// podWatchPause is the first pause after the watch of a Pod has failed.
+const podWatchPause = 250 * time.Millisecond
+
+// A PodPacer times the attempts to watch one Pod. Without that watch a takeover only has
+// to wait for the Lease to expire, so it backs off further than the watch of a lock does.
+type PodPacer struct {
+	timings           Timings
+	failed, forbidden backoff
+}
+
+// NewPodPacer returns a PodPacer whose first attempt is due at once.
+func NewPodPacer(t Timings) *PodPacer {
+	return &PodPacer{
+		timings:   t,
+		failed:    backoff{first: podWatchPause, limit: t.LeaseDuration},
+		forbidden: backoff{first: t.RetryPeriod, limit: maxForbiddenPause},
+	}
+}
+
+// WatchEnded returns the pause after an attempt that lasted that long, and ended with err.
+func (p *PodPacer) WatchEnded(lasted time.Duration, err error) time.Duration {
+	switch {
+	case apierrors.IsForbidden(err):
+		return p.forbidden.fail()
+	case err != nil || lasted < p.timings.RetryPeriod:
+		return p.failed.fail()
+	default:
+		p.failed.reset()
+		p.forbidden.reset()
+		return 0
+	}
+}

@@ -1,0 +1,116 @@
+package lease
+
+import (
+	"context"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/sleep"
+	"github.com/stepdown/stepdown/lease/internal/clip"
+	"github.com/stepdown/stepdown/lease/internal/driver"
+	"github.com/stepdown/stepdown/lease/internal/election"
+	"github.com/stepdown/stepdown/lease/internal/statedir"
+)
+
+const (
+	// freeingTimeout is how long Close waits for a dead predecessor's locks to be freed.
+	freeingTimeout = time.Second
+
+	// Until the API server has answered, FreePredecessor reads the Lease this often, and
+	// gives each read this long.
+	serverProbePause   = 2 * time.Second
+	serverProbeTimeout = 5 * time.Second
+)
+
+// A preparation is the work that FreePredecessor has begun in the background.
+type preparation struct {
+	cancel context.CancelFunc
+	done   chan struct{}
+}
+
+// FreePredecessor frees the Lease if the state directory proves that its holder is dead,
+// so that a standby can take over while this process is still starting. It works in the
+// background, ignores the cancellation of ctx, and never takes the Lease itself.
+//
+// A lifecycle.Runner calls it before anything else. Without one, call it before the first
+// Campaign, as early as you can, and call Close even if you never campaign. If it is not
+// called, the first Campaign does the same work.
+func (e *Elector) FreePredecessor(ctx context.Context) {
+	if e.opts.StateDir == "" || e.closing.Err() != nil || e.preparation.Load() != nil || e.stateDirOpened {
+		return
+	}
+	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	p := &preparation{cancel: cancel, done: make(chan struct{})}
+	e.preparation.Store(p)
+	go func() {
+		defer close(p.done)
+		defer cancel()
+		logger := e.logger(ctx)
+		if e.openStateDir(logger); len(e.dead.Identities) > 0 && e.awaitServer(ctx, logger) {
+			_ = e.start(ctx) // Campaign tries again, and reports the error
+		}
+	}()
+}
+
+func (e *Elector) openStateDir(logger klog.Logger) {
+	if !e.stateDirOpened {
+		e.stateDirOpened = true
+		e.stateDir = statedir.Open(logger, e.opts.StateDir, e.opts.Namespace, e.opts.Name)
+		e.dead = election.Dead{Identities: e.stateDir.Predecessors(), ProvedAt: time.Now()}
+	}
+}
+
+// awaitServer reports whether the Lease could be read before ctx ended. A container
+// often restarts because the API server is away, and choosing the timings then would
+// leave the process with a guess for the rest of its life.
+func (e *Elector) awaitServer(ctx context.Context, logger klog.Logger) bool {
+	for {
+		attempt, cancel := context.WithTimeout(ctx, serverProbeTimeout)
+		conn, err := e.connect(attempt)
+		if err == nil {
+			_, err = conn.Stores[0].Do(attempt, &election.Request{Verb: election.Read})
+		}
+		cancel()
+		if err == nil {
+			return true
+		}
+		logger.V(2).Info("Cannot read the Lease yet", "err", clip.Error(err))
+		if !sleep.For(ctx, serverProbePause) {
+			return false
+		}
+	}
+}
+
+// endPreparation interrupts the preparation, and waits for it to return. If it has
+// started the election, that goes on freeing the locks.
+func (e *Elector) endPreparation(ctx context.Context) error {
+	p := e.preparation.Load()
+	if p == nil {
+		return nil
+	}
+	p.cancel()
+	select {
+	case <-p.done:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// awaitFreed gives a process that fails just after its start the time to free its
+// predecessor's locks, and then ends the preparation.
+func (e *Elector) awaitFreed(ctx context.Context) {
+	p := e.preparation.Load()
+	if p == nil {
+		return
+	}
+	defer p.cancel()
+	ctx, cancel := context.WithTimeout(ctx, freeingTimeout)
+	defer cancel()
+	select {
+	case <-p.done:
+		e.driver.Await(ctx, func(s driver.State) bool { return !s.FreeingLocks() })
+	case <-ctx.Done():
+	}
+}
