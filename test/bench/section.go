@@ -24,7 +24,7 @@ type step func(*bench, context.Context) error
 
 // Growth is last because its objects stay on the server.
 var sections = []section{
-	handoverSection, openShiftSection, takeoverSection, restartSection, rejoinSection,
+	handoverSection, openShiftSection, takeoverSection, kubeletSection, restartSection, rejoinSection,
 	faultSection, idleSection, guardSection, reapingSection, childrenSection, changesSection, replicaSection,
 	outageSection, informerSection, paritySection, growthSection,
 }

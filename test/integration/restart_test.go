@@ -7,6 +7,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stepdown/stepdown/internal/proxy"
 	"github.com/stepdown/stepdown/test/harness"
@@ -25,17 +26,18 @@ func TestRestartInPlaceThroughACrashLoop(t *testing.T) {
 		dir := t.TempDir()
 		first := container(s, dir).Start()
 		first.Works()
-		standby := s.Standby("standby")
 		first.Crash()
 
+		// A container also rewrites its predecessor's claim, with a duration of one second.
+		ownClaim := func(r proxy.Request) bool { return proxy.Claim(r) && *r.Sent.Lease.Spec.LeaseDurationSeconds > 1 }
 		for _, dies := range []struct {
 			fault     proxy.Fault
 			of, after proxy.Match
 		}{
-			{proxy.Stall(), proxy.Resource("configmaps"), proxy.Faulted},         // before it campaigns
-			{proxy.Stall(), proxy.Claim, proxy.Faulted},                          // with an identity that never lands
-			{proxy.Delay(proxy.UntilLifted), proxy.Claim, proxy.Faulted},         // with one that lands after its death
-			{proxy.DelayAnswer(proxy.UntilLifted), proxy.Claim, proxy.Succeeded}, // not knowing that it has won
+			{proxy.Stall(), proxy.Resource("configmaps"), proxy.Faulted},      // before it campaigns
+			{proxy.Stall(), ownClaim, proxy.Faulted},                          // with an identity that never lands
+			{proxy.Delay(proxy.UntilLifted), ownClaim, proxy.Faulted},         // with one that lands after its death
+			{proxy.DelayAnswer(proxy.UntilLifted), ownClaim, proxy.Succeeded}, // not knowing that it has won
 		} {
 			r := container(s, dir)
 			lift := r.Proxy.Inject(dies.fault, dies.of)
@@ -45,7 +47,26 @@ func TestRestartInPlaceThroughACrashLoop(t *testing.T) {
 		}
 
 		container(s, dir).Start().Works()
-		s.Never("the standby tried for the Lease", standby.Sent, proxy.Claim)
+		s.Settle()
+	})
+}
+
+func TestRestartFreesTheLeaseBeforeItsCachesSync(t *testing.T) {
+	forEach(t, operators, unhurried, func(t *testing.T, s *harness.Scenario) {
+		dir := t.TempDir()
+		first := container(s, dir).Start()
+		first.Works()
+		standby := s.Standby("standby")
+		first.Crash()
+
+		restarted, began := container(s, dir), time.Now()
+		restarted.Proxy.Inject(proxy.Delay(proxy.UntilLifted), proxy.Resource("configmaps"))
+		restarted.Start()
+		standby.Works()
+		standby.Logs("Handover complete", "cause", "proved-dead")
+		if waited := standby.Awaits(ever, proxy.Claim).Arrived.Sub(began); waited < quietPeriod {
+			t.Errorf("the standby claimed the Lease %v after the restart, within the quiet period", waited)
+		}
 		s.Settle()
 	})
 }
