@@ -142,6 +142,15 @@ var inventions = []func(*corev1.ContainerStatus){
 	func(s *corev1.ContainerStatus) {
 		s.State, s.RestartCount = corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{}}, s.RestartCount+1
 	},
+	inventedExit(255), // CRI-O's when it cannot query a container, and containerd's when a shim is gone
+	inventedExit(-1),  // CRI-O's when it has no exit code
+}
+
+func inventedExit(code int32) func(*corev1.ContainerStatus) {
+	return func(s *corev1.ContainerStatus) {
+		exited(s, "Error", time.Now())
+		s.State.Terminated.ExitCode = code
+	}
 }
 
 func (k *simPod) invent(status func(*corev1.ContainerStatus)) {

@@ -17,13 +17,12 @@ import (
 // previousRelease is the commit that this release must share a Lease with.
 const previousRelease = "bfaa975"
 
-// buildPreviousRelease needs the repository's history. Without it, what remains is the
-// test of package lease on the bytes that this release stored.
+// buildPreviousRelease needs the repository's history, which `make test` does not.
 func buildPreviousRelease(t *testing.T) harness.Program {
 	dir := t.TempDir()
 	archive := filepath.Join(dir, "release.tar")
 	if output, err := exec.CommandContext(t.Context(), "git", "-C", "../..", "archive", "--output", archive, previousRelease).CombinedOutput(); err != nil {
-		t.Skipf("this checkout lacks commit %s, so clone the repository with its history: %v: %s", previousRelease, err, output)
+		t.Fatalf("this checkout lacks commit %s, so clone the repository with its history: %v: %s", previousRelease, err, output)
 	}
 	if output, err := exec.CommandContext(t.Context(), "tar", "-xf", archive, "-C", dir).CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, output)

@@ -44,9 +44,14 @@ const (
 	maxStartLag = 5 * time.Second
 )
 
-// inventedReasons are given when the kubelet or the runtime has lost track of a
-// container, and has not seen it exit.
-var inventedReasons = []string{"ContainerStatusUnknown", "Unknown"}
+// isInvented reports whether the node may have made a termination up, because it has lost
+// track of the container. The kubelet then gives no times. containerd and CRI-O give the
+// present time, often with the ordinary reason "Error", so only the exit code shows it.
+// A process that really exits with 255, as klog.Fatal does, looks the same.
+func isInvented(ended *corev1.ContainerStateTerminated) bool {
+	return ended.FinishedAt.IsZero() || ended.Reason == "ContainerStatusUnknown" || ended.Reason == "Unknown" ||
+		ended.ExitCode == 255 || ended.ExitCode < 0
+}
 
 var (
 	errPodGone        = errors.New("the Pod has been deleted, or is in another cluster")
@@ -198,8 +203,8 @@ func finishOf(container Container, pod *corev1.Pod) (time.Time, error) {
 	for _, ended := range []*corev1.ContainerStateTerminated{status.State.Terminated, status.LastTerminationState.Terminated} {
 		switch {
 		case ended == nil || ended.ContainerID != container.ID:
-		case slices.Contains(inventedReasons, ended.Reason) || ended.FinishedAt.IsZero():
-			return time.Time{}, fmt.Errorf("the node has lost track of the container, and gives the reason %q", clip.Name(ended.Reason))
+		case isInvented(ended):
+			return time.Time{}, fmt.Errorf("the reason %q and exit code %d may mean that the node has lost track of the container", clip.Name(ended.Reason), ended.ExitCode)
 		case !ended.FinishedAt.After(aliveAt):
 			return time.Time{}, errFinishedBefore
 		case running != nil && !running.StartedAt.After(aliveAt):
