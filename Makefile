@@ -1,9 +1,11 @@
 GOLANGCI_LINT_VERSION := 2.12.2
+ACTIONLINT_VERSION := 1.7.12
 APIDIFF := go run golang.org/x/exp/cmd/apidiff@v0.0.0-20261009195045-ca0d7ba23607
 MODULE := github.com/stepdown/stepdown
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/stepdown
+ACTIONLINT ?= $(TOOLS)/actionlint-$(ACTIONLINT_VERSION)/bin/actionlint
 GOLANGCI_LINT ?= $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
-# Its cache holds paths, and gives false reports if two checkouts share it.
+# The linter's cache holds paths, and gives false reports if two checkouts share it.
 export GOLANGCI_LINT_CACHE := $(TOOLS)/lint$(CURDIR)
 
 # go.mod asks for the oldest supported client-go and controller-runtime, and
@@ -30,7 +32,8 @@ test: ## Run the unit and integration tests, on the oldest and the newest client
 	go test -race -count=1 . ./ctrlruntime/... ./informers ./internal/catchup ./workers
 	cd test && GOWORK=off go test -race -count=1 -p 1 -parallel 8 -timeout 20m ./...
 
-lint: $(GOLANGCI_LINT) api ## Run go vet, golangci-lint and the API check, and build for macOS and Windows.
+lint: $(ACTIONLINT) $(GOLANGCI_LINT) api ## Run actionlint, go vet, golangci-lint and the API check, and build for macOS and Windows.
+	$(ACTIONLINT) .github/workflows/*.yml
 	GOWORK=off go mod tidy -diff && go vet ./... && $(GOLANGCI_LINT) run
 	cd test && GOWORK=off go mod tidy -diff && go vet -tags soak ./... && $(GOLANGCI_LINT) run
 	GOOS=darwin go build ./...
@@ -51,7 +54,13 @@ soak: ## Run 100,000 simulated elections, the slow parity faults, and real repli
 	cd test && go test -count=1 -timeout 1h -tags soak -parallel 4 -v ./parity -run SlowFaults
 	cd test && go test -count=1 -timeout 2h -tags soak -v ./soak -handovers 1000 -rejoins 1000 $(ARGS)
 
+# Installs version $* of the conda-forge package $(1), whose path is in the variable $(2).
+install = conda=$$(command -v micromamba || command -v mamba || command -v conda) || \
+		{ echo "Install micromamba, or set $(2) to the path of $(1) $*."; exit 1; }; \
+	"$$conda" create --yes --quiet --prefix $(TOOLS)/$(1)-$* --override-channels --channel conda-forge $(1)=$*
+
+$(TOOLS)/actionlint-%/bin/actionlint:
+	@$(call install,actionlint,ACTIONLINT)
+
 $(TOOLS)/golangci-lint-%/bin/golangci-lint:
-	@conda=$$(command -v micromamba || command -v mamba || command -v conda) || \
-		{ echo "Install micromamba, or set GOLANGCI_LINT to a golangci-lint $*."; exit 1; }; \
-	"$$conda" create --yes --quiet --prefix $(TOOLS)/golangci-lint-$* --override-channels --channel conda-forge golangci-lint=$*
+	@$(call install,golangci-lint,GOLANGCI_LINT)

@@ -32,7 +32,7 @@ jobs:
             go.sum
             test/go.sum
 
-      # The Makefile and the tests fetch golangci-lint and kube-apiserver with it.
+      # The Makefile and the tests fetch the linters and kube-apiserver with it.
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
@@ -41,6 +41,7 @@ jobs:
         uses: actions/cache@v5
         with:
           path: |
+            ~/.cache/stepdown/actionlint-*
             ~/.cache/stepdown/conda-forge-*
             ~/.cache/stepdown/golangci-lint-*
             ~/.cache/stepdown/lint
