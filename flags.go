@@ -95,8 +95,6 @@ func (o *Options) addElectionFlags(fs *flag.FlagSet) {
 	fs.DurationVar(&c.RenewDeadline, "leader-elect-renew-deadline", c.RenewDeadline, "How long a leader may write after its last renewal. By default the profile's.")
 	fs.DurationVar(&c.RetryPeriod, "leader-elect-retry-period", c.RetryPeriod, "The time between renewals. By default the profile's.")
 	fs.DurationVar(&c.AcquireTimeout, "leader-elect-acquire-timeout", c.AcquireTimeout, "Fail if not elected in this time, and report what holds the lock. By default there is no limit.")
-	fs.StringVar(&c.Identity, "leader-elect-identity", c.Identity, "The `name` of this replica in the Lease. A unique suffix is added. By default the Pod's or the host's name.")
-	fs.BoolVar(&c.WriteBeforeFirstTerm, "leader-elect-write-before-first-term", c.WriteBeforeFirstTerm, "Let a replica that has never been the leader write, as it could without the guard.")
 	fs.StringVar(&c.StateDir, "leader-elect-state-dir", c.StateDir, "A `directory` on an emptyDir, with which a restarted container frees its predecessor's Lease.")
 	fs.BoolVar(&c.WatchHolderPod, "leader-elect-watch-holder-pod", c.WatchHolderPod, "Take over as soon as the kubelet reports that the holder's container has exited. It needs $POD_NAME, $POD_UID, and get and watch on Pods.")
 	fs.StringVar(&c.ContainerName, "leader-elect-container-name", c.ContainerName, "The `name` of this container, for --leader-elect-watch-holder-pod in a Pod that has several.")

@@ -22,14 +22,14 @@ func TestEveryFlagSetsItsOption(t *testing.T) {
 		--leader-elect=false --leader-elect-resource-name=web --leader-elect-resource-namespace=locks
 		--leader-elect-profile=openshift --leader-elect-lease-duration=4s --leader-elect-renew-deadline=5s
 		--leader-elect-retry-period=6s --leader-elect-acquire-timeout=7s --leader-elect-state-dir=d --leader-elect-rejoin
-		--leader-elect-watch-holder-pod --leader-elect-container-name=main --leader-elect-identity=me --leader-elect-write-before-first-term --leader-elect-legacy-configmap=old --leader-elect-legacy-style=for-life
+		--leader-elect-watch-holder-pod --leader-elect-container-name=main --leader-elect-legacy-configmap=old --leader-elect-legacy-style=for-life
 		--metrics-bind-address=m --health-probe-bind-address=p --metrics-secure --metrics-cert-path=c
 		--metrics-client-ca=ca --metrics-review-client-certs --metrics-pprof --metrics-final-scrape=8s`))
 	want := Options{
 		Name: "web", Kubeconfig: "k", Namespace: "n", LogFormat: "json", Verbosity: 2, LeaderElect: new(false), RestartOnChange: []string{"a", "b"},
 		Lifecycle: lifecycle.Options{ShutdownTimeout: time.Second, Linger: 2 * time.Second, WorkWarnAfter: 20 * time.Second, WorkTimeout: 21 * time.Second, SignalDebounce: 3 * time.Second, Rejoin: true},
 		Lease: lease.Options{
-			Namespace: "locks", Profile: lease.OpenShift, StateDir: "d", Identity: "me", WriteBeforeFirstTerm: true, LegacyConfigMap: "old", LegacyStyle: lease.ForLife,
+			Namespace: "locks", Profile: lease.OpenShift, StateDir: "d", LegacyConfigMap: "old", LegacyStyle: lease.ForLife,
 			WatchHolderPod: true, ContainerName: "main",
 			LeaseDuration: 4 * time.Second, RenewDeadline: 5 * time.Second, RetryPeriod: 6 * time.Second, AcquireTimeout: 7 * time.Second,
 		},
