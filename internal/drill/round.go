@@ -4,12 +4,12 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"slices"
 	"syscall"
 	"time"
 
 	"github.com/stepdown/stepdown/internal/drill/judge"
 	"github.com/stepdown/stepdown/internal/drill/plain"
+	"github.com/stepdown/stepdown/internal/history"
 	"github.com/stepdown/stepdown/internal/proxy"
 	"github.com/stepdown/stepdown/internal/replica"
 	"github.com/stepdown/stepdown/internal/sleep"
@@ -137,7 +137,7 @@ func (r *round) awaitSuccessor(ctx context.Context) {
 	}
 }
 
-func (r *round) awaitTakeover(ctx context.Context) (won proxy.Request, ok bool) {
+func (r *round) awaitTakeover(ctx context.Context) (won history.Holding, ok bool) {
 	if r.overdue > 0 {
 		return won, false // The drill has its finding, and has taken long enough.
 	}
@@ -151,25 +151,16 @@ func (r *round) awaitTakeover(ctx context.Context) (won proxy.Request, ok bool) 
 	return won, ok
 }
 
-// takeover returns the first claim of a standby. After an outage, the old leader's counts too.
-func (r *round) takeover() (proxy.Request, bool) {
-	requests := r.recorder.Requests(judge.OnLease)
-	elections := judge.Elections(requests)
-	for _, c := range requests {
-		resumed := r.fault.Kind == judge.Outage && c.Arrived.After(r.fault.Ended)
-		if judge.Claim(c) && slices.Contains(elections, judge.LeaseOf(c)) && c.Arrived.After(r.fault.Began) && (resumed || !r.leader.Sent(c)) {
-			return c, true
-		}
-	}
-	return proxy.Request{}, false
+func (r *round) takeover() (history.Holding, bool) {
+	return judge.Successor(r.recorder.Requests(judge.OnLease), r.fault)
 }
 
-func (r *round) awaitWork(ctx context.Context, won proxy.Request) {
+func (r *round) awaitWork(ctx context.Context, won history.Holding) {
 	limit := patience
 	if r.fault.Kind == judge.Outage {
 		limit = longestBackoff
 	}
-	if r.awaitRequest(ctx, limit, proxy.From(won.Client), judge.Work, proxy.After(won.Arrived)) {
+	if r.awaitRequest(ctx, limit, proxy.From(won.Client), judge.Work, proxy.After(won.From)) {
 		sleep.For(ctx, time.Second)
 	}
 }

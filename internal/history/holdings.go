@@ -3,6 +3,8 @@ package history
 import (
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/stepdown/stepdown/internal/proxy"
 )
 
@@ -37,18 +39,20 @@ func (h History) Holdings() []Holding {
 	var holdings []Holding
 	// last is the latest holding, for as long as the Lease names its holder.
 	var last *Holding
+	// renewed is the renewal time in the Lease.
+	var renewed *metav1.MicroTime
 	for _, r := range h.Writes(func(r proxy.Request) bool {
 		changed := r.Stored.Lease != nil || r.Verb == "delete" && proxy.Succeeded(r)
 		return changed && r.Resource == "leases" && r.Namespace == h.Namespace && r.Name == h.Lease
 	}) {
-		holder := r.Stored.Holder()
-		if r.Verb == "delete" {
-			holder = ""
+		holder, before := "", renewed
+		if r.Verb != "delete" {
+			holder, renewed = r.Stored.Holder(), r.Stored.Lease.Spec.RenewTime
 		}
 		unchanged, live := last != nil && holder == last.Identity, last != nil && r.Reached.Before(last.Expiry)
 		switch {
-		case unchanged && r.Client != last.Client:
-			continue // Only the holder's own write is a renewal.
+		case unchanged && (r.Client != last.Client || renewed != nil && renewed.Equal(before)):
+			continue // A renewal is the holder's own write, and has a new time.
 		case unchanged && live:
 			last.Expiry = r.Reached.Add(leaseDuration(r))
 			last.Until = last.Expiry

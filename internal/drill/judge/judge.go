@@ -34,7 +34,7 @@ type write struct {
 
 // Judge returns the result of a drill.
 func Judge(rec Record) Result {
-	t := &trial{Record: rec, holdings: rec.holdings()}
+	t := &trial{Record: rec, holdings: holdings(rec.Requests)}
 	for _, r := range filter(rec.Requests, Work) {
 		t.writes = append(t.writes, write{Request: r})
 	}
@@ -154,14 +154,7 @@ func (t *trial) holds(client string, at time.Time) bool {
 	return at.Before(last.Until)
 }
 
-// successor returns the first holding to begin after the fault did.
-func (t *trial) successor() (history.Holding, bool) {
-	i := slices.IndexFunc(t.holdings, func(h history.Holding) bool { return h.From.After(t.Fault.Began) })
-	if i < 0 || t.Fault.Began.IsZero() {
-		return history.Holding{}, false
-	}
-	return t.holdings[i], true
-}
+func (t *trial) successor() (history.Holding, bool) { return Successor(t.Requests, t.Fault) }
 
 // gap returns the time in which no holder of the Lease sent a write.
 func (t *trial) gap() *Seconds {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/stepdown/stepdown/internal/proxy"
 )
@@ -43,6 +44,12 @@ func (s *story) lease(client string, when float64, name, holder string) *proxy.R
 	lease := &coordinationv1.Lease{Spec: coordinationv1.LeaseSpec{HolderIdentity: &holder, LeaseDurationSeconds: new(int32(15))}}
 	// The request's own body is left out, as if it were a patch.
 	return s.add(client, when, proxy.Request{Verb: "patch", Group: "coordination.k8s.io", Resource: "leases", Name: name, Stored: proxy.Body{Lease: lease}})
+}
+
+// shorten records the first step by which a restarted replica frees its predecessor's Lease.
+func (s *story) shorten(client string, when float64, dead string) {
+	lease := s.lease(client, when, "lock", dead).Stored.Lease
+	lease.Spec.LeaseDurationSeconds, lease.Annotations = new(int32(1)), map[string]string{"stepdown/holder": `{"version":1,"dead":true}`}
 }
 
 func (s *story) claim(client string, times ...float64) {
@@ -218,12 +225,30 @@ func TestVerdicts(t *testing.T) {
 			s.Replicas[0].Exited = at(5.01)
 			s.succeeds(6)
 		}, "pass", ""},
+		{"a restarted replica frees the Lease of its dead predecessor", SignalOnly, func(s *story) {
+			s.Replicas[0].Exited = at(5.01)
+			s.Replicas = append(s.Replicas, Replica{Name: "c", Started: at(5.5)})
+			s.shorten("c", 6, "a")
+			s.lease("c", 6.5, "lock", "")
+			s.succeeds(6.6)
+		}, "pass", ""},
+		{"a replica frees the Lease of a leader that is only frozen", Freeze, func(s *story) {
+			s.shorten("b", 6, "a")
+			s.lease("b", 6.5, "lock", "")
+			s.succeeds(6.6)
+		}, "fail live-lease-overwritten", ""},
 		{"a takeover from a leader that is only frozen", Freeze, func(s *story) { s.succeeds(6) }, "fail live-lease-overwritten", ""},
 		{"a takeover that is early by client-go's rounding", Freeze, func(s *story) { s.succeeds(18.2) }, "pass", ""},
 
 		{"a leader that renews after an outage, and then writes", Outage, func(s *story) {
 			s.claim("a", 21.5)
 			s.write("a", 22)
+		}, "pass", ""},
+		{"a leader that rewrites its expired claim unchanged has not renewed it", Outage, func(s *story) {
+			for _, when := range []float64{4.9, 21} {
+				s.lease("a", when, "lock", "a").Stored.Lease.Spec.RenewTime = new(metav1.NewMicroTime(at(4.9)))
+			}
+			s.succeeds(21.5)
 		}, "pass", ""},
 		{"a leader that writes after an outage, and then renews", Outage, func(s *story) {
 			s.write("a", 21.2)
@@ -310,6 +335,19 @@ func TestTheTimingsComeFromTheTraffic(t *testing.T) {
 	s.claim("a", 6, 8, 13)
 	if got, want := Leases(s.Requests), "Lease home/lock lasts 15 s and is renewed every 2 s"; len(got) != 1 || got[0].String() != want {
 		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestFreeingALeaseFromAnEarlierRunIsNoTerm(t *testing.T) {
+	s := begin(SignalOnly)
+	s.shorten("a", 0.2, "earlier")
+	s.lease("a", 0.7, "lock", "")
+	s.handOver(6)
+	if terms := s.judge().Timeline.Lanes[0].Terms; len(terms) != 1 {
+		t.Errorf("a has the terms %v, want one", terms)
+	}
+	if got := Leases(s.Requests)[0].Duration.String(); got != "15 s" {
+		t.Errorf("the Lease lasts %s, want 15 s", got)
 	}
 }
 

@@ -1,6 +1,7 @@
 package judge
 
 import (
+	"encoding/json"
 	"net/url"
 	"slices"
 	"time"
@@ -85,7 +86,14 @@ func OnLease(r proxy.Request) bool { return r.Group == "coordination.k8s.io" && 
 
 // Claim matches the writes that acquired or renewed a Lease.
 func Claim(r proxy.Request) bool {
-	return OnLease(r) && !r.Harmless && r.Verb != "delete" && r.Stored.Holder() != ""
+	return OnLease(r) && !r.Harmless && r.Verb != "delete" && r.Stored.Holder() != "" && !marksDead(r)
+}
+
+// marksDead matches the write with which a restarted stepdown replica shortens the claim
+// of its dead predecessor. That write names a holder, but does not make its sender one.
+func marksDead(r proxy.Request) bool {
+	var note struct{ Dead bool }
+	return r.Stored.Holder() != "" && json.Unmarshal([]byte(r.Stored.Lease.Annotations["stepdown/holder"]), &note) == nil && note.Dead
 }
 
 // LeaseOf returns the Lease that a request names, in its path or its selector.
@@ -125,14 +133,25 @@ func Elections(requests []proxy.Request) []types.NamespacedName {
 }
 
 // holdings returns the holdings of all the election's Leases, by their beginning.
-func (rec Record) holdings() []history.Holding {
+func holdings(requests []proxy.Request) []history.Holding {
 	var all []history.Holding
-	writes := filter(rec.Requests, func(r proxy.Request) bool { return OnLease(r) && !r.Harmless })
-	for _, lease := range Elections(rec.Requests) {
+	writes := filter(requests, func(r proxy.Request) bool { return OnLease(r) && !r.Harmless && !marksDead(r) })
+	for _, lease := range Elections(requests) {
 		all = append(all, history.History{Requests: writes, Namespace: lease.Namespace, Lease: lease.Name}.Holdings()...)
 	}
 	slices.SortStableFunc(all, func(a, b history.Holding) int { return a.From.Compare(b.From) })
 	return all
+}
+
+// Successor returns the first holding to begin after the fault did. It can be the old
+// leader's, if that takes its Lease back after the expiry.
+func Successor(requests []proxy.Request, fault Fault) (history.Holding, bool) {
+	for _, h := range holdings(requests) {
+		if h.From.After(fault.Began) && !fault.Began.IsZero() {
+			return h, true
+		}
+	}
+	return history.Holding{}, false
 }
 
 func filter[T any](all []T, keep func(T) bool) []T {
