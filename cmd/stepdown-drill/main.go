@@ -47,6 +47,9 @@ func run() int {
 	klog.SetLogger(logr.Discard())
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
+	// Ctrl-C also ends a tee that reads our output. The next line of progress would then
+	// end this process by SIGPIPE, before it has cleaned up.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
 	cmd.Progress = os.Stderr
 	found, err := drill.Run(ctx, cmd.Options)

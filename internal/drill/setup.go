@@ -2,7 +2,6 @@ package drill
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"os"
@@ -78,7 +77,7 @@ func inheritedEnv() []string {
 func (r *round) awaitCampaign(ctx context.Context, of *replica.Replica) error {
 	asked := func() bool { return of.Exited() || len(r.recorder.Requests(of.Sent, proxy.Lease)) > 0 }
 	if !await(ctx, patience/4, asked) && ctx.Err() == nil {
-		r.say("waiting for %s to ask for a Lease", of.Name)
+		r.say("%s has not asked for a Lease yet. Is its leader election on? Waiting up to %s.", of.Name, plain.Duration(patience))
 	}
 	if ok := await(ctx, patience*3/4, asked); ok || ctx.Err() != nil {
 		return r.checkRunning(ctx)
@@ -101,9 +100,13 @@ func (r *round) awaitFirstWin(ctx context.Context) error {
 	refusals := func() []proxy.Request {
 		return r.recorder.Requests(judge.OnLease, isRefused, func(r proxy.Request) bool { return proxy.Write(r) || r.Status != http.StatusNotFound })
 	}
-	await(ctx, patience+5*time.Second, func() bool {
+	settled := func() bool {
 		return won() || r.leader.Exited() || len(r.recorder.Requests(judge.OnLease, proxy.Write, isRefused)) > 1
-	})
+	}
+	if !await(ctx, patience/4, settled) && ctx.Err() == nil {
+		r.say("a has not won the Lease yet. Does another process hold it? Waiting up to %s more.", plain.Duration(patience))
+		await(ctx, patience, settled)
+	}
 	if err := r.checkRunning(ctx); err != nil || won() {
 		return err
 	}
@@ -183,31 +186,4 @@ func (r *round) checkRunning(ctx context.Context) error {
 		return withLog(replica, "replica %s %s before the drill began.%s", replica.Name, how, hint)
 	}
 	return nil
-}
-
-// withLog returns an error that ends with the last lines of a replica's output.
-func withLog(of *replica.Replica, format string, args ...any) error {
-	const shown = 10
-	text, lines := fmt.Sprintf(format, args...), of.Lines()
-	if len(lines) == 0 {
-		return errors.New(text + "\nIt printed nothing.")
-	}
-	// A program that is given a wrong flag names it first, and then prints its usage.
-	if len(lines) > shown {
-		text += "\nIts output began with:\n  | " + logLine(of, lines[0]) + "\nIt ended with:"
-	} else {
-		text += "\nIts output was:"
-	}
-	for _, line := range lines[max(0, len(lines)-shown):] {
-		text += "\n  | " + logLine(of, line)
-	}
-	return errors.New(text)
-}
-
-func logLine(of *replica.Replica, line replica.Line) string {
-	// At high verbosity, client-go logs the bodies of requests and responses.
-	if strings.Contains(line.Raw, "Request Body") || strings.Contains(line.Raw, "Response Body") {
-		return "(a line with the body of a request is left out)"
-	}
-	return plain.Line(strings.ReplaceAll(line.Raw, of.Spec.Config.BearerToken, "(token)"))
 }

@@ -32,7 +32,7 @@ const (
 )
 
 // ErrExists is the error for an object that a guest must not change.
-var ErrExists = errors.New("it was in the cluster before, and the drill changes only what it has created")
+var ErrExists = errors.New("it was in the cluster before, and the drill changes only what it has created: delete it, or use another name")
 
 // An Applier applies objects to one cluster. It is not safe for concurrent use.
 type Applier struct {
