@@ -49,9 +49,10 @@ baseline: api ## Record additions to the exported API.
 bench: ## Measure against client-go and controller-runtime. Try ARGS=-quick.
 	@go -C test build -o ../bin/ ./bench && exec bin/bench $(ARGS)
 
-soak: ## Run 100,000 simulated elections, the slow parity faults, and real replicas under random faults.
+soak: ## Run 100,000 simulated elections, the slow parity faults, every drill, and real replicas under random faults.
 	go test -count=1 -timeout 1h -run Simulation ./lease -schedules 100000
 	cd test && go test -count=1 -timeout 1h -tags soak -parallel 4 -v ./parity -run SlowFaults
+	cd test && go test -count=1 -timeout 1h -tags soak -parallel 4 -v ./drill -run EveryDrill
 	cd test && go test -count=1 -timeout 2h -tags soak -v ./soak -handovers 1000 -rejoins 1000 $(ARGS)
 
 # Installs version $* of the conda-forge package $(1), whose path is in the variable $(2).

@@ -1,0 +1,55 @@
+//go:build unix
+
+package drill_test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stepdown/stepdown/test/harness"
+)
+
+func TestCtrlCLeavesNoProcessBehind(t *testing.T) {
+	t.Parallel()
+	// Each program starts through a script that notes its process id.
+	assets, programs := t.TempDir(), harness.ControlPlane().Programs()
+	ids := filepath.Join(assets, "ids")
+	for name, path := range map[string]string{"etcd": programs.Etcd, "kube-apiserver": programs.APIServer, "operator": build(t, harness.ClientGo)} {
+		must(t, os.WriteFile(filepath.Join(assets, name), fmt.Appendf(nil, "#!/bin/sh\necho $$ >>'%s'\nexec '%s' \"$@\"\n", ids, path), 0o700))
+	}
+	r := start(t, []string{"KUBEBUILDER_ASSETS=" + assets},
+		[]string{"--apply=testdata/namespace.yaml", "--churn=testdata/source.yaml", "--only=freeze", "--", filepath.Join(assets, "operator")})
+	r.awaitProgress("froze a")
+	must(t, r.Signal(os.Interrupt))
+	r.exits(130, "Interrupted")
+
+	noted, err := os.ReadFile(ids)
+	must(t, err)
+	if n := len(strings.Fields(string(noted))); n != 4 {
+		t.Errorf("it started %d processes, want etcd, kube-apiserver and two replicas", n)
+	}
+	for id := range strings.FieldsSeq(string(noted)) {
+		pid, err := strconv.Atoi(id)
+		must(t, err)
+		if err := syscall.Kill(pid, 0); !errors.Is(err, syscall.ESRCH) {
+			t.Errorf("process %d is still there: %v", pid, err)
+		}
+	}
+}
+
+func TestCtrlCCleansUpAnotherClusterThoughNobodyReadsTheProgress(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	r := start(t, nil, s.cluster, s.work, []string{"--only=freeze"}, operator(t, harness.ClientGo))
+	r.stderr.closeAfter("froze a")
+	r.awaitProgress("froze a")
+	must(t, r.Signal(os.Interrupt))
+	r.exits(130)
+	s.expectCleanedUp(t)
+}
