@@ -72,9 +72,10 @@ type Options struct {
 	// standby logs why, and waits for the Lease to expire.
 	WatchHolderPod bool
 
-	// ContainerName is the name of the container that this process runs in.
-	// WatchHolderPod needs it if the Pod has several. It must be right, or the exit of
-	// another container could be taken for that of this process.
+	// ContainerName is the name of the container that this process runs in. Only
+	// WatchHolderPod uses it. If it is empty in a Pod with several containers, standbys
+	// wait for the Lease to expire. It must be right, or the exit of another container
+	// could be taken for that of this process.
 	ContainerName string
 
 	// LegacyConfigMap is the lock, in Namespace, of an older release. It is held

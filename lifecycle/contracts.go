@@ -6,10 +6,6 @@ import (
 )
 
 // An Elector runs the leader election, which decides which replica may write.
-//
-// If it also has a method FreePredecessor(context.Context), a Runner calls that before
-// it starts anything else, and then calls Close even if it never campaigns. That method
-// must not block.
 type Elector interface {
 	// Campaign blocks until this process is the leader, or until ctx ends. The Term
 	// outlives ctx: the Elector keeps renewing it until it is released or
