@@ -19,11 +19,11 @@ const (
 	nameCache     = "cache"
 	nameCleanup   = "cleanup"
 	nameElected   = "elected"
-	nameEvents    = "events"
+	nameEvents    = "manager-events"
 	nameInformers = "informers"
 	nameLate      = "late"
 	namePprof     = "pprof"
-	nameServers   = "servers"
+	nameServers   = "manager-servers"
 )
 
 func reservedNames() sets.Set[string] {
