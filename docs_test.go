@@ -9,6 +9,10 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/stepdown/stepdown/internal/handover"
 )
 
 func read(t *testing.T, path string) string {
@@ -74,6 +78,29 @@ func TestEveryFlagIsDocumented(t *testing.T) {
 		if flags.Lookup(name) == nil {
 			t.Errorf("docs/operating.md lists --%s, which does not exist", name)
 		}
+	}
+}
+
+func TestEveryMetricIsDocumented(t *testing.T) {
+	sameNames(t, "metrics",
+		findAll(t, "(?m)^\\| `(stepdown_\\w+)`", read(t, "docs/monitoring.md")),
+		findAll(t, `"(stepdown_\w+)"`, librarySource(t)))
+}
+
+func TestEveryCauseOfAHandoverIsDocumented(t *testing.T) {
+	_, section, _ := strings.Cut(read(t, "docs/monitoring.md"), "| `cause` | Why")
+	table, _, _ := strings.Cut(section, "\n\n")
+	var causes []string
+	for _, cause := range handover.Causes() {
+		causes = append(causes, string(cause))
+	}
+	sameNames(t, "causes", findAll(t, "(?m)^\\| `([a-z-]+)`", table), causes)
+}
+
+func sameNames(t *testing.T, what string, documented, inCode []string) {
+	t.Helper()
+	if differing := sets.New(documented...).SymmetricDifference(sets.New(inCode...)); differing.Len() > 0 {
+		t.Errorf("these %s are only in the manual or only in the code: %v", what, sets.List(differing))
 	}
 }
 
