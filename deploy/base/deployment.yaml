@@ -39,6 +39,10 @@ spec:
           image: demo-operator:dev
           args:
             - --leader-elect-state-dir=/var/run/demo-operator
+            - --leader-elect-watch-holder-pod
+            # It must be this container's name. Without it, an injected sidecar or
+            # `kubectl debug` would make a takeover wait for the Lease to expire.
+            - --leader-elect-container-name=operator
             - --shutdown-timeout=2m
             # The kubelet can send TERM twice for one stop.
             - --signal-debounce=10s
@@ -51,6 +55,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
+            - name: POD_UID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.uid
           ports:
             - name: metrics
               containerPort: 8443
@@ -61,13 +69,16 @@ spec:
               path: /readyz
               port: probes
             periodSeconds: 2
-          # It passes while caches sync and while the API server is away, so no
-          # startup probe is needed. Finding a wedged elector takes a second.
+          # It passes while caches sync and while the API server is away. Finding
+          # a wedged elector takes a second.
           livenessProbe:
             httpGet:
               path: /livez
               port: probes
             timeoutSeconds: 5
+            # The probes are served once the self-signed certificate has been made,
+            # which is slow on a node that is short of CPU.
+            initialDelaySeconds: 60
           # No CPU limit, since throttling delays renewals. Memory grows with the
           # number of copies.
           resources:
@@ -84,7 +95,7 @@ spec:
             - name: state
               mountPath: /var/run/demo-operator
       volumes:
-        # It outlives the container, which is what lets a restarted one take the
+        # It outlives the container, which is what lets a restarted one free the
         # Lease of its predecessor at once.
         - name: state
           emptyDir: {}

@@ -16,6 +16,11 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
+  # For --leader-elect-watch-holder-pod. A Deployment's Pods have random names, so
+  # this covers every Pod in the namespace.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

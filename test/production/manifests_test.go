@@ -61,17 +61,39 @@ func install(t *testing.T) *installation {
 	return in
 }
 
-// start runs the container's arguments under the ServiceAccount's token. Only the
-// addresses, and the place of the volume, are the test's.
-func (in *installation) start(client, pod, volume string) *replica.Replica {
-	container := in.template.Spec.Containers[0]
+// newPod creates a Pod from the Deployment's template. It has an injected sidecar, as
+// it would in a service mesh.
+func (in *installation) newPod(name string) *corev1.Pod {
+	pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: *in.template.Spec.DeepCopy()}
+	pod.Spec.Containers = append(pod.Spec.Containers, corev1.Container{Name: "sidecar", Image: "sidecar", SecurityContext: pod.Spec.Containers[0].SecurityContext})
+	pod, err := admin().CoreV1().Pods(in.namespace).Create(in.ctx, pod, metav1.CreateOptions{})
+	must(in.t, err)
+	return pod
+}
+
+// report sets the state of the operator's container, as the kubelet does.
+func (in *installation) report(pod *corev1.Pod, containerID string, state corev1.ContainerState) {
+	pod.ResourceVersion = ""
+	pod.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: pod.Spec.Containers[0].Name, ContainerID: containerID, State: state}}
+	must(in.t, errorOf(admin().CoreV1().Pods(in.namespace).UpdateStatus(in.ctx, pod, metav1.UpdateOptions{})))
+}
+
+// start runs the container's arguments and environment under the ServiceAccount's
+// token. Only the addresses, and the place of the volume, are the test's.
+func (in *installation) start(client string, pod *corev1.Pod, volume string) *replica.Replica {
+	container := pod.Spec.Containers[0]
+	downwardAPI := map[string]string{"metadata.name": pod.Name, "metadata.uid": string(pod.UID)}
+	var env []string
+	for _, variable := range container.Env {
+		env = append(env, variable.Name+"="+downwardAPI[variable.ValueFrom.FieldRef.FieldPath])
+	}
 	args := append(slices.Clone(container.Args), "--metrics-bind-address=127.0.0.1:0", "--health-probe-bind-address=127.0.0.1:0")
 	for i := range args {
 		args[i] = strings.Replace(args[i], container.VolumeMounts[0].MountPath, volume, 1)
 	}
 	path, err := harness.DemoOperator.Build(in.ctx)
 	must(in.t, err)
-	r, err := replica.New(client, replica.Spec{Path: path, Pod: pod, Namespace: in.namespace, Args: args}, in.account, &in.recorder)
+	r, err := replica.New(client, replica.Spec{Path: path, Pod: pod.Name, Namespace: in.namespace, Args: args, Env: env}, in.account, &in.recorder)
 	must(in.t, err)
 	in.t.Cleanup(func() {
 		if in.t.Failed() {
@@ -93,17 +115,23 @@ func TestTheOperatorRunsAsDeployed(t *testing.T) {
 	poseAsOpenShift(t)
 	setTopology(t, "SingleReplica")
 	in := install(t)
-	ctx, target, volumeOfA := in.ctx, in.namespace+"-copies", t.TempDir()
+	ctx, target, volumeOfB := in.ctx, in.namespace+"-copies", t.TempDir()
 	sources, theCopy := admin().CoreV1().ConfigMaps(in.namespace), proxy.Object(target, "settings")
 	createNamespace(t, target)
 	must(t, errorOf(sources.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{
 		Name: "settings", Labels: map[string]string{harness.SourceLabel: "true"}, Annotations: map[string]string{harness.TargetsAnnotation: target},
 	}}, metav1.CreateOptions{})))
+	edit := func(value string) {
+		must(t, errorOf(sources.Patch(ctx, "settings", types.MergePatchType, []byte(`{"data":{"key":"`+value+`"}}`), metav1.PatchOptions{})))
+	}
 
-	a := in.start("a", "a", volumeOfA)
+	const containerOfA = "containerd://a"
+	podA, podB := in.newPod("a"), in.newPod("b")
+	in.report(podA, containerOfA, corev1.ContainerState{Running: &corev1.ContainerStateRunning{StartedAt: metav1.Now()}})
+	a := in.start("a", podA, t.TempDir())
 	must(t, errorOf(a.WaitLog(ctx, "Election timings", "profile", "single-node")))
 	in.await(proxy.From("a"), theCopy, proxy.Verb("create"))
-	b := in.start("b", "b", t.TempDir())
+	b := in.start("b", podB, volumeOfB)
 	must(t, errorOf(b.WaitLog(ctx, "Waiting for the lock")))
 
 	bind(t, target, operatorName+"-metrics-reader")
@@ -122,18 +150,28 @@ func TestTheOperatorRunsAsDeployed(t *testing.T) {
 		}
 	}
 
+	// The standby takes over on the kubelet's report.
+	must(t, harness.AwaitNamed(ctx, a, containerOfA))
+	harness.AwaitNextSecond()
 	must(t, a.Signal(syscall.SIGKILL), errorOf(a.Wait(ctx)))
-	must(t, errorOf(sources.Patch(ctx, "settings", types.MergePatchType, []byte(`{"data":{"key":"value"}}`), metav1.PatchOptions{})))
-	a = in.start("a, restarted", "a", volumeOfA)
-	in.await(proxy.From("a, restarted"), theCopy, proxy.Verb("update"))
+	in.report(podA, containerOfA, corev1.ContainerState{Terminated: &corev1.ContainerStateTerminated{ContainerID: containerOfA, FinishedAt: metav1.Now()}})
+	edit("first")
+	in.await(proxy.From("b"), theCopy, proxy.Verb("update"))
 
-	must(t, a.Signal(syscall.SIGTERM), errorOf(a.WaitLog(ctx, "Shutdown begins")))
-	_ = a.Signal(syscall.SIGTERM) // as a kubelet may, unless the process has gone
-	if code, err := a.Wait(ctx); code != 0 || err != nil {
+	// With no standby and no report, the restarted container has the state directory.
+	must(t, b.Signal(syscall.SIGKILL), errorOf(b.Wait(ctx)))
+	edit("second")
+	b = in.start("b, restarted", podB, volumeOfB)
+	in.await(proxy.From("b, restarted"), theCopy, proxy.Verb("update"))
+
+	in.start("c", in.newPod("c"), t.TempDir())
+	must(t, b.Signal(syscall.SIGTERM), errorOf(b.WaitLog(ctx, "Shutdown begins")))
+	_ = b.Signal(syscall.SIGTERM) // as a kubelet may, unless the process has gone
+	if code, err := b.Wait(ctx); code != 0 || err != nil {
 		t.Errorf("it exited with %d, %v", code, err)
 	}
 	must(t, sources.Delete(ctx, "settings", metav1.DeleteOptions{}))
-	in.await(proxy.From("b"), theCopy, proxy.Verb("delete"))
+	in.await(proxy.From("c"), theCopy, proxy.Verb("delete"))
 
 	for _, r := range in.recorder.Requests(func(r proxy.Request) bool { return r.Status == http.StatusForbidden }) {
 		t.Errorf("the roles lack a right: %s", r)
@@ -209,6 +247,7 @@ func TestTheDeploymentAgreesWithItsArguments(t *testing.T) {
 		"the Service selects the Pods":          len(service.Spec.Selector) > 0 && labels.Equals(service.Spec.Selector, deployment.Spec.Template.Labels),
 		"the state is on an emptyDir":           mount.MountPath == flags["--leader-elect-state-dir"] && mount.Name == volume.Name && volume.EmptyDir != nil,
 		"POD_NAME is the Pod's name":            env.Name == "POD_NAME" && env.ValueFrom.FieldRef.FieldPath == "metadata.name",
+		"the container is given its own name":   flags["--leader-elect-container-name"] == container.Name,
 		"a repeated TERM is forgiven":           flags["--signal-debounce"] != "",
 	} {
 		if !holds {
