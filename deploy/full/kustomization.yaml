@@ -7,6 +7,7 @@ resources:
 components:
   - ../components/flowschema
   - ../components/alerts
+  - ../components/dashboard
 images:
   - name: demo-operator
     newTag: dev
