@@ -463,6 +463,7 @@ func queries(requests []*http.Request) (list []string) {
 	for _, req := range requests {
 		query := req.URL.Query()
 		query.Del("labelSelector")
+		query.Del("fieldSelector")
 		list = append(list, query.Encode())
 	}
 	return list

@@ -79,7 +79,7 @@ func (c *check) wait(ctx context.Context, mayLeave func(*check) bool) error {
 
 	for !i.IsStopped() {
 		if mayLeave(c) {
-			if i.pauseReadsUnlessPassed(c) && i.HasSynced() {
+			if i.pauseReadsUnlessPassed(c) && i.HasSynced() && c.round.isFirstLeftBehind(i.resourceName()) {
 				logger.Info("Warning: going on without a cache that has not caught up", "resource", i.String(), "reason", c.reason())
 			}
 			return nil

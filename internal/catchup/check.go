@@ -167,16 +167,18 @@ func (c *check) run(ctx context.Context) bool {
 func (c *check) list(ctx context.Context, thorough bool) (found evidence, _ error) {
 	i := c.informer
 	c.waitFor(errors.New("the list to compare it with has not arrived"))
-	timeout := firstListTimeout + time.Duration(len(i.GetStore().ListKeys()))*listTimePerObject
+	store := outlineOf(i.GetStore())
+	timeout := firstListTimeout + time.Duration(store.objects)*listTimePerObject
 	reconnectedAt := time.Now()
 
 	for r := newRetry(nil); ; {
 		var conn atomic.Pointer[net.Conn]
-		server := i.stream.currentEndpoint().server
-		err := server.try(ctx, r, func() (err error) {
+		endpoint := i.stream.currentEndpoint()
+		server := endpoint.server
+		err := server.try(ctx, endpoint.resourcePath(), r, func() (err error) {
 			e := *i.stream.currentEndpoint() // with the latest credentials
 			e.timeout, e.onConn = timeout, func(used net.Conn) { conn.Store(&used) }
-			found, err = c.round.gather(ctx, i, &e, thorough)
+			found, err = c.round.gather(ctx, i, &e, store, thorough)
 			return err
 		})
 		if err == nil || ctx.Err() != nil {
@@ -194,10 +196,10 @@ func (c *check) list(ctx context.Context, thorough bool) (found evidence, _ erro
 		case a.code == http.StatusUnauthorized, a.isRefusal() && (c.isAwaited() && failingFor >= settleTime || failingFor >= refusalGrace):
 			return evidence{}, err
 		case a.isRefusal(), a.isThrottling():
-		case time.Since(reconnectedAt) >= reconnectAfter && !server.succeededSince(reconnectedAt) && conn.Load() != nil:
+		case time.Since(reconnectedAt) >= reconnectAfter && !server.retries.succeededSince(reconnectedAt) && conn.Load() != nil:
 			c.reconnect(ctx, *conn.Load(), err)
 			reconnectedAt = time.Now()
-		case server.succeededSince(reconnectedAt):
+		case server.retries.succeededSince(reconnectedAt):
 			reconnectedAt = time.Now()
 		}
 	}

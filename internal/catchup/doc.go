@@ -38,7 +38,9 @@
 // restored from a backup or an event was lost. So evidence comes first: a store
 // that is ahead of the server, or that disagrees with a list which its version
 // claims to cover, is rebuilt. A large store may skip the full list, but only if
-// its watch has not been broken since it was last compared.
+// its watch has not been broken since it was last compared. The version that it has to
+// reach then comes from a consistent list that selects no object: a list's version is
+// that of the whole resource, whatever it selects.
 //
 // # Where things are
 //

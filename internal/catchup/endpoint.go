@@ -25,6 +25,9 @@ const (
 	pageSize = 500
 	// answerTimeout is a little more than the API server's own limit on a request.
 	answerTimeout = 70 * time.Second
+	// absentName is for a list that is wanted only for its version. It does no harm if
+	// an object has this name.
+	absentName = "stepdown-version-check"
 
 	asObject = ";g=meta.k8s.io;v=v1;as=PartialObjectMetadata"
 	asList   = asObject + "List"
@@ -113,9 +116,23 @@ func (e *listEndpoint) list(ctx context.Context, resourceVersion string, visit v
 	return first.version, err
 }
 
-// currentVersion learns the server's version from a consistent list of one object.
-func (e *listEndpoint) currentVersion(ctx context.Context) (string, error) {
-	p, err := e.page(ctx, url.Values{"limit": {"1"}}, func(string, string) {})
+// currentVersion learns the server's version from a consistent list of at most one
+// object. namespace is that of any object in the collection, or empty if they have none.
+//
+// A watch cache collects the whole collection before it applies a limit, but it looks
+// up a single name directly. Either way the list has the version of the whole resource.
+// So currentVersion asks for a name that no object is expected to have. An aggregated
+// API may not support that, and a Role may not allow it. Then it relies on the limit.
+func (e *listEndpoint) currentVersion(ctx context.Context, namespace string) (string, error) {
+	terms := append([]string{"metadata.name=" + absentName}, e.selectors["fieldSelector"]...)
+	if namespace != "" {
+		terms = append(terms, "metadata.namespace="+namespace)
+	}
+	ignore := func(string, string) {}
+	p, err := e.page(ctx, url.Values{"limit": {"1"}, "fieldSelector": {strings.Join(terms, ",")}}, ignore)
+	if a := answerOf(err); a.code == http.StatusBadRequest || a.isRefusal() || err == nil && p.version == "" {
+		p, err = e.page(ctx, url.Values{"limit": {"1"}}, ignore)
+	}
 	return p.version, err
 }
 

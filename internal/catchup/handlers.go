@@ -148,12 +148,23 @@ func (h *trackedHandler) expect(store cache.Store) {
 		return
 	}
 	h.expected = map[cache.ObjectName]objectState{}
-	deleted := maps.Clone(h.seen)
-	for _, object := range store.List() {
+	objects, stillStored := store.List(), 0
+	for _, object := range objects {
 		name, err := cache.ObjectToName(object)
-		if seen, ok := h.seen[name]; err == nil && (!ok || seen != versionOf(object)) {
+		seen, ok := h.seen[name]
+		if ok {
+			stillStored++
+		}
+		if err == nil && (!ok || seen != versionOf(object)) {
 			h.expected[name] = objectState{true, versionOf(object)}
 		}
+	}
+	if stillStored == len(h.seen) {
+		return // no deletion is on its way, which spares a large store the search below
+	}
+	deleted := maps.Clone(h.seen)
+	for _, object := range objects {
+		name, _ := cache.ObjectToName(object) // what has no name was never seen
 		delete(deleted, name)
 	}
 	for name := range deleted {

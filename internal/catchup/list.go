@@ -9,14 +9,19 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/client-go/tools/cache"
 
 	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/internal/sleep"
 )
 
-// replayDelay keeps a replay, which takes about a second, from being started
-// beside a list that is about to finish.
-const replayDelay = 200 * time.Millisecond
+const (
+	// replayDelay keeps a replay, which takes about a second, from being started
+	// beside a list that is about to finish.
+	replayDelay = 200 * time.Millisecond
+	// usualTimePerObject is about how long a list takes for each object.
+	usualTimePerObject = 10 * time.Microsecond
+)
 
 // A round is the checks that one call began. They share what they learn of the
 // server's version, also with other rounds after the same win, because a consistent
@@ -34,6 +39,8 @@ type round struct {
 	cacheLags bool
 	// passed holds the resources of the checks that have passed.
 	passed sets.Set[string]
+	// leftBehind holds the resources of the checks that are no longer waited for.
+	leftBehind sets.Set[string]
 }
 
 // A roundKey is one resource of one cluster. A proxy can serve several clusters on
@@ -44,7 +51,7 @@ type roundKey struct {
 }
 
 func newRound(waiting context.Context) *round {
-	return &round{waiting: waiting, versions: &scope.WinOf(waiting).Versions, passed: sets.New[string]()}
+	return &round{waiting: waiting, versions: &scope.WinOf(waiting).Versions, passed: sets.New[string](), leftBehind: sets.New[string]()}
 }
 
 func (r *round) locked(f func()) {
@@ -59,6 +66,16 @@ func (r *round) passedOtherThan(resource string) (passed bool) {
 	return passed
 }
 
+// isFirstLeftBehind is true once for each resource, which may have an informer for each
+// of many namespaces.
+func (r *round) isFirstLeftBehind(resource string) (first bool) {
+	r.locked(func() {
+		first = !r.leftBehind.Has(resource)
+		r.leftBehind.Insert(resource)
+	})
+	return first
+}
+
 // evidence is what one attempt to list has found. If it is empty, the store has
 // been proved current without a list.
 type evidence struct {
@@ -67,10 +84,28 @@ type evidence struct {
 	ahead error
 }
 
+// An outline is what a check needs to know about a store in order to plan its requests.
+// Nothing that it proves depends on an outline, so one may be out of date.
+type outline struct {
+	objects int
+	// namespace is that of any one object.
+	namespace string
+}
+
+// outlineOf takes milliseconds for a large store, which can be counted only by listing it.
+func outlineOf(store cache.Store) outline {
+	keys := store.ListKeys()
+	if len(keys) == 0 {
+		return outline{}
+	}
+	namespace, _, _ := cache.SplitMetaNamespaceKey(keys[0]) // an informer's keys all have this form
+	return outline{len(keys), namespace}
+}
+
 // gather lists the collection of e for a comparison with the store. If thorough is
 // set, it takes no shortcut: the list is whole, and is its own consistent read.
-func (r *round) gather(ctx context.Context, i *Informer, e *listEndpoint, thorough bool) (evidence, error) {
-	key, before, large := roundKey{e.server, e.resourcePath()}, i.storeVersion(), len(i.GetStore().ListKeys()) >= pageSize
+func (r *round) gather(ctx context.Context, i *Informer, e *listEndpoint, store outline, thorough bool) (evidence, error) {
+	key, before, large := roundKey{e.server, e.resourcePath()}, i.storeVersion(), store.objects >= pageSize
 	var version string
 	if known, ok := r.versions.Load(key); ok && !thorough {
 		version, _ = known.(string)
@@ -82,7 +117,7 @@ func (r *round) gather(ctx context.Context, i *Informer, e *listEndpoint, thorou
 	if version == "" || isBefore(version, before) {
 		var err error
 		if large {
-			version, err = e.currentVersion(ctx)
+			version, err = e.currentVersion(ctx, store.namespace)
 		} else if d, err = listDiff(ctx, i, e, ""); err == nil {
 			version = d.version
 		}
@@ -99,7 +134,7 @@ func (r *round) gather(ctx context.Context, i *Informer, e *listEndpoint, thorou
 	switch {
 	case d != nil:
 	case large && !thorough:
-		d, err = r.listOrShortcut(ctx, i, e, version)
+		d, err = r.listOrShortcut(ctx, i, e, version, time.Duration(store.objects)*usualTimePerObject)
 	default:
 		d, err = r.listAtLeast(ctx, i, e, version)
 	}
@@ -124,9 +159,9 @@ func (r *round) listAtLeast(ctx context.Context, i *Informer, e *listEndpoint, v
 	return listDiff(ctx, i, e, "")
 }
 
-// listOrShortcut is listAtLeast for a large store, whose list is slow. It returns a
-// nil diff if the store is shown to have reached version before the list arrives.
-func (r *round) listOrShortcut(ctx context.Context, i *Informer, e *listEndpoint, version string) (*diff, error) {
+// listOrShortcut is listAtLeast for a large store, whose list takes about listTime. It
+// returns a nil diff if the store is shown to have reached version before the list arrives.
+func (r *round) listOrShortcut(ctx context.Context, i *Informer, e *listEndpoint, version string, listTime time.Duration) (*diff, error) {
 	if atLeast(i.storeVersion(), version) {
 		return nil, nil
 	}
@@ -151,9 +186,14 @@ func (r *round) listOrShortcut(ctx context.Context, i *Informer, e *listEndpoint
 		}
 		return nil
 	})
-	// Only the list always works.
+	// Only the list always works. But the server builds all of it even if we cancel, and
+	// that delays the next event and the first writes. So if an event is expected sooner
+	// than the list could arrive, the list waits until that event is overdue.
 	var d *diff
 	group.Go(func() (err error) {
+		if wait := i.stream.untilOverdue(); wait > 0 && wait < listTime && !sleep.For(ctx, wait) {
+			return ctx.Err()
+		}
 		if d, err = r.listAtLeast(ctx, i, e, version); err != nil {
 			return err
 		}

@@ -14,6 +14,10 @@ const (
 	// probeInterval is the time between retries while nothing succeeds, however
 	// many requests are waiting.
 	probeInterval = 900 * time.Millisecond
+	// An outage is long once it has lasted longOutage. The requests that began to fail
+	// within sameOutage of each other are taken to have the same cause.
+	longOutage = 10 * time.Second
+	sameOutage = 5 * time.Second
 
 	firstRetry = 50 * time.Millisecond
 	// maxRefusalRetry is the longest pause after a 403, a 404 or a failed conversion.
@@ -61,6 +65,10 @@ func (r *retry) failed(err error) {
 // that is down, and those are useless as probes. So the queue takes turns between
 // the request that began to fail last, which was healthy until then, and the one
 // that has waited longest.
+//
+// If all of them began to fail together, the first of those turns serves no purpose.
+// In a long outage it is then left out, which halves the requests and still finds the
+// server within two seconds of its return.
 type retryQueue struct {
 	mu        sync.Mutex
 	waiting   []*waiter
@@ -68,6 +76,8 @@ type retryQueue struct {
 	nextProbe time.Time
 	takeOld   bool
 	timer     *time.Timer
+
+	succeededAt time.Time
 }
 
 type waiter struct {
@@ -92,7 +102,16 @@ func (q *retryQueue) wait(ctx context.Context, r *retry) error {
 	return ctx.Err()
 }
 
-func (q *retryQueue) succeeded() { q.update(func() { q.credit += 2 }) }
+func (q *retryQueue) succeeded() {
+	q.update(func() { q.credit, q.succeededAt = q.credit+2, time.Now() })
+}
+
+// succeededSince reports whether any request has succeeded after t.
+func (q *retryQueue) succeededSince(t time.Time) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.succeededAt.After(t)
+}
 
 func (q *retryQueue) remove(w *waiter) {
 	q.waiting = slices.DeleteFunc(q.waiting, func(other *waiter) bool { return other == w })
@@ -107,6 +126,10 @@ func (q *retryQueue) update(change func()) {
 
 	now := time.Now()
 	for q.credit > 0 || !now.Before(q.nextProbe) {
+		interval := probeInterval
+		if q.credit == 0 && q.inLongOutage(now) {
+			interval, q.takeOld = 2*probeInterval, true
+		}
 		w := q.pick(now)
 		if w == nil {
 			break
@@ -114,7 +137,7 @@ func (q *retryQueue) update(change func()) {
 		if q.credit > 0 {
 			q.credit--
 		} else {
-			q.nextProbe = now.Add(probeInterval)
+			q.nextProbe = now.Add(interval)
 		}
 		q.remove(w)
 		close(w.admitted)
@@ -131,6 +154,17 @@ func (q *retryQueue) update(change func()) {
 		}
 		q.timer = time.AfterFunc(wake.Sub(now), func() { q.update(func() {}) })
 	}
+}
+
+// inLongOutage reports whether the waiting requests all began to fail together, long ago,
+// and nothing has succeeded since.
+func (q *retryQueue) inLongOutage(now time.Time) bool {
+	if len(q.waiting) == 0 {
+		return false
+	}
+	byStart := func(a, b *waiter) int { return a.firstFailure.Compare(b.firstFailure) }
+	first, last := slices.MinFunc(q.waiting, byStart).firstFailure, slices.MaxFunc(q.waiting, byStart).firstFailure
+	return now.Sub(last) >= longOutage && last.Sub(first) <= sameOutage && !q.succeededAt.After(first)
 }
 
 // pick chooses among the requests that need not pause any longer. It returns nil if

@@ -38,10 +38,13 @@ type server struct {
 	reopens    *rate.Limiter
 
 	mu sync.Mutex
+	// lines has a line of requests for each resource. Only the first of each line waits
+	// for nextInLine, so the resources take turns. Otherwise a resource with one informer
+	// could wait behind another that has one for each of a thousand namespaces.
+	lines map[string]*semaphore.Weighted
 	// cost is how many slots a request takes. It doubles with each 429.
 	cost        int64
 	throttledAt time.Time
-	succeededAt time.Time
 	// stalledWatchAt is when a reopened watch last turned out to have missed something.
 	stalledWatchAt time.Time
 }
@@ -50,16 +53,17 @@ func newServer() *server {
 	return &server{
 		slots:      semaphore.NewWeighted(maxConcurrent),
 		nextInLine: semaphore.NewWeighted(1),
+		lines:      map[string]*semaphore.Weighted{},
 		reopens:    rate.NewLimiter(rate.Every(reopenInterval), 1),
 	}
 }
 
-// try waits until r may make its next attempt, calls send, and records the result.
-func (s *server) try(ctx context.Context, r *retry, send func() error) error {
+// try waits until r may make its next attempt on resource, calls send, and records the result.
+func (s *server) try(ctx context.Context, resource string, r *retry, send func() error) error {
 	if err := s.retries.wait(ctx, r); err != nil {
 		return err
 	}
-	release, err := s.acquire(ctx)
+	release, err := s.acquire(ctx, resource)
 	if err != nil {
 		return err
 	}
@@ -68,7 +72,7 @@ func (s *server) try(ctx context.Context, r *retry, send func() error) error {
 	switch err = send(); {
 	case ctx.Err() != nil:
 	case err == nil:
-		s.succeeded()
+		s.retries.succeeded()
 	default:
 		r.failed(err)
 		if answerOf(err).isThrottling() {
@@ -78,11 +82,13 @@ func (s *server) try(ctx context.Context, r *retry, send func() error) error {
 	return err
 }
 
-func (s *server) acquire(ctx context.Context) (release func(), err error) {
-	if err := s.nextInLine.Acquire(ctx, 1); err != nil {
-		return nil, err
+func (s *server) acquire(ctx context.Context, resource string) (release func(), err error) {
+	for _, line := range []*semaphore.Weighted{s.lineOf(resource), s.nextInLine} {
+		if err := line.Acquire(ctx, 1); err != nil {
+			return nil, err
+		}
+		defer line.Release(1)
 	}
-	defer s.nextInLine.Release(1)
 
 	cost := s.currentCost()
 	if err := s.slots.Acquire(ctx, cost); err != nil {
@@ -91,6 +97,15 @@ func (s *server) acquire(ctx context.Context) (release func(), err error) {
 	free := sync.OnceFunc(func() { s.slots.Release(cost) })
 	timer := time.AfterFunc(maxSlotTime, free)
 	return func() { timer.Stop(); free() }, nil
+}
+
+func (s *server) lineOf(resource string) *semaphore.Weighted {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.lines[resource] == nil {
+		s.lines[resource] = semaphore.NewWeighted(1)
+	}
+	return s.lines[resource]
 }
 
 func (s *server) currentCost() int64 {
@@ -106,20 +121,6 @@ func (s *server) throttled() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.cost, s.throttledAt = min(2*s.cost, maxConcurrent), time.Now()
-}
-
-func (s *server) succeeded() {
-	s.mu.Lock()
-	s.succeededAt = time.Now()
-	s.mu.Unlock()
-	s.retries.succeeded()
-}
-
-// succeededSince reports whether any request has succeeded after t.
-func (s *server) succeededSince(t time.Time) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.succeededAt.After(t)
 }
 
 // mayReopen reports whether one more silent watch may be reopened now. Once one

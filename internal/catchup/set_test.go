@@ -3,7 +3,9 @@ package catchup
 import (
 	"context"
 	"net/http"
+	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -94,4 +96,39 @@ func TestSetSyncsWithoutAResourceThatCannot(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestResourceWithManyInformersDoesNotHoldUpAnother(t *testing.T) {
+	const listTime = 100 * time.Millisecond
+	inProcess(t, func(t *testing.T, p *process) {
+		var set Set
+		s := newAPIServer("a")
+		var many []*Informer
+		for _, namespace := range numbered(25 * maxConcurrent) {
+			many = append(many, p.start(set.Follow(s.informerIn(namespace))))
+		}
+		one := p.run(set.Follow(s.informerOf("widgets")))
+		s.interceptWith(func(*http.Request) (*http.Response, error) {
+			time.Sleep(listTime)
+			return nil, nil
+		})
+
+		// The other resource asks when all of these are already in line.
+		win := p.startCatchUp(many...)
+		synctest.Wait()
+		p.catchUpWithin(2*listTime, one)
+		time.Sleep(time.Second)
+		wantDone(t, win)
+
+		p.within(confineAfter+recheckInterval, set.CatchUp)
+		if !one.Current() || !slices.ContainsFunc(many, func(i *Informer) bool { return !i.Current() }) {
+			t.Error("want reads to wait for some informers of the large resource, and not for the other")
+		}
+		if n := p.logged("going on without"); n != 1 {
+			t.Errorf("it logged %d warnings for one resource, want 1", n)
+		}
+		for _, informer := range many {
+			p.within(25*listTime, informer.AwaitCurrent)
+		}
+	})
 }

@@ -113,7 +113,7 @@ func (s *stream) roundTrip(req *http.Request, e *listEndpoint) (*http.Response, 
 			return statusResponse(req, apierrors.NewResourceExpired("the cache is being rebuilt")), nil
 		}
 		var resp *http.Response
-		err := e.server.try(ctx, r, func() (err error) {
+		err := e.server.try(ctx, e.resourcePath(), r, func() (err error) {
 			resp, err = s.send(req, e, kind, previous) //nolint:bodyclose // the reflector closes it, or readAnswer has
 			return err
 		})
@@ -281,6 +281,16 @@ func (s *stream) silentFor() (silence time.Duration) {
 		}
 	})
 	return silence
+}
+
+// untilOverdue is [openWatch.untilOverdue], or zero while there is no watch.
+func (s *stream) untilOverdue() (wait time.Duration) {
+	s.locked(func() {
+		if s.watch != nil {
+			wait = s.watch.untilOverdue()
+		}
+	})
+	return wait
 }
 
 // restartWatch ends the watch. The reflector then opens another, from the same version.

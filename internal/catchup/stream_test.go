@@ -38,9 +38,9 @@ func TestSaysWhyItCannotSyncAndRecovers(t *testing.T) {
 	}{
 		"forbidden":          {withStatus(403, "no role"), []string{"no role: grant list and watch"}, maxRefusalRetry + rebuildTime},
 		"no CRD":             {answering(404), []string{"install its CustomResourceDefinition", "informers.Await"}, maxRefusalRetry + rebuildTime},
-		"throttled":          {answering(429), []string{"429 Too Many Requests"}, probeInterval},
-		"refused":            {refusingConnections, []string{"refused"}, probeInterval},
-		"broken watch cache": {withStatus(429, "storage is (re)initializing"), []string{"storage is (re)initializing"}, probeInterval},
+		"throttled":          {answering(429), []string{"429 Too Many Requests"}, 2 * probeInterval},
+		"refused":            {refusingConnections, []string{"refused"}, 2 * probeInterval},
+		"broken watch cache": {withStatus(429, "storage is (re)initializing"), []string{"storage is (re)initializing"}, 2 * probeInterval},
 		"error event":        {failingInTheStream, []string{"conversion webhook for Widget failed", "informers.Await"}, maxRefusalRetry + rebuildTime},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -198,6 +198,52 @@ func TestInformersShareOneProbeInAnOutage(t *testing.T) {
 				})
 			})
 		}
+	}
+}
+
+func TestLongOutageHalvesTheProbes(t *testing.T) {
+	// The server returns at various moments between two probes.
+	for extra := time.Duration(0); extra < 2*probeInterval; extra += probeInterval / 3 {
+		inProcess(t, func(t *testing.T, p *process) {
+			s := newAPIServer("a")
+			informers := p.runMany(s, "", 2)
+			s.interceptWith(answering(http.StatusServiceUnavailable))
+			s.change(s.conn.close)
+			time.Sleep(2*longOutage + extra)
+			s.takeRequests()
+			time.Sleep(time.Minute)
+			if sent, most := len(s.takeRequests()), int(time.Minute/(2*probeInterval))+1; sent > most {
+				t.Errorf("it sent %d requests in a minute, want at most %d", sent, most)
+			}
+
+			s.put("b")
+			s.interceptWith(nil)
+			time.Sleep(2 * time.Second)
+			for _, informer := range informers {
+				s.wantCurrent(t, informer)
+			}
+		})
+	}
+}
+
+func TestResourceThatStaysDownAfterALongOutageCostsOneProbe(t *testing.T) {
+	for _, down := range []string{"tenant0", "tenant1"} {
+		inProcess(t, func(t *testing.T, p *process) {
+			s := newAPIServer("a")
+			informers := p.runMany(s, "tenant", 2)
+			s.interceptWith(answering(http.StatusServiceUnavailable))
+			s.change(s.conn.close)
+			time.Sleep(time.Minute)
+
+			s.put("b")
+			s.interceptWith(only(down, answering(http.StatusServiceUnavailable)))
+			time.Sleep(4*probeInterval + time.Millisecond)
+			for _, informer := range informers {
+				if !strings.Contains(informer.String(), down) {
+					s.wantCurrent(t, informer)
+				}
+			}
+		})
 	}
 }
 

@@ -90,7 +90,7 @@ func awaitSync(ctx context.Context, informers []*Informer, opts syncOptions) err
 func (i *Informer) leaveBrokenServer() {
 	e, conn, err := i.stream.currentEndpoint(), i.stream.currentConn(), i.stream.problem.get().err
 	a := answerOf(err)
-	if conn != nil && err != nil && !a.isRefusal() && !a.isThrottling() && !e.server.succeededSince(time.Time{}) {
+	if conn != nil && err != nil && !a.isRefusal() && !a.isThrottling() && !e.server.retries.succeededSince(time.Time{}) {
 		_ = conn.Close() // it may be closed already
 	}
 }
@@ -152,7 +152,7 @@ func (i *Informer) awaitListPermission(ctx context.Context, report func(error)) 
 	for r := newRetry(nil); ; {
 		e := *i.stream.currentEndpoint()
 		e.timeout = firstListTimeout
-		err := e.server.try(ctx, r, func() error {
+		err := e.server.try(ctx, e.resourcePath(), r, func() error {
 			// The watch cache has this version already, so the request costs little.
 			_, err := e.page(ctx, url.Values{
 				"limit": {"1"}, "resourceVersion": {cmp.Or(i.LastSyncResourceVersion(), "0")},

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -23,6 +24,8 @@ const (
 	// minWatchAge keeps a reflector from taking the end of its watch for an error,
 	// which it does within the first second.
 	minWatchAge = 1100 * time.Millisecond
+	// minGap tells two events apart from two reads of one event.
+	minGap = time.Millisecond
 )
 
 var (
@@ -52,6 +55,8 @@ type openWatch struct {
 	mu              sync.Mutex
 	dataAt          time.Time
 	silence, settle *time.Timer
+	// gaps holds the latest pauses between events, oldest first.
+	gaps [3]time.Duration
 	// endedBy is the error that cut the watch short, if one did.
 	endedBy error
 }
@@ -103,6 +108,9 @@ func (w *openWatch) Read(p []byte) (int, error) {
 func (w *openWatch) received() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if gap := time.Since(w.dataAt); gap >= minGap {
+		w.gaps = [...]time.Duration{w.gaps[1], w.gaps[2], gap}
+	}
 	if w.dataAt = time.Now(); w.followsSilence && w.dataAt.Sub(w.sentAt) < settleTime {
 		w.server.foundStalledWatch()
 	}
@@ -126,6 +134,16 @@ func (w *openWatch) silentFor() time.Duration {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return time.Since(w.dataAt)
+}
+
+// untilOverdue is how long it is until the watch has been silent for three times its
+// median pause. If events keep their pace, the next one will most likely come before then.
+func (w *openWatch) untilOverdue() time.Duration {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	gaps := w.gaps
+	slices.Sort(gaps[:])
+	return 3*gaps[1] - time.Since(w.dataAt)
 }
 
 func (w *openWatch) checkSilence() {
