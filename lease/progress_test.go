@@ -231,6 +231,25 @@ func TestAnOutageSeesOneSlowStreamOfRetries(t *testing.T) {
 	}
 }
 
+func TestALeaderFarFromItsDeadlineRetriesSlowly(t *testing.T) {
+	long := Options{LeaseDuration: 10 * time.Minute, RenewDeadline: 9 * time.Minute, RetryPeriod: 2 * time.Second}
+	inWorld(t, long, func(t *testing.T, w *world) {
+		term := w.spawn("a").mustWin()
+		w.outage(fate{dropped: true, err: errUnavailable})
+		time.Sleep(time.Minute)
+		before := w.count("a renew")
+		time.Sleep(time.Minute)
+		if sent := w.count("a renew") - before; sent < 15 || sent > 19 {
+			t.Errorf("it tried %d renewals in a minute, want one about every other retry period", sent)
+		}
+
+		time.Sleep(w.ToleratedOutage() - 2*time.Minute)
+		w.heal()
+		time.Sleep(w.LeaseDuration)
+		check.NoError(t, term.Err())
+	})
+}
+
 func TestIdentityCanBeSet(t *testing.T) {
 	t.Setenv(store.PodNameVariable, "pod")
 	fakeapi.Run(t, func(t *testing.T, s *fakeapi.Server) {

@@ -229,7 +229,7 @@ func (p *Pacer) Failed(now time.Time, req *election.Request, err error) {
 
 	switch {
 	case !req.Conflicted(err):
-		p.backoffUntil = now.Add(p.pauseAfterError())
+		p.backoffUntil = now.Add(p.pauseAfterError(now))
 		keepsFailing := p.errorBackoff.failures%failuresPerConnection == 0 && !election.Rejected(err)
 		p.badConnection = keepsFailing || errors.Is(err, context.DeadlineExceeded)
 	case req.Generation == p.generation:
@@ -239,12 +239,18 @@ func (p *Pacer) Failed(now time.Time, req *election.Request, err error) {
 	}
 }
 
-func (p *Pacer) pauseAfterError() time.Duration {
-	pause := p.errorBackoff.fail()
-	if pause < p.errorBackoff.limit || p.inHurry() {
+// pauseAfterError backs off as usual at first. If the errors go on, it allows a longer
+// pause where nothing depends on a quick retry.
+func (p *Pacer) pauseAfterError(now time.Time) time.Duration {
+	pause, longest := p.errorBackoff.fail(), p.timings.outagePause()
+	if p.lock.State() == election.Holding {
+		longest = p.timings.leaderOutagePause(p.lock.Deadline().Sub(now))
+	}
+	urgent := p.lock.State() == election.Releasing || p.lock.State() == election.Holding && longest <= pause
+	if pause < p.errorBackoff.limit || urgent {
 		return p.jitter(pause)
 	}
-	longest := max(pause, p.timings.outagePause())
+	longest = max(pause, longest)
 	return longest - time.Duration(p.random()*float64(longest/5))
 }
 

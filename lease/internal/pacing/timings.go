@@ -38,6 +38,13 @@ func (t Timings) RequestTimeout() time.Duration { return min(t.RenewDeadline/2, 
 // return, with as few requests as possible. Slower timings space them further apart.
 func (t Timings) outagePause() time.Duration { return min(t.RetryPeriod*9/10, 1800*time.Millisecond) }
 
+// leaderOutagePause is how far apart the attempts of a leader may be when it cannot reach
+// the server and has so long left until its deadline. It can work as soon as the server
+// is back, with or without a renewal, so it needs frequent attempts only near the deadline.
+func (t Timings) leaderOutagePause(left time.Duration) time.Duration {
+	return min(left/8, 2*t.RetryPeriod)
+}
+
 // HeadStart is how long a candidate that could not use the Lease leaves it to others.
 // A standby that watches needs only milliseconds.
 func (t Timings) HeadStart() time.Duration { return min(t.RetryPeriod*3/4, 5*time.Second) }
