@@ -19,6 +19,18 @@ func catchUp(a activity, n int) measure {
 	return measure{"Catch-up", objects(n) + ", " + a.name, seconds}
 }
 
+func catchUpGrowth(a activity, from, to int) measure {
+	return measure{"Catch-up", objects(to) + " against " + number(float64(from)) + ", " + a.name, quotient}
+}
+
+func (b *bench) compareCatchUps(from, to int) {
+	for _, c := range ours {
+		for _, a := range activities {
+			b.record(catchUpGrowth(a, from, to), c, b.sample(catchUp(a, to), c).Median()/b.sample(catchUp(a, from), c).Median())
+		}
+	}
+}
+
 func metadataList(n int) measure {
 	return measure{"Catch-up", objects(n) + ", one metadata list", seconds}
 }

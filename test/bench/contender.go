@@ -24,6 +24,9 @@ var (
 
 	clientGo     = contender{"client-go", harness.ClientGo, true}
 	stockManager = contender{"controller-runtime", harness.StockManager, true}
+	// coldManager is the stock manager with its default of starting informers only once
+	// it leads. It takes part only where that is the subject.
+	coldManager = contender{"controller-runtime, cold", harness.StockManager, true}
 
 	ours       = []contender{stepdown, adapter}
 	peers      = []contender{clientGo, stockManager}

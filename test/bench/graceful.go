@@ -14,11 +14,13 @@ var (
 	// A machine that has been idle, as it is before a handover, answers more slowly.
 	apiWrites = []struct {
 		measure
-		pause   time.Duration
-		samples int
+		// inWrites is a handover's time as a multiple of that.
+		inWrites measure
+		pause    time.Duration
+		samples  int
 	}{
-		{measure{"Handover", "one API write, back to back", seconds}, 0, 20},
-		{measure{"Handover", "one API write, ten a second", seconds}, 100 * time.Millisecond, 5},
+		{measure{"Handover", "one API write, back to back", seconds}, measure{"Handover", "the handover in writes, back to back", count}, 0, 20},
+		{measure{"Handover", "one API write, ten a second", seconds}, measure{"Handover", "the handover in writes, ten a second", count}, 100 * time.Millisecond, 5},
 	}
 
 	// handoverSteps lie between the moments of [handover.moments].
@@ -30,6 +32,7 @@ var (
 		{"Step", "catch-up, loops start", seconds},
 		{"Step", "first write", seconds},
 	}
+	outsideServer = measure{"Step", "of all that, with no request at the server", seconds}
 )
 
 var handoverSection = section{
@@ -39,12 +42,12 @@ var handoverSection = section{
 		return []table{{
 			"Graceful handover",
 			"From TERM, at a random moment of the retry period, to the answer to the successor's first mirror write. Work is waiting for it. " +
-				"An API write is a ConfigMap update through the same kind of proxy.",
-			[]measure{handoverTime, apiWrites[0].measure, apiWrites[1].measure},
+				"An API write is a ConfigMap update through the same kind of proxy. Each handover is divided by the median of the writes that follow it.",
+			[]measure{handoverTime, apiWrites[0].measure, apiWrites[1].measure, apiWrites[0].inWrites, apiWrites[1].inWrites},
 		}, {
 			"Where a handover's time goes",
 			"As the proxies saw it. The adapter's reconciler writes no status. A standby can hear of the release before its sender does, which makes that step negative.",
-			handoverSteps,
+			append(slices.Clone(handoverSteps), outsideServer),
 		}}
 	},
 }
@@ -89,10 +92,27 @@ func (b *bench) sampleHandover(ctx context.Context, f *fleet) error {
 	for i, step := range handoverSteps {
 		b.add(step, f.contender, moments[i+1].Sub(moments[i]).Seconds())
 	}
-	return b.sampleWrites(ctx, f)
+	requests := f.Recorder.Requests(proxy.After(h.signalled), proxy.Answered, proxy.Not(proxy.Verb("watch")))
+	b.add(outsideServer, f.contender, timeWithout(requests, h.signalled, h.write.Answered).Seconds())
+	return b.sampleWrites(ctx, f, h)
 }
 
-func (b *bench) sampleWrites(ctx context.Context, f *fleet) error {
+// timeWithout adds up the periods between from and until in which none of the requests
+// was at the server. They must be in the order of their arrival.
+func timeWithout(requests []proxy.Request, from, until time.Time) (idle time.Duration) {
+	for _, r := range requests {
+		if r.Arrived.After(until) {
+			break
+		}
+		idle += max(0, r.Arrived.Sub(from))
+		if r.Answered.After(from) {
+			from = r.Answered
+		}
+	}
+	return idle + max(0, until.Sub(from))
+}
+
+func (b *bench) sampleWrites(ctx context.Context, f *fleet, h handover) error {
 	p, err := proxy.Start("writer", f.Account, &proxy.Recorder{})
 	if err != nil {
 		return err
@@ -106,6 +126,7 @@ func (b *bench) sampleWrites(ctx context.Context, f *fleet) error {
 		return err
 	}
 	for _, series := range apiWrites {
+		var writes Sample
 		for range series.samples {
 			if err := sleep(ctx, series.pause); err != nil {
 				return err
@@ -114,8 +135,10 @@ func (b *bench) sampleWrites(ctx context.Context, f *fleet) error {
 			if err != nil {
 				return err
 			}
-			b.add(series.measure, f.contender, took.Seconds())
+			writes = append(writes, took.Seconds())
 		}
+		b.add(series.measure, f.contender, writes...)
+		b.add(series.inWrites, f.contender, h.seconds()/writes.Median())
 	}
 	return nil
 }

@@ -4,7 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
+	"github.com/stepdown/stepdown/internal/history"
+	"github.com/stepdown/stepdown/internal/proxy"
 	"github.com/stepdown/stepdown/test/harness"
 )
 
@@ -32,11 +35,13 @@ func (a activity) handover(n int) measure {
 }
 
 var growthSection = section{
-	name:  "growth",
-	timed: (*bench).growth,
+	name:      "growth",
+	timed:     (*bench).growth,
+	ownServer: true,
 	tables: func(p plan) []table {
 		handovers := table{title: "Handover against cached objects", note: "The objects are sources with 256 bytes of data. " +
-			"Only one has a copy, so the time is not that of a long queue. In a changing resource it is edited up to ten times a second."}
+			"Only one has a copy, so the time is not that of a long queue. In a changing resource it is edited up to ten times a second, " +
+			"and the samples are spread evenly over the time between two edits."}
 		catchUps := table{title: "Catch-up", note: "By the successor's log. The list is a consistent, metadata-only read of the sources and the copies at once, " +
 			"through the same kind of proxy, and is not decoded."}
 		sizes := table{title: "Resident memory", note: "A standby with its caches synced, and the same process once it leads and is idle again."}
@@ -45,7 +50,13 @@ var growthSection = section{
 			catchUps.rows = append(catchUps.rows, catchUp(quiet, s.objects), catchUp(changing, s.objects), metadataList(s.objects))
 			sizes.rows = append(sizes.rows, residentMemory(standby, s.objects), residentMemory(leader, s.objects))
 		}
-		return []table{handovers, catchUps, sizes}
+		ratios := table{title: "Growth of the catch-up", note: "Its median at one size, divided by its median at the size before."}
+		for n := 1; n < len(p.sizes); n++ {
+			for _, a := range activities {
+				ratios.rows = append(ratios.rows, catchUpGrowth(a, p.sizes[n-1].objects, p.sizes[n].objects))
+			}
+		}
+		return []table{handovers, catchUps, ratios, sizes}
 	},
 }
 
@@ -59,7 +70,7 @@ func (b *bench) growth(ctx context.Context) (err error) {
 	defer func() { err = errors.Join(err, d.Close()) }()
 
 	have := 1 // the source that is mirrored
-	for _, s := range b.sizes {
+	for n, s := range b.sizes {
 		if err := b.populate(ctx, d, have, s.objects); err != nil {
 			return err
 		}
@@ -68,6 +79,9 @@ func (b *bench) growth(ctx context.Context) (err error) {
 			if err := b.takeTurn(ctx, &fleet{Deployment: d, contender: c, timings: kubernetesTimings}, s); err != nil {
 				return fmt.Errorf("%s with %s: %w", c.name, objects(s.objects), err)
 			}
+		}
+		if n > 0 {
+			b.compareCatchUps(b.sizes[n-1].objects, s.objects)
 		}
 	}
 	return nil
@@ -79,13 +93,18 @@ func (b *bench) takeTurn(ctx context.Context, f *fleet, s size) error {
 	if err := f.elect(ctx); err != nil {
 		return err
 	}
-	for range s.samples {
+	for n := range max(s.quiet, s.changing) {
 		for _, a := range activities {
-			if err := b.sampleGrowth(ctx, f, a, s.objects); err != nil {
+			samples := b.samplesOf(f.contender, a, s)
+			if n >= samples {
+				continue
+			}
+			phase := churnPeriod * time.Duration(2*n+1) / time.Duration(2*samples)
+			if err := b.sampleGrowth(ctx, f, a, s.objects, phase); err != nil {
 				return err
 			}
 		}
-		if f.contender == stepdown {
+		if f.contender == stepdown && n < s.quiet {
 			if err := b.sampleList(ctx, f, s.objects); err != nil {
 				return err
 			}
@@ -94,7 +113,35 @@ func (b *bench) takeTurn(ctx context.Context, f *fleet, s size) error {
 	return f.retire(ctx)
 }
 
-func (b *bench) sampleGrowth(ctx context.Context, f *fleet, a activity, n int) error {
+func (p plan) samplesOf(c contender, a activity, s size) int {
+	samples := s.quiet
+	if a.churns {
+		samples = s.changing
+	}
+	if c.polls {
+		return min(samples, p.peerSamples)
+	}
+	return samples
+}
+
+// timeHandoverInChurn is timeHandover while the source keeps changing, with TERM so long
+// after an edit. A catch-up may end with the next edit, so if the phase were left to
+// chance, it would decide the median of a few samples.
+func (f *fleet) timeHandoverInChurn(ctx context.Context, phase time.Duration) (handover, error) {
+	defer f.Churn(ctx, churnPeriod)()
+	if err := errors.Join(f.leaveWork(ctx), f.awaitMoment(ctx)); err != nil {
+		return handover{}, err
+	}
+	if _, err := f.Recorder.Wait(ctx, time.Now(), proxy.From(history.Outsider), proxy.Succeeded); err != nil {
+		return handover{}, err
+	}
+	if err := sleep(ctx, phase); err != nil {
+		return handover{}, err
+	}
+	return f.handOver(ctx)
+}
+
+func (b *bench) sampleGrowth(ctx context.Context, f *fleet, a activity, n int, phase time.Duration) error {
 	if err := f.fill(ctx, 1); err != nil {
 		return err
 	}
@@ -103,12 +150,13 @@ func (b *bench) sampleGrowth(ctx context.Context, f *fleet, a activity, n int) e
 		return err
 	}
 
-	stopChurn := func() {}
+	var h handover
+	var err error
 	if a.churns {
-		stopChurn = f.Churn(ctx, churnPeriod)
+		h, err = f.timeHandoverInChurn(ctx, phase)
+	} else {
+		h, err = f.timeHandover(ctx)
 	}
-	h, err := f.timeHandover(ctx)
-	stopChurn()
 	if err != nil {
 		return err
 	}
@@ -119,7 +167,7 @@ func (b *bench) sampleGrowth(ctx context.Context, f *fleet, a activity, n int) e
 		if err != nil {
 			return err
 		}
-		b.add(catchUp(a, n), f.contender, took.Seconds())
+		b.record(catchUp(a, n), f.contender, took.Seconds())
 	}
 	return b.sampleMemory(ctx, f.contender, successor, residentMemory(leader, n))
 }

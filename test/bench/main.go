@@ -1,7 +1,7 @@
 // Command bench measures stepdown beside client-go's elector and
 // controller-runtime's manager. All do the same mirror job, as real processes on
 // one real control plane. Progress goes to standard error, and the results, in
-// Markdown, to standard output.
+// Markdown, to standard output. Each section's results are printed when it ends.
 //
 // The exit code is 1 if a measurement could not be made.
 package main
@@ -94,11 +94,15 @@ func (b *bench) run(ctx context.Context, chosen []section, chartFile string) (er
 		return err
 	}
 
-	err = b.measure(ctx, chosen)
-	b.report(os.Stdout, chosen, server.GitVersion)
-	if chartFile != "" && ctx.Err() == nil {
-		err = errors.Join(err, b.drawGrowth(chartFile))
-	}
+	printHeading(os.Stdout, server.GitVersion)
+	err = b.measure(ctx, chosen, func(s section, took timing) error {
+		b.printSection(os.Stdout, s, took)
+		if s.name == growthSection.name && chartFile != "" && ctx.Err() == nil {
+			return b.drawGrowth(chartFile)
+		}
+		return nil
+	})
+	fmt.Printf("\nThe whole run took %v.\n", time.Since(b.began).Round(time.Second))
 	return err
 }
 

@@ -18,23 +18,26 @@ func residentMemory(r role, n int) measure {
 // sampleMemory first waits until the replica is idle, which also keeps its start
 // or its first pass out of the next handover.
 func (b *bench) sampleMemory(ctx context.Context, c contender, r *replica.Replica, m measure) error {
-	for before := math.Inf(-1); ; {
-		used, err := r.Metric(ctx, "process_cpu_seconds_total")
-		if err != nil {
-			return err
-		}
-		// The scrape itself can cost one tick of 10 ms.
-		if used-before < 0.015 {
-			break
-		}
-		before = used
-		if err := sleep(ctx, settling); err != nil {
-			return err
-		}
+	if err := awaitIdle(ctx, r); err != nil {
+		return err
 	}
 	resident, err := r.Metric(ctx, "process_resident_memory_bytes")
 	if err == nil {
 		b.add(m, c, resident)
 	}
 	return err
+}
+
+func awaitIdle(ctx context.Context, r *replica.Replica) error {
+	for before := math.Inf(-1); ; {
+		used, err := r.Metric(ctx, "process_cpu_seconds_total")
+		// The scrape itself can cost one tick of 10 ms.
+		if err != nil || used-before < 0.015 {
+			return err
+		}
+		before = used
+		if err := sleep(ctx, settling); err != nil {
+			return err
+		}
+	}
 }

@@ -22,29 +22,35 @@ type plan struct {
 	onlyFaults   *regexp.Regexp
 	outageLength time.Duration
 
-	sizes         []size
+	sizes []size
+	// peerSamples limits the samples of a peer at each size, since its time is that of
+	// its polling at any size.
+	peerSamples    int
+	backlogSamples int
+
 	replicas      []int
 	replicaRounds int
 
 	guardedWrites, reapings int
 }
 
-// A size is a number of cached objects, and the samples to take at it.
-type size struct{ objects, samples int }
+// A size is a number of cached objects, and the samples to take with them quiet and
+// with them changing.
+type size struct{ objects, quiet, changing int }
 
 var (
 	fullPlan = plan{
-		rounds: 7, perRound: 3, slowSamples: 11, pollRounds: 4, faultRounds: 3,
+		rounds: 7, perRound: 3, slowSamples: 11, pollRounds: 2, faultRounds: 3,
 		slowFaults: true, outageLength: 3 * time.Minute,
-		sizes:    []size{{1, 5}, {1_000, 5}, {10_000, 15}, {100_000, 15}},
+		sizes: []size{{1, 3, 3}, {10_000, 5, 9}, {100_000, 5, 9}}, peerSamples: 3, backlogSamples: 5,
 		replicas: []int{2, 5, 10, 20}, replicaRounds: 3,
-		guardedWrites: 10_000, reapings: 21,
+		guardedWrites: 5_000, reapings: 21,
 	}
 	quickPlan = plan{
 		rounds: 1, perRound: 3, slowSamples: 3, pollRounds: 1, faultRounds: 1,
 		outageLength: 90 * time.Second,
-		sizes:        []size{{10_000, 1}},
-		replicas:     []int{20}, replicaRounds: 1,
+		sizes:        []size{{10_000, 1, 1}}, peerSamples: 1, backlogSamples: 1,
+		replicas: []int{20}, replicaRounds: 1,
 		guardedWrites: 500, reapings: 5,
 	}
 )

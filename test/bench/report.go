@@ -6,7 +6,6 @@ import (
 	"runtime"
 	"slices"
 	"strings"
-	"time"
 )
 
 // A table has a column for each contender that was measured in any of its rows.
@@ -15,20 +14,24 @@ type table struct {
 	rows        []measure
 }
 
-func (b *bench) report(w io.Writer, chosen []section, serverVersion string) {
-	fmt.Fprintf(w, "# Benchmark\n\n%s/%s, %d CPUs, %s, kube-apiserver %s, etcd without fsync, %s in all. ",
-		runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), runtime.Version(), serverVersion, time.Since(b.began).Round(time.Second))
+func printHeading(w io.Writer, serverVersion string) {
+	fmt.Fprintf(w, "# Benchmark\n\n%s/%s, %d CPUs, %s, kube-apiserver %s, etcd without fsync. ",
+		runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), runtime.Version(), serverVersion)
 	fmt.Fprint(w, "Each replica reaches the server through a recording proxy on loopback. Timings are 15/10/2 s unless stated.\n\n",
 		"A cell is median / p95 (samples). With fewer than 20 samples the p95 is the largest.\n")
-	for _, s := range chosen {
-		for _, t := range s.tables(b.plan) {
-			b.printTable(w, t)
-		}
+}
+
+// printSection makes one write, so that no line of progress lands inside a table.
+func (b *bench) printSection(w io.Writer, s section, took timing) {
+	var text strings.Builder
+	for _, t := range s.tables(b.plan) {
+		b.printTable(&text, t)
 	}
+	fmt.Fprintf(w, "%s\nThe section %s took %v.\n", &text, s.name, took)
 }
 
 func (r *results) printTable(w io.Writer, t table) {
-	columns := slices.DeleteFunc(slices.Clone(contenders), func(c contender) bool {
+	columns := slices.DeleteFunc(slices.Concat(contenders, []contender{coldManager}), func(c contender) bool {
 		return !slices.ContainsFunc(t.rows, func(m measure) bool { return len(r.sample(m, c)) > 0 })
 	})
 	if len(columns) == 0 {
@@ -52,6 +55,8 @@ func summary(s Sample, u unit) string {
 	switch {
 	case len(s) == 0:
 		return "–"
+	case u == quotient:
+		return u.format(s.Median())
 	case u == yesOrNo:
 		return fmt.Sprintf("%.0f of %d", s.Sum(), len(s))
 	}

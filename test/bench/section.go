@@ -7,6 +7,10 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
+
+	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // A section is one subject of the report.
@@ -16,17 +20,34 @@ type section struct {
 	// seconds, or counts, which a busy machine hardly changes.
 	waits step
 	// Then each timed step has the machine to itself.
-	timed  step
-	tables func(plan) []table
+	timed step
+	// ownServer gives the timed step a control plane of its own. It is for a step that
+	// leaves so many objects behind that they would slow down the later ones.
+	ownServer bool
+	tables    func(plan) []table
+}
+
+// A timing is how long the two steps of a section took.
+type timing struct{ waits, timed time.Duration }
+
+func (t timing) String() string {
+	shared, alone := t.waits.Round(time.Second).String()+" beside other sections", t.timed.Round(time.Second).String()
+	switch {
+	case t.waits == 0:
+		return alone
+	case t.timed == 0:
+		return shared
+	}
+	return shared + ", and then " + alone
 }
 
 type step func(*bench, context.Context) error
 
-// Growth is last because its objects stay on the server.
+// The parity faults come last because they take longest, and hold up nothing there.
 var sections = []section{
 	handoverSection, openShiftSection, takeoverSection, kubeletSection, restartSection, rejoinSection,
-	faultSection, idleSection, guardSection, reapingSection, childrenSection, changesSection, replicaSection,
-	outageSection, informerSection, paritySection, growthSection,
+	faultSection, idleSection, outageSection, backlogSection, growthSection, informerSection,
+	guardSection, reapingSection, childrenSection, changesSection, replicaSection, paritySection,
 }
 
 func sectionNames() string {
@@ -51,25 +72,65 @@ func choose(list string) ([]section, error) {
 	return slices.DeleteFunc(slices.Clone(sections), func(s section) bool { return !slices.Contains(names, s.name) }), nil
 }
 
-// measure goes on after a failure, so that one does not cost the whole run.
-func (b *bench) measure(ctx context.Context, chosen []section) error {
-	run := func(name string, do step) error {
+// measure calls ended for each section as soon as it has all its results, or has been
+// interrupted. It goes on after a failure, so that one does not cost the whole run.
+func (b *bench) measure(ctx context.Context, chosen []section, ended func(section, timing) error) error {
+	run := func(name string, do step, took *time.Duration) error {
 		if do == nil || ctx.Err() != nil {
 			return nil
 		}
 		b.progress("Section " + name)
+		began := time.Now()
 		err := do(b, ctx)
+		*took = time.Since(began)
 		if err != nil && ctx.Err() == nil {
-			b.progress("Section " + name + " has failed")
+			b.progress(fmt.Sprintf("Section %s has failed: %v", name, err))
 			return fmt.Errorf("%s: %w", name, err)
 		}
 		return nil
 	}
-	errs := []error{together(chosen, func(s section) error { return run(s.name, s.waits) })}
+	took := map[string]*timing{}
 	for _, s := range chosen {
-		errs = append(errs, run(s.name, s.timed))
+		took[s.name] = &timing{}
+	}
+	end := func(s section) error {
+		if *took[s.name] == (timing{}) {
+			return nil // it never began
+		}
+		return ended(s, *took[s.name])
+	}
+
+	errs := []error{together(chosen, func(s section) error {
+		err := run(s.name, s.waits, &took[s.name].waits)
+		if s.timed == nil {
+			err = errors.Join(err, end(s))
+		}
+		return err
+	})}
+	for _, s := range chosen {
+		if s.timed == nil {
+			continue
+		}
+		if s.ownServer {
+			s.timed = onOwnServer(s.timed)
+		}
+		errs = append(errs, run(s.name, s.timed, &took[s.name].timed), end(s))
 	}
 	return errors.Join(errs...)
+}
+
+// onOwnServer is only for a timed step, since no other step may be using b.cp.
+func onOwnServer(do step) step {
+	return func(b *bench, ctx context.Context) error {
+		own, err := harness.StartControlPlane(ctx, controlplane.Options{})
+		if err != nil {
+			return err
+		}
+		shared := b.cp
+		b.cp = own
+		defer func() { b.cp = shared }()
+		return errors.Join(do(b, ctx), own.Stop())
+	}
 }
 
 // together calls do for all the items at once.

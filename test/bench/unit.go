@@ -14,6 +14,8 @@ const (
 	memory // in bytes
 	// yesOrNo is 1 or 0.
 	yesOrNo
+	// A quotient is one median divided by another, and so has no samples of its own.
+	quotient
 )
 
 func (u unit) format(value float64) string {

@@ -1,6 +1,7 @@
 package parity
 
 import (
+	"fmt"
 	"net/http"
 	"strings"
 	"syscall"
@@ -15,15 +16,15 @@ import (
 )
 
 var cacheFaults = []Fault{
-	{Name: "etcd is restored under a standby", private: true, run: restoreUnderStandby},
-	{Name: "etcd is restored under the leader", private: true, Slow: true, StopsStock: true, run: restoreUnderLeader},
+	{Name: "etcd is restored under a standby", Heavy: true, private: true, run: restoreUnderStandby},
+	{Name: "etcd is restored under the leader", Heavy: true, private: true, Slow: true, StopsStock: true, run: restoreUnderLeader},
 	{Name: "the standby misses an event", run: lostEvent},
 	{Name: "another kind's CRD is deleted", run: deletedDefinition},
 	{Name: "another kind's conversion webhook is dead", run: deadConversionWebhook},
 	{Name: "another kind is forbidden", run: refusedKind(http.StatusForbidden, "the role was withdrawn")},
 	{Name: "another kind's watch cache answers 429", run: refusedKind(http.StatusTooManyRequests, "storage is (re)initializing")},
-	{Name: "consistent lists come from etcd", Slow: true, run: listsFromEtcd(controlplane.ConsistentListsFromEtcd)},
-	{Name: "the server has no watch cache", Slow: true, run: listsFromEtcd(controlplane.NoWatchCache)},
+	{Name: "consistent lists come from etcd", Heavy: true, Slow: true, run: listsFromEtcd(controlplane.ConsistentListsFromEtcd)},
+	{Name: "the server has no watch cache", Heavy: true, Slow: true, run: listsFromEtcd(controlplane.NoWatchCache)},
 }
 
 // ThrottledHandovers are the faults in which a program with many informers hands
@@ -171,6 +172,12 @@ func throttledHandover(informers int) func(*trial) time.Duration {
 		tr.LimitConcurrency()
 		sent := time.Now()
 		took := tr.handOver(a, syscall.SIGTERM)
+		if tr.adapter {
+			// The mirror controller may have started before these informers had caught up.
+			for n := range informers {
+				b.Awaits(sent, proxy.Verb("list"), proxy.Object(fmt.Sprint("tenant-", n), ""), proxy.Succeeded)
+			}
+		}
 		b.Renews(1) // It has kept the Lease.
 		rejected := tr.Recorder.Requests(b.Sent, proxy.After(sent), func(r proxy.Request) bool { return r.Status == http.StatusTooManyRequests })
 		if tr.adapter && len(rejected) > informers/2 {

@@ -1,6 +1,7 @@
 package parity
 
 import (
+	"math/rand/v2"
 	"net/http"
 	"time"
 
@@ -9,7 +10,7 @@ import (
 )
 
 var connectionFaults = []Fault{
-	{Name: "the leader's API server loses etcd", run: frozenServer},
+	{Name: "the leader's API server loses etcd", Heavy: true, run: frozenServer},
 	{Name: "every open connection hangs", StopsStock: true, run: hungConnections},
 	{Name: "the leader's watches go silent", Slow: true, StopsStock: true, run: silentWatches},
 	{Name: "an outage of 503s, 50 informers", run: shortOutage},
@@ -52,10 +53,12 @@ func shortOutage(tr *trial) time.Duration {
 	return tr.resumes()
 }
 
-// OutageRequests makes the server answer a leader 503 for so long. It returns the
-// requests a second in the last third of that time, the election's included.
-func OutageRequests(t harness.T, setup Setup, informers int, length time.Duration) float64 {
-	return newTrial(t, setup).outage(informers, length)
+// Outage makes the server answer a leader 503 for so long. It returns the requests a
+// second in the last third of that time, the election's included, and the time from the
+// server's return until work resumed.
+func Outage(t harness.T, setup Setup, informers int, length time.Duration) (perSecond float64, resumed time.Duration) {
+	tr := newTrial(t, setup)
+	return tr.outage(informers, length), tr.resumes()
 }
 
 func (tr *trial) outage(informers int, length time.Duration) (perSecond float64) {
@@ -65,7 +68,8 @@ func (tr *trial) outage(informers int, length time.Duration) (perSecond float64)
 	a := tr.Leader("a")
 	lift := a.Proxy.Inject(proxy.Fail(http.StatusServiceUnavailable, "the server is away"))
 	a.Proxy.Cut()
-	tr.sleep(length * 2 / 3)
+	// Without jitter, the outage would always end at the same moment between two retries.
+	tr.sleep(length*2/3 + rand.N(tr.jitter+1))
 	from := time.Now()
 	tr.sleep(length / 3)
 	lift()

@@ -28,6 +28,8 @@ type Fault struct {
 	// StopsStock is set if the stock manager does not resume work in any time that
 	// is worth waiting for.
 	StopsStock bool
+	// Heavy is set if the fault starts an API server, which takes seconds of CPU time.
+	Heavy bool
 
 	// private asks for a control plane that no other test uses.
 	private bool

@@ -43,6 +43,12 @@ func (j Job) Affected(changed metav1.Object) (copies []types.NamespacedName) {
 	return copies
 }
 
+// CopyOf returns a new copy of source, which has no namespace yet.
+func (j Job) CopyOf(source *corev1.ConfigMap) *corev1.ConfigMap {
+	from := map[string]string{fromKey: j.Namespace}
+	return &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: source.Name, Labels: from, Annotations: from}, Data: source.Data}
+}
+
 // A Reconciler does the mirror job for both peers. It makes the same requests as
 // the demo operator does for the well-formed sources that the harness writes.
 type Reconciler struct {
@@ -81,9 +87,7 @@ func (r Reconciler) sync(ctx context.Context, key types.NamespacedName) error {
 		unchanged := &metav1.Preconditions{UID: &existing.UID, ResourceVersion: &existing.ResourceVersion}
 		_, err = ifFound(nil, configMaps.Delete(ctx, key.Name, metav1.DeleteOptions{Preconditions: unchanged}))
 	case wanted && existing == nil:
-		from := map[string]string{fromKey: r.Namespace}
-		meta := metav1.ObjectMeta{Name: key.Name, Labels: from, Annotations: from}
-		_, err = configMaps.Create(ctx, &corev1.ConfigMap{ObjectMeta: meta, Data: source.Data}, metav1.CreateOptions{})
+		_, err = configMaps.Create(ctx, r.CopyOf(source), metav1.CreateOptions{})
 	case !wanted || maps.Equal(existing.Data, source.Data):
 	case r.PatchTimeout > 0:
 		ctx, cancel := context.WithTimeout(ctx, r.PatchTimeout)
