@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -16,6 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cluster"
 	"sigs.k8s.io/controller-runtime/pkg/config"
 	ctrlcontroller "sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
@@ -88,6 +90,55 @@ func TestAStandbyFillsInformersButNoQueueAndStartsAtOnce(t *testing.T) {
 		close(w.win)
 		time.Sleep(10 * time.Millisecond)
 		w.expectNow("filtered old", "reconciled old")
+		w.finish()
+	})
+}
+
+// noteNewObjects notes each object that a controller is told is not in the initial list.
+func (w *world) noteNewObjects() predicate.Predicate {
+	return predicate.Funcs{CreateFunc: func(e event.CreateEvent) bool {
+		if !e.IsInInitialList {
+			w.note("new " + e.Object.GetName())
+		}
+		return false
+	}}
+}
+
+func TestAChangeDuringTheCatchUpIsReconciledFirst(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		const existing = 50
+		for n := range existing {
+			w.api.create("configmaps", strconv.Itoa(n))
+		}
+		reconciled := make(chan string, existing+1)
+		controller, err := ctrlcontroller.New("web", w, ctrlcontroller.Options{
+			SkipNameValidation: new(true), UsePriorityQueue: new(true),
+			Reconciler: reconcile.Func(func(_ context.Context, req reconcile.Request) (reconcile.Result, error) {
+				reconciled <- req.Name
+				time.Sleep(time.Millisecond)
+				return reconcile.Result{}, nil
+			}),
+		})
+		w.must(err)
+		w.must(controller.Watch(source.Kind[client.Object](w.GetCache(), &corev1.ConfigMap{}, &handler.EnqueueRequestForObject{})))
+		w.watch("observer", w.GetCache(), &corev1.ConfigMap{}, w.noteNewObjects())
+		w.start()
+		w.expect()
+
+		w.api.refuse("configmaps", noAnswer)
+		close(w.win)
+		synctest.Wait()
+		w.api.create("configmaps", "changed")
+		w.api.refuse("configmaps", 0)
+		if first := <-reconciled; first != "changed" {
+			t.Errorf("it began with %q, want the object that has changed", first)
+		}
+		w.expect("new changed")
+
+		// To a controller that is added much later, that change is as old as the rest.
+		time.Sleep(time.Minute)
+		w.watch("late", w.GetCache(), &corev1.ConfigMap{}, w.noteNewObjects())
+		w.expect()
 		w.finish()
 	})
 }

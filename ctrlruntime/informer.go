@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	toolscache "k8s.io/client-go/tools/cache"
 
@@ -57,9 +58,23 @@ type termHandler struct {
 	toolscache.ResourceEventHandler
 }
 
+// A recentFirstHandler marks the objects that have changed since the win as not being
+// in the initial list. controller-runtime queues that list at low priority, so a change
+// made during the catch-up would otherwise wait behind objects that need no work.
+type recentFirstHandler struct {
+	toolscache.ResourceEventHandler
+	informer *catchup.Informer
+}
+
+func (h recentFirstHandler) OnAdd(item any, isInInitialList bool) {
+	object, ok := item.(metav1.Object)
+	isRecent := isInInitialList && ok && h.informer.IsRecent(object.GetResourceVersion())
+	h.ResourceEventHandler.OnAdd(item, isInInitialList && !isRecent)
+}
+
 func (i *informer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, opts toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
 	if term, ok := handler.(termHandler); ok {
-		return i.SharedIndexInformer.AddEventHandlerWithOptions(term.ResourceEventHandler, opts)
+		return i.SharedIndexInformer.AddEventHandlerWithOptions(recentFirstHandler{term.ResourceEventHandler, i.Informer}, opts)
 	}
 	if !i.cache.managerStarted.Load() {
 		i.hasHandler.Store(true)

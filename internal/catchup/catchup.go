@@ -53,6 +53,7 @@ func catchUp(ctx context.Context, informers []*Informer, mayLeave func(*check) b
 }
 
 func (i *Informer) catchUp(ctx context.Context, r *round, mayLeave func(*check) bool) error {
+	i.lastCatchUp.Store(&catchUpStart{time.Now(), i.storeVersion()})
 	switch {
 	case i.IsStopped():
 		return nil

@@ -37,6 +37,8 @@ type Informer struct {
 	// behind is not nil while reads have to wait for a check.
 	behind atomic.Pointer[lag]
 	checks sync.WaitGroup
+	// lastCatchUp is nil until the first catch-up begins.
+	lastCatchUp atomic.Pointer[catchUpStart]
 
 	mu sync.Mutex
 	// ctx is nil until the informer runs. It has the logger and the runner's
