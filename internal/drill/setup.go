@@ -77,7 +77,7 @@ func inheritedEnv() []string {
 func (r *round) awaitCampaign(ctx context.Context, of *replica.Replica) error {
 	asked := func() bool { return of.Exited() || len(r.recorder.Requests(of.Sent, proxy.Lease)) > 0 }
 	if !await(ctx, patience/4, asked) && ctx.Err() == nil {
-		r.say("%s has not asked for a Lease yet. Is its leader election on? Waiting up to %s.", of.Name, plain.Duration(patience))
+		r.say("waiting up to %s for %s to ask for a Lease: its leader election must be on", plain.Duration(patience), of.Name)
 	}
 	if ok := await(ctx, patience*3/4, asked); ok || ctx.Err() != nil {
 		return r.checkRunning(ctx)
@@ -104,7 +104,7 @@ func (r *round) awaitFirstWin(ctx context.Context) error {
 		return won() || r.leader.Exited() || len(r.recorder.Requests(judge.OnLease, proxy.Write, isRefused)) > 1
 	}
 	if !await(ctx, patience/4, settled) && ctx.Err() == nil {
-		r.say("a has not won the Lease yet. Does another process hold it? Waiting up to %s more.", plain.Duration(patience))
+		r.say("waiting up to %s more for a to win the Lease: no other process may hold it", plain.Duration(patience))
 		await(ctx, patience, settled)
 	}
 	if err := r.checkRunning(ctx); err != nil || won() {

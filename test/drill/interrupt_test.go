@@ -52,4 +52,5 @@ func TestCtrlCCleansUpAnotherClusterThoughNobodyReadsTheProgress(t *testing.T) {
 	must(t, r.Signal(os.Interrupt))
 	r.exits(130)
 	s.expectCleanedUp(t)
+	start(t, nil, s.cluster, s.work, operator(t, harness.ClientGo)).exits(2, "Namespace "+s.target+": it is still being deleted")
 }

@@ -145,8 +145,10 @@ func outcome(writes []write) string {
 	accepted := len(filter(writes, func(w write) bool { return proxy.Succeeded(w.Request) }))
 	example := describe(writes[0].Request)
 	switch {
+	case len(writes) > 1 && accepted == 0:
+		return fmt.Sprintf("The server accepted none of them. The first one sent was: %s.", example)
 	case len(writes) > 1:
-		return fmt.Sprintf("The server accepted %d of them. The first was: %s.", accepted, example)
+		return fmt.Sprintf("The server accepted %d of them. The first one sent was: %s.", accepted, example)
 	case accepted == 1:
 		return fmt.Sprintf("The server accepted it: %s.", example)
 	}

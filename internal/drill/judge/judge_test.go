@@ -117,6 +117,14 @@ func TestVerdicts(t *testing.T) {
 		says string
 	}{
 		{"a clean handover", SignalOnly, func(s *story) { s.handOver(6) }, "pass", ""},
+		{"writes that the server always refuses", SignalOnly, func(s *story) {
+			s.handOver(6)
+			for i, r := range s.Requests {
+				if Work(r) {
+					s.Requests[i].Status = 403
+				}
+			}
+		}, "pass", "may lack a permission"},
 		{"a release by deletion", SignalOnly, func(s *story) {
 			s.lease("a", 6, "lock", "a").Verb = "delete"
 			s.succeeds(7)

@@ -54,6 +54,9 @@ func (t *trial) notes() []string {
 		add("The Lease ran out with %s already on the wire, which is not a finding, since a write cannot be called back: %s.",
 			plain.Count(len(late), "write"), sample(late))
 	}
+	if len(t.writes) > 0 && !slices.ContainsFunc(t.writes, func(w write) bool { return proxy.Succeeded(w.Request) }) {
+		add("The server accepted none of the operator's writes, so it may lack a permission or an object that it needs: %s.", sample(t.writes))
+	}
 	if t.Fault.Kind == Lag && !t.rewrote() {
 		add("No object was written twice, so a stale cache could not show. Put {n} in a value of the --churn manifest, and not in its name.")
 	}

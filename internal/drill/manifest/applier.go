@@ -34,6 +34,8 @@ const (
 // ErrExists is the error for an object that a guest must not change.
 var ErrExists = errors.New("it was in the cluster before, and the drill changes only what it has created: delete it, or use another name")
 
+var errDeleting = errors.New("it is still being deleted, perhaps after an earlier run: wait until it is gone, or use another name")
+
 // An Applier applies objects to one cluster. It is not safe for concurrent use.
 type Applier struct {
 	client    dynamic.Interface
@@ -87,7 +89,7 @@ func (a *Applier) Apply(ctx context.Context, o Object) error {
 	switch {
 	case err == nil:
 		return nil
-	case errors.Is(err, ErrExists):
+	case errors.Is(err, ErrExists), errors.Is(err, errDeleting):
 	case meta.IsNoMatchError(err):
 		err = fmt.Errorf("the cluster does not serve this kind in %s: check the spelling, or install its CRD with --apply", plain.Line(o.GetAPIVersion()))
 	case o.GetKind() == "Secret" && !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err):
@@ -109,7 +111,10 @@ func (a *Applier) apply(ctx context.Context, o Object) error {
 	}
 	client := a.client.Resource(mapping.Resource).Namespace(k.namespace)
 	if a.guest && !a.own[k] && k.name != "" {
-		if _, err := client.Get(ctx, k.name, metav1.GetOptions{}); !apierrors.IsNotFound(err) {
+		switch existing, err := client.Get(ctx, k.name, metav1.GetOptions{}); {
+		case err == nil && existing.GetDeletionTimestamp() != nil:
+			return errDeleting
+		case !apierrors.IsNotFound(err):
 			return cmp.Or(err, ErrExists)
 		}
 	}

@@ -55,12 +55,20 @@ func (a axis) Width(from, until judge.Seconds) string {
 
 // Ticks returns round moments to label, at most a dozen.
 func (a axis) Ticks() (ticks []judge.Seconds) {
-	step := judge.Seconds(time.Second)
-	for i := 0; (a.Until-a.From)/step > 11; i++ {
-		step = step * []judge.Seconds{4, 5, 4}[i%3] / 2 // 1, 2, 5, 10, 20 and so on
-	}
+	step := a.step()
 	for at := a.From / step * step; at <= a.Until; at += step {
 		ticks = append(ticks, at)
 	}
 	return ticks
+}
+
+// Minor is true of every other tick. A narrow page leaves their labels out.
+func (a axis) Minor(tick judge.Seconds) bool { return tick/a.step()%2 != 0 }
+
+func (a axis) step() judge.Seconds {
+	step := judge.Seconds(time.Second)
+	for i := 0; (a.Until-a.From)/step > 11; i++ {
+		step = step * []judge.Seconds{4, 5, 4}[i%3] / 2 // 1, 2, 5, 10, 20 and so on
+	}
+	return step
 }
