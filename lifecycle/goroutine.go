@@ -97,7 +97,7 @@ func (g *goroutine) run(parent, ctx context.Context) {
 	defer g.dropUser()
 	ctx = context.WithValue(ctx, goroutineKey{}, g)
 	ctx = klog.NewContext(ctx, g.stage.runner.logger().WithName(g.name))
-	ctx = pprof.WithLabels(ctx, pprof.Labels(nameLabel, g.name))
+	ctx = pprof.WithLabels(ctx, pprof.Labels(nameLabel, g.name, names.RoleLabel, string(g.role)))
 	pprof.SetGoroutineLabels(ctx)
 
 	err := errGoexit

@@ -22,6 +22,9 @@
 //   - returns an error, returns without being asked to, or panics. If the test expects
 //     that, it calls [Replica.Err].
 //
+// It also fails if a group's setup function is still failing when the test stops the
+// replica.
+//
 // To test the same registrations as main makes, put them in a function that takes a
 // *lifecycle.Runner. Pass it op.Runner in main, and r.Runner in the test.
 //

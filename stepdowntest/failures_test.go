@@ -65,6 +65,14 @@ func leads(loop func(context.Context) error, steps ...func(*replica)) func(*repl
 	}
 }
 
+// addsBrokenGroup is like leads, with a group whose setup always fails.
+func addsBrokenGroup(steps ...func(*replica)) func(*replica) {
+	return func(r *replica) {
+		_ = r.Group("broken", nil, func(context.Context, *lifecycle.Group) error { return errBoom }) // the name is free
+		leads(idle, steps...)(r)
+	}
+}
+
 var (
 	lose, terminate, win = (*replica).Lose, (*replica).Terminate, (*replica).Win
 	rejoin               = lifecycle.Options{Rejoin: true}
@@ -94,7 +102,13 @@ var failures = map[string]struct {
 
 	"leak_on_TERM":       {test: leads(leak, terminate), want: leaks + `\S+_test.hang`},
 	"leak_before_rejoin": {rejoin, leads(leaveWorker, lose, func(*replica) { time.Sleep(time.Hour) }), leaks},
-	"leak_for_a_second":  {test: leads(leaveWorker), want: leaks + `time.Sleep\s+\S+\s+\S+_test.leaveWorker`},
+	"leak_from_leader_init": {rejoin, func(r *replica) {
+		r.Init("sync", func(context.Context) error { go time.Sleep(time.Minute); return nil })
+		r.Win()
+		r.Lose()
+		time.Sleep(time.Hour)
+	}, leaks},
+	"leak_for_a_second": {test: leads(leaveWorker), want: leaks + `time.Sleep\s+\S+\s+\S+_test.leaveWorker`},
 	"leak_in_the_test": {
 		test: leads(idle, func(*replica) { go hang(context.Background()) }), //nolint:errcheck // it never returns
 		want: `blocked for good .*\s+in the test:\s+\S+_test.hang`,
@@ -111,6 +125,9 @@ var failures = map[string]struct {
 		test: leads(func(context.Context) error { return errBoom }, func(*replica) { _ = hang(context.Background()) }),
 		want: `(?s)blocked for good .*in the test:.*the replica failed: sync: boom`,
 	},
+
+	"group_setup_fails":         {test: addsBrokenGroup(), want: `group "broken" is not running: its setup failed: boom`},
+	"group_setup_fails_on_loss": {test: addsBrokenGroup(lose), want: `group "broken" is not running`},
 
 	"cache_never_syncs": {test: func(r *replica) { r.Cache("pods", neverSyncs{}); r.Win() }, want: "has not joined the election .* pods: boom"},
 	"own_elector":       {lifecycle.Options{Elector: struct{ lifecycle.Elector }{}}, win, "the options have an Elector"},

@@ -12,11 +12,11 @@ import (
 )
 
 // A goroutine inherits the pprof labels of the one that started it. So testLabel marks
-// every goroutine of one test, and the Runner's label says which loop each came from.
+// every goroutine of one test, and the Runner's labels say which loop each came from.
 const testLabel = "stepdowntest"
 
 var (
-	namePattern  = regexp.MustCompile(strconv.Quote(names.GoroutineLabel) + `:("(?:[^"\\]|\\.)*")`)
+	labelPattern = regexp.MustCompile(`"(\w+)":("(?:[^"\\]|\\.)*")`)
 	framePattern = regexp.MustCompile(`(?m)^#\t0x\w+\t+(.+?)\+0x\w+\t+(.+)$`)
 	// ownFrame matches the functions that run a test or a loop, which tell a user nothing.
 	ownFrame = regexp.MustCompile(`^(testing[./]|internal/synctest\.|runtime/pprof\.|github\.com/stepdown/stepdown/(lifecycle|stepdowntest)\.)`)
@@ -24,8 +24,9 @@ var (
 
 // A goroutine stands for all those that have the same name and stack.
 type goroutine struct {
-	// name is empty unless it is a loop, or a loop started it.
+	// name and role are empty unless it is a loop, or a loop started it.
 	name  string
+	role  names.Role
 	stack string
 }
 
@@ -36,13 +37,14 @@ func goroutinesOf(id string) (found goroutines) {
 	var profile strings.Builder
 	_ = pprof.Lookup("goroutine").WriteTo(&profile, 1) // a Builder cannot fail
 	for record := range strings.SplitSeq(profile.String(), "\n\n") {
-		if !strings.Contains(record, fmt.Sprintf("%q:%q", testLabel, id)) {
+		labels := map[string]string{}
+		for _, label := range labelPattern.FindAllStringSubmatch(record, -1) {
+			labels[label[1]], _ = strconv.Unquote(label[2])
+		}
+		if labels[testLabel] != id {
 			continue
 		}
-		var g goroutine
-		if match := namePattern.FindStringSubmatch(record); match != nil {
-			g.name, _ = strconv.Unquote(match[1])
-		}
+		g := goroutine{name: labels[names.GoroutineLabel], role: names.Role(labels[names.RoleLabel])}
 		for _, frame := range framePattern.FindAllStringSubmatch(record, -1) {
 			if !ownFrame.MatchString(frame[1]) {
 				g.stack += "\n    " + frame[1] + "\n        " + frame[2]
@@ -56,8 +58,8 @@ func goroutinesOf(id string) (found goroutines) {
 	return found
 }
 
-func (all goroutines) filter(keep func(name string) bool) goroutines {
-	return slices.DeleteFunc(all, func(g goroutine) bool { return !keep(g.name) })
+func (all goroutines) filter(keep func(goroutine) bool) goroutines {
+	return slices.DeleteFunc(all, func(g goroutine) bool { return !keep(g) })
 }
 
 func (all goroutines) names() (names []string) {

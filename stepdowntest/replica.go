@@ -110,14 +110,12 @@ func (r *Replica) Lose() {
 	if !r.elector.leading() {
 		r.t.Fatal("Lose: the replica does not hold the Lease: call Win first")
 	}
-	loops := slices.DeleteFunc(r.Status().Goroutines, func(g lifecycle.Goroutine) bool {
-		return g.Role != string(names.RoleWrite) && g.Role != string(names.RoleInit)
-	})
+	if !r.opts.Rejoin {
+		r.checkGroups()
+	}
 	r.elector.revoke()
 	r.awaitStandby()
-	r.failOnLeak(goroutinesOf(r.id).filter(func(name string) bool {
-		return slices.ContainsFunc(loops, func(g lifecycle.Goroutine) bool { return g.Name == name })
-	}))
+	r.failOnLeak(goroutinesOf(r.id).filter(func(g goroutine) bool { return g.role == names.RoleWrite || g.role == names.RoleInit }))
 }
 
 // Terminate begins the graceful shutdown that TERM would, and waits until the replica has
@@ -127,6 +125,7 @@ func (r *Replica) Terminate() {
 	if r.exited == nil {
 		r.t.Fatal("Terminate: the replica has not started: call Win or Start first")
 	}
+	r.checkGroups()
 	r.Stop("received signal: terminated")
 	r.checkExit()
 }
@@ -190,6 +189,18 @@ func (r *Replica) isStopping() bool {
 
 func (r *Replica) hasExited() bool { return r.result.Load() != nil }
 
+// checkGroups is called before a step that ends the replica. The Runner only logs a
+// failed setup, so a test could pass although the group's loops never ran.
+func (r *Replica) checkGroups() {
+	r.t.Helper()
+	synctest.Wait()
+	for _, group := range r.Status().Groups {
+		if group.State == "failed" {
+			r.t.Errorf("group %q is not running: %v. If the test expects that, remove the group with StopGroup", group.Name, group.Reason)
+		}
+	}
+}
+
 // checkExit waits for the Runner to return, and ends the test after a hang or a leak.
 func (r *Replica) checkExit() {
 	r.t.Helper()
@@ -208,14 +219,14 @@ func (r *Replica) checkExit() {
 	if len(stuck) > 0 {
 		r.reportedStacks.Store(true)
 		r.t.Fatalf("hang: %q did not return in time after being asked to stop. A loop must return when its context ends:%s",
-			stuck, goroutinesOf(r.id).filter(func(name string) bool { return slices.Contains(stuck, name) }))
+			stuck, goroutinesOf(r.id).filter(func(g goroutine) bool { return slices.Contains(stuck, g.name) }))
 	}
 	if len(r.Status().Goroutines) > 0 {
 		// The Runner does not wait long for a cache, and does not count that as a failure.
 		time.Sleep(maxReflectorBackoff)
 		synctest.Wait()
 	}
-	r.failOnLeak(goroutinesOf(r.id).filter(func(name string) bool { return name != "" }))
+	r.failOnLeak(goroutinesOf(r.id).filter(func(g goroutine) bool { return g.name != "" }))
 }
 
 func (r *Replica) failOnLeak(leaked goroutines) {

@@ -62,6 +62,27 @@ func TestStepsFollowTheRealLifecycle(t *testing.T) {
 	})
 }
 
+func TestGroupMayRecoverFromAFailedSetup(t *testing.T) {
+	stepdowntest.Run(t, lifecycle.Options{Rejoin: true}, func(t *testing.T, r *stepdowntest.Replica) {
+		repaired := time.Now().Add(time.Minute)
+		err := r.Group("group", nil, func(_ context.Context, g *lifecycle.Group) error {
+			if time.Now().Before(repaired) {
+				return errBoom
+			}
+			g.Lead("write", idle)
+			return nil
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+		r.Win()
+		r.Lose()
+		r.Win()
+		time.Sleep(time.Hour)
+		wantRunning(t, r, "leading", "group", "group/write")
+	})
+}
+
 func TestLossEndsTheReplicaButIsNoFailure(t *testing.T) {
 	stepdowntest.Run(t, lifecycle.Options{}, func(t *testing.T, r *stepdowntest.Replica) {
 		r.Lead("write", func(ctx context.Context) error {

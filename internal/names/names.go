@@ -41,8 +41,11 @@ func Roles() []Role {
 	return []Role{RoleServer, RoleCache, RoleBackground, RoleGroup, RoleCatchUp, RoleInit, RoleWrite}
 }
 
-// GoroutineLabel is the pprof label that holds a goroutine's name.
-const GoroutineLabel = "goroutine"
+// The pprof labels that hold a goroutine's name and its role.
+const (
+	GoroutineLabel = "goroutine"
+	RoleLabel      = "role"
+)
 
 // The names of the library's own goroutines.
 const (
