@@ -14,5 +14,6 @@
 //
 // Each of them can also be used alone. Packages workers and conditions help you
 // write a reconcile loop, and package ctrlruntime runs a controller-runtime
-// manager on stepdown.
+// manager on stepdown. Package stepdowntest lets you unit-test your loops, and the
+// command stepdown-drill tests the failover of a whole operator.
 package stepdown

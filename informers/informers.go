@@ -7,10 +7,10 @@
 // list, and the write loops start only when the two agree. A cache that does not
 // catch up is repaired: with a new watch, then a new connection, then a rebuild.
 //
-// Hand over a whole factory with [Factory]. Or hand over single informers with
-// [Required], [Optional] or [LeaderOnly], which run them and replace their watch
-// error handlers; their factory must then not be started. Either way, their client
-// must be made from a config that has been through [Tap].
+// [Factory] makes a cache of a whole informer factory. [Required], [Optional] and
+// [LeaderOnly] make one of single informers. Those three run the informers themselves
+// and replace their watch error handlers, so do not start their factory. In both cases,
+// make the informers' client from a config that has been through [Tap].
 package informers
 
 import (

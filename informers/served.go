@@ -49,10 +49,11 @@ var definitions = schema.GroupVersionResource{Group: "apiextensions.k8s.io", Ver
 // WhileServed returns a condition that holds while the API server serves resource.
 // Pass it to [lifecycle.Runner.Group].
 //
-// With the right to watch the resource's CustomResourceDefinition, it notices a change
-// within a moment. Without that right, and for an aggregated API, it takes up to ten
-// seconds, and three more for a removal. Only the server's answer that the resource
-// does not exist counts as a removal. An error or an outage changes nothing.
+// It asks the discovery API every ten seconds. With the right to watch the resource's
+// CustomResourceDefinition, it also asks as soon as that changes. Without that right, and
+// for an aggregated API, it takes up to ten seconds to notice a change, and three more for
+// a removal. Only the server's answer that the resource does not exist counts as a
+// removal. An error or an outage changes nothing.
 func WhileServed(cfg *rest.Config, resource schema.GroupVersionResource) lifecycle.Condition {
 	return func(ctx context.Context, report func(error)) error {
 		if cfg == nil || resource.Version == "" || resource.Resource == "" {
