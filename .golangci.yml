@@ -1,7 +1,7 @@
 version: "2"
 run:
   timeout: 10m
-  build-tags: [soak]
+  build-tags: [soak, e2e]
 linters:
   default: standard
   enable:

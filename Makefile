@@ -12,10 +12,10 @@ export GOLANGCI_LINT_CACHE := $(TOOLS)/lint$(CURDIR)
 # test/go.mod for the newest. This workspace builds everything with the newest.
 export GOWORK := $(CURDIR)/test/newest.work
 
-.PHONY: help demo cluster test lint api baseline bench soak
+.PHONY: help demo cluster test lint api baseline bench soak e2e
 
 help: ## List these targets.
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "%-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "%-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 demo: ## Watch two operators hand over, on a real API server.
 	@go -C test build -o ../bin/ ./cmd/demo && exec bin/demo
@@ -35,7 +35,7 @@ test: ## Run the unit and integration tests, on the oldest and the newest client
 lint: $(ACTIONLINT) $(GOLANGCI_LINT) api ## Run actionlint, go vet, golangci-lint and the API check, and build for macOS and Windows.
 	$(ACTIONLINT) .github/workflows/*.yml
 	GOWORK=off go mod tidy -diff && go vet ./... && $(GOLANGCI_LINT) run
-	cd test && GOWORK=off go mod tidy -diff && go vet -tags soak ./... && $(GOLANGCI_LINT) run
+	cd test && GOWORK=off go mod tidy -diff && go vet -tags soak,e2e ./... && $(GOLANGCI_LINT) run
 	GOOS=darwin go build ./...
 	GOOS=windows go build ./...
 
@@ -54,6 +54,13 @@ soak: ## Run 100,000 simulated elections, the slow parity faults, every drill, a
 	cd test && go test -count=1 -timeout 1h -tags soak -parallel 4 -v ./parity -run SlowFaults
 	cd test && go test -count=1 -timeout 1h -tags soak -parallel 4 -v ./drill -run EveryDrill
 	cd test && go test -count=1 -timeout 2h -tags soak -v ./soak -handovers 1000 -rejoins 1000 $(ARGS)
+
+# The test runs without the go command in between, so that it gets every signal
+# and can clean up. ARGS takes its flags, such as -test.run=KILL.
+E2E_IMAGE ?= demo-operator:dev
+e2e: ## Crash, evict and roll the demo on the cluster in E2E_KUBECONFIG, such as kind.
+	@go -C test test -c -race -tags e2e -o ../bin/ ./e2e && \
+		exec bin/e2e.test -test.v -manifests=deploy/base -cluster="$(E2E_KUBECONFIG)" -image="$(E2E_IMAGE)" $(ARGS)
 
 # Installs version $* of the conda-forge package $(1), whose path is in the variable $(2).
 install = conda=$$(command -v micromamba || command -v mamba || command -v conda) || \
