@@ -9,6 +9,8 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 // parseHistory makes a history from steps that are one second apart.
@@ -17,6 +19,9 @@ func parseHistory(script string) (h history) {
 	lease := func(holder string, seconds int32) {
 		spec := coordinationv1.LeaseSpec{HolderIdentity: &holder, LeaseDurationSeconds: &seconds}
 		h.leases = append(h.leases, version[*coordinationv1.Lease]{moment: now, object: &coordinationv1.Lease{Spec: spec}})
+	}
+	declareDead := func(holder string) {
+		h.leases[len(h.leases)-1].object.Annotations = map[string]string{harness.HolderAnnotation: fmt.Sprintf(`{"identity":%q,"dead":true}`, holder)}
 	}
 	configMap := func(key, value string) version[*corev1.ConfigMap] {
 		return version[*corev1.ConfigMap]{moment: now, object: &corev1.ConfigMap{Data: map[string]string{key: value}}}
@@ -34,6 +39,10 @@ func parseHistory(script string) (h history) {
 			lease(arg, 15)
 		case "shorten":
 			lease(arg, 1)
+			declareDead(arg)
+		case "free":
+			lease("", 1)
+			declareDead(arg)
 		case "release":
 			lease("", 1)
 		case "wait":
@@ -56,20 +65,21 @@ func parseHistory(script string) (h history) {
 func TestTheCheckerFindsSecondWriters(t *testing.T) {
 	for script, want := range map[string]string{
 		"claim a, status a, copy 1, release, claim b, status b, copy 2": "<nil>",
-		"claim a, wait, claim b":                       "<nil>",
-		"claim a, exit a, claim b":                     "<nil>",
-		"claim a, shorten a, release, claim b, exit a": "<nil>",
+		"claim a, wait, claim b":                      "<nil>",
+		"claim a, exit a, claim b":                    "<nil>",
+		"claim a, shorten a, free a, claim b, exit a": "<nil>",
 
-		"claim a, claim b":                     "taken from a",
-		"claim a, wait, claim a, claim b":      "taken from a",
-		"claim a, claim b, exit a":             "taken from a",
-		"claim a, exit b, claim b":             "taken from a",
-		"claim a, unknown a, claim b":          "taken from a",
-		"exit a, claim a, exit a, claim b":     "taken from a",
-		"claim a, shorten a, release, claim b": "taken from a",
-		"claim a, wait, claim b, status a":     "a wrote in the term of b",
-		"claim a, release, copy 1":             "nobody held the Lease",
-		"claim a, copy 2, copy 1":              "went back",
+		"claim a, claim b":                 "taken from a",
+		"claim a, wait, claim a, claim b":  "taken from a",
+		"claim a, claim b, exit a":         "taken from a",
+		"claim a, exit b, claim b":         "taken from a",
+		"claim a, unknown a, claim b":      "taken from a",
+		"exit a, claim a, exit a, claim b": "taken from a",
+		"claim a, shorten a, claim b":      "taken from a",
+		"claim a, free a, claim b":         "taken from a",
+		"claim a, wait, claim b, status a": "a wrote in the term of b",
+		"claim a, release, copy 1":         "nobody held the Lease",
+		"claim a, copy 2, copy 1":          "went back",
 	} {
 		if got := fmt.Sprint(parseHistory(script).check()); !strings.Contains(got, want) {
 			t.Errorf("%s: got %s, want %s", script, got, want)

@@ -6,6 +6,7 @@ package e2e
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -15,6 +16,8 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/stepdown/stepdown/test/harness"
 )
 
 const (
@@ -62,9 +65,8 @@ type term struct {
 	claim, renewal, end moment
 	// released is set if that record names nobody.
 	released bool
-	// shortened is set if the duration was cut, which a restarted container does to
-	// its predecessor's record.
-	shortened bool
+	// declaredDead is set if a restarted container marked the holder as dead.
+	declaredDead bool
 }
 
 func (t term) pod() string {
@@ -82,13 +84,14 @@ func (h history) terms() (terms []term) {
 		holder := valueOf(record.object.Spec.HolderIdentity)
 		duration := time.Duration(valueOf(record.object.Spec.LeaseDurationSeconds)) * time.Second
 		if held != "" {
-			switch current := &terms[len(terms)-1]; {
-			case holder != held:
-				current.end, current.released = record.moment, holder == ""
-			case duration < current.duration:
-				current.shortened = true
-			default:
+			current := &terms[len(terms)-1]
+			if declaresDead(record.object, held) {
+				current.declaredDead = true
+			} else if holder == held {
 				current.renewal = record.moment
+			}
+			if holder != held {
+				current.end, current.released = record.moment, holder == ""
 			}
 		}
 		if holder != held && holder != "" {
@@ -97,6 +100,15 @@ func (h history) terms() (terms []term) {
 		held = holder
 	}
 	return terms
+}
+
+func declaresDead(lease *coordinationv1.Lease, holder string) bool {
+	var note struct {
+		Identity string
+		Dead     bool
+	}
+	err := json.Unmarshal([]byte(lease.Annotations[harness.HolderAnnotation]), &note)
+	return err == nil && note.Dead && note.Identity == holder
 }
 
 // A write is one of the operator's. Only the status names its writer.
@@ -169,11 +181,11 @@ func (h history) causeOfEnd(t term) cause {
 	switch {
 	case !t.end.happened():
 		return stillHeld
-	case t.released && !t.shortened:
+	case t.released && !t.declaredDead:
 		return released
 	case t.end.since(t.renewal) >= t.duration-watchAllowance:
 		return expired
-	case died && t.shortened:
+	case died && t.declaredDead:
 		return restarted
 	case died && death.revision < t.end.revision:
 		return reported

@@ -124,8 +124,10 @@ func (in *installation) handover(from term, want ...cause) (next handover) {
 	if !slices.Contains(want, next.cause) {
 		in.t.Errorf("the Lease of %s was %s, want one of %q", from.pod(), next.cause, want)
 	}
-	if event := in.handoverEvent(next.to); !strings.Contains(event, "cause "+causeInEvents[next.cause]) {
-		in.t.Errorf("the Lease of %s was %s, but the Event says: %s", from.pod(), next.cause, event)
+	_, account, _ := strings.Cut(in.handoverEvent(next.to), ": cause ")
+	in.t.Log("the Event gives the cause", account)
+	if !strings.HasPrefix(account, causeInEvents[next.cause]) {
+		in.t.Errorf("the Event is wrong: the Lease of %s was %s", from.pod(), next.cause)
 	}
 	return next
 }
