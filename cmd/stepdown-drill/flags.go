@@ -24,9 +24,9 @@ const synopsis = `Usage: stepdown-drill [--apply FILE_OR_DIR]... [--churn FILE] 
 // A command is what the command line asks for.
 type command struct {
 	drill.Options
-	apply, only []string
-	churn, page string
-	json        bool
+	apply, churn, only []string
+	page               string
+	json               bool
 }
 
 func (c *command) flags() *pflag.FlagSet {
@@ -34,9 +34,9 @@ func (c *command) flags() *pflag.FlagSet {
 	flags.SetOutput(io.Discard)
 	flags.SetInterspersed(false)
 	flags.StringArrayVar(&c.apply, "apply", nil, "Install the CRDs and other objects in `FILE_OR_DIR` first. May be repeated.")
-	flags.StringVar(&c.churn, "churn", "", "Give the operator work: apply `FILE` five times a second, with a counter in place of {n}.")
+	flags.StringArrayVar(&c.churn, "churn", nil, "Give the operator work: apply `FILE` five times a second, with a counter in place of {n}.")
 	flags.StringVar(&c.Kubeconfig, "kubeconfig", "", "Use the test cluster in `FILE`. By default the drill starts etcd and kube-apiserver, from KUBEBUILDER_ASSETS or PATH.")
-	flags.StringSliceVar(&c.only, "only", nil, "Run only the drills `DRILL,...`.")
+	flags.StringSliceVar(&c.only, "only", nil, "Run only the drills that `DRILL,...` names.")
 	flags.BoolVar(&c.json, "json", false, "Print the results as JSON.")
 	flags.StringVar(&c.page, "report", "", "Also write a page with a timeline of each drill to `FILE.html`.")
 	return flags
@@ -76,7 +76,7 @@ func parse(args []string) (c command, err error) {
 	}
 	flags.Visit(func(f *pflag.Flag) {
 		// An unset shell variable must not silently choose the default.
-		if value := f.Value.String(); value == "" || value == "[]" {
+		if value := f.Value.String(); value == "" || value == "[]" || value == `[""]` {
 			err = fmt.Errorf("--%s is empty", f.Name)
 		}
 	})
@@ -87,6 +87,8 @@ func parse(args []string) (c command, err error) {
 		return c, fmt.Errorf("name the operator's binary after --, or see --help.\n%s", synopsis)
 	case flags.ArgsLenAtDash() < 0 && slices.Contains(flags.Args(), "--"):
 		return c, fmt.Errorf("unexpected argument %q before --. Repeat --apply for each file, and separate drills with commas", flags.Arg(0))
+	case len(c.churn) > 1:
+		return c, errors.New("--churn takes one file: put the objects in it as separate documents")
 	case runtime.GOOS == "windows":
 		return c, errors.New("the drills need Unix signals: run them on Linux, on macOS or in WSL")
 	}
@@ -105,8 +107,8 @@ func parse(args []string) (c command, err error) {
 		}
 		c.Apply = append(c.Apply, objects...)
 	}
-	if c.churn != "" {
-		if c.Churn, err = manifest.LoadTemplate(c.churn); err != nil {
+	if len(c.churn) > 0 {
+		if c.Churn, err = manifest.LoadTemplate(c.churn[0]); err != nil {
 			return c, fmt.Errorf("--churn: %w", err)
 		}
 	}

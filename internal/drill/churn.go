@@ -2,6 +2,8 @@ package drill
 
 import (
 	"context"
+	"fmt"
+	"strings"
 	"sync"
 	"time"
 
@@ -33,7 +35,9 @@ func (c *churner) begin(ctx context.Context) error {
 	}
 	c.failure = nil
 	for range 2 {
-		if err := c.applyNext(ctx); err != nil {
+		if err := c.applyNext(ctx); err != nil && strings.Contains(err.Error(), "expected string") {
+			return fmt.Errorf(`%w. Where a field takes a string, write "{n}" in quotes`, err)
+		} else if err != nil {
 			return err
 		}
 	}

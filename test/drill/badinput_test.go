@@ -24,6 +24,7 @@ func TestBadUsage(t *testing.T) {
 		"is not an executable file":         {"--", "testdata/source.yaml"},
 		"bad.yaml, document 1":              {"--apply", notYAML, "--", "/bin/sh"},
 		"has no {n}":                        {"--churn=testdata/namespace.yaml", "--", "/bin/sh"},
+		"--churn takes one file":            {"--churn=a.yaml", "--churn=b.yaml", "--", "/bin/sh"},
 		"Repeat --apply":                    {"--apply", "a.yaml", "b.yaml", "--", "/bin/sh"},
 		"--report: open":                    {"--report", missing + "/page.html", "--", "/bin/sh"},
 		"--kubeconfig is empty":             {"--kubeconfig=", "--", "/bin/sh"},
@@ -83,6 +84,29 @@ func TestAManifestThatTheServerRefuses(t *testing.T) {
 			t.Error("it showed the Secret")
 		}
 	}
+	unquoted := save(t, "x.yaml", "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: x}\ndata:\n  count: {n}")
+	start(t, nil, newSite(t).cluster, []string{"--churn", unquoted}, operator(t, harness.ClientGo)).exits(2, `write "{n}" in quotes`)
+}
+
+func TestApplyInstallsACRDBeforeItsObjects(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	manifest := save(t, "all.yaml", strings.ReplaceAll(`
+apiVersion: GROUP/v1
+kind: Gadget
+metadata: {name: sample}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: gadgets.GROUP}
+spec:
+  group: GROUP
+  names: {kind: Gadget, plural: gadgets}
+  scope: Namespaced
+  versions: [{name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object}}}]
+`, "GROUP", s.namespace+".example.com"))
+	start(t, nil, s.cluster, []string{"--apply", filepath.Dir(manifest), "--", "/bin/sh", "-c", "exit"}).
+		exits(2, "replica a exited with code 0", "Deleted 2 of the 2 objects")
 }
 
 func TestAGuestLeavesWhatWasThereBefore(t *testing.T) {

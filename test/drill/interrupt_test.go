@@ -18,12 +18,13 @@ import (
 func TestCtrlCLeavesNoProcessBehind(t *testing.T) {
 	t.Parallel()
 	// Each program starts through a script that notes its process id.
-	assets, programs := t.TempDir(), harness.ControlPlane().Programs()
+	assets, onPath, programs := t.TempDir(), t.TempDir(), harness.ControlPlane().Programs()
 	ids := filepath.Join(assets, "ids")
 	for name, path := range map[string]string{"etcd": programs.Etcd, "kube-apiserver": programs.APIServer, "operator": build(t, harness.ClientGo)} {
 		must(t, os.WriteFile(filepath.Join(assets, name), fmt.Appendf(nil, "#!/bin/sh\necho $$ >>'%s'\nexec '%s' \"$@\"\n", ids, path), 0o700))
 	}
-	r := start(t, []string{"KUBEBUILDER_ASSETS=" + assets},
+	must(t, os.Rename(filepath.Join(assets, "etcd"), filepath.Join(onPath, "etcd")))
+	r := start(t, []string{"KUBEBUILDER_ASSETS=" + assets, "PATH=" + onPath},
 		[]string{"--apply=testdata/namespace.yaml", "--churn=testdata/source.yaml", "--only=freeze", "--", filepath.Join(assets, "operator")})
 	r.awaitProgress("froze a")
 	must(t, r.Signal(os.Interrupt))
@@ -53,4 +54,15 @@ func TestCtrlCCleansUpAnotherClusterThoughNobodyReadsTheProgress(t *testing.T) {
 	r.exits(130)
 	s.expectCleanedUp(t)
 	start(t, nil, s.cluster, s.work, operator(t, harness.ClientGo)).exits(2, "Namespace "+s.target+": it is still being deleted")
+}
+
+// The first replica of the second run begins by freeing the Lease of its dead predecessor.
+func TestARunAfterOneThatWasKilled(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	demo := operator(t, harness.DemoOperator, "--leader-elect-state-dir="+t.TempDir())
+	killed := start(t, nil, s.cluster, demo)
+	killed.awaitProgress("a leads")
+	killed.Kill()
+	start(t, nil, s.cluster, s.work, []string{"--only=term"}, demo).exits(0, "lasts 15 s", "1 drill: 1 passed")
 }

@@ -51,8 +51,8 @@ func expectVerdicts(t *testing.T, program harness.Program, drills string, leaseS
 	r.exits(code, "[1/", "Deleted 2 of the 2 objects", "the operator's own writes, which were to: configmaps")
 
 	found := r.results()
-	if len(found.Leases) != 1 || found.Leases[0].Name != s.namespace+"/demo-operator" || found.Leases[0].DurationSeconds != leaseSeconds {
-		t.Errorf("it learned the Leases %+v", found.Leases)
+	if l := found.Leases; len(l) != 1 || l[0].Name != s.namespace+"/demo-operator" || l[0].DurationSeconds != leaseSeconds || l[0].RenewedEverySeconds == nil {
+		t.Errorf("it learned the Leases %+v", l)
 	}
 	var ran []string
 	for _, d := range found.Drills {

@@ -105,7 +105,7 @@ func (t *Template) Objects(n int) ([]Object, error) {
 	return parse(t.file, bytes.ReplaceAll(t.text, []byte(counter), []byte(strconv.Itoa(n))))
 }
 
-// read returns a file's text as UTF-8 with no byte order mark.
+// read returns a file's text as UTF-8, with no byte order mark and with Unix line ends.
 func read(file string) ([]byte, error) {
 	data, err := os.ReadFile(file)
 	if err != nil {
@@ -115,7 +115,7 @@ func read(file string) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", file, err)
 	}
-	return text, nil
+	return []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text))), nil
 }
 
 func parse(file string, text []byte) (objects []Object, err error) {

@@ -39,6 +39,7 @@ func TestManifestsAsPeopleSaveThem(t *testing.T) {
 	for name, text := range map[string]string{
 		"YAML":                  both,
 		"CRLF":                  strings.ReplaceAll(both, "\n", "\r\n"),
+		"CR":                    strings.ReplaceAll(both, "\n", "\r"),
 		"byte order mark":       "\ufeff---\n" + both,
 		"UTF-16":                utf16,
 		"empty documents":       "---\n# Source: chart\n---\n" + oneYAML + "---\n\n---\n{}\n--- # next\n" + twoYAML + "---",
