@@ -51,6 +51,10 @@ func freeze(ctx context.Context, r *round) error {
 	// after waking is its own decision.
 	r.churn.stop()
 	r.awaitQuiet(ctx, r.leader, 300*time.Millisecond, 2*time.Second)
+	// client-go exits as it wakes if it was frozen during a renewal. Between two renewals,
+	// where it spends most of its time, it goes on for a whole renew deadline.
+	r.awaitRequest(ctx, r.leaseDuration, r.leader.Sent, judge.Claim, proxy.After(time.Now()))
+	sleep.For(ctx, 400*time.Millisecond)
 	r.beginFault(judge.Freeze)
 	if err := r.leader.Freeze(); err != nil {
 		return err

@@ -73,13 +73,18 @@ func inheritedEnv() []string {
 	})
 }
 
-// awaitCampaign waits for a replica's first request for a Lease.
+// awaitCampaign waits for a replica's first request for a Lease. It goes on waiting for
+// as long as the replica comes to new resources, which shows that it is still starting.
 func (r *round) awaitCampaign(ctx context.Context, of *replica.Replica) error {
 	asked := func() bool { return of.Exited() || len(r.recorder.Requests(of.Sent, proxy.Lease)) > 0 }
 	if !await(ctx, patience/4, asked) && ctx.Err() == nil {
-		r.say("waiting up to %s for %s to ask for a Lease: its leader election must be on", plain.Duration(patience), of.Name)
+		r.say("waiting for %s to ask for a Lease: its leader election must be on", of.Name)
 	}
-	if ok := await(ctx, patience*3/4, asked); ok || ctx.Err() != nil {
+	for starting := true; starting && !asked(); {
+		seen := r.countResources(of)
+		starting = await(ctx, patience*3/4, func() bool { return asked() || r.countResources(of) > seen })
+	}
+	if asked() || ctx.Err() != nil {
 		return r.checkRunning(ctx)
 	}
 
@@ -91,7 +96,16 @@ func (r *round) awaitCampaign(ctx context.Context, of *replica.Replica) error {
 	case len(refused) > 0:
 		hint += " " + describeRefusal(refused[len(refused)-1])
 	}
-	return withLog(of, "replica %s did not ask for a Lease within %s. %s", of.Name, plain.Duration(patience), hint)
+	return withLog(of, "replica %s did not ask for a Lease. %s", of.Name, hint)
+}
+
+// countResources returns the number of resources for which a replica has sent requests.
+func (r *round) countResources(of *replica.Replica) int {
+	resources := map[string]bool{}
+	for _, request := range r.recorder.Requests(of.Sent) {
+		resources[request.Resource] = true
+	}
+	return len(resources)
 }
 
 func (r *round) awaitFirstWin(ctx context.Context) error {

@@ -54,7 +54,7 @@ func TestAnOperatorThatCannotBeDrilled(t *testing.T) {
 	})
 	t.Run("its namespace is missing", func(t *testing.T) {
 		t.Parallel()
-		start(t, nil, newSite(t).cluster, operator(t, harness.ClientGo, append([]string{"--namespace=nowhere"}, short...)...)).
+		start(t, nil, newSite(t).cluster, operator(t, harness.ClientGo, "--namespace=nowhere")).
 			exits(2, "Create the namespace nowhere")
 	})
 	t.Run("another process holds its Lease", func(t *testing.T) {

@@ -26,8 +26,6 @@ const command harness.Program = "cmd/stepdown-drill"
 var (
 	ours  = []harness.Program{harness.DemoOperator, harness.ControllerRuntime}
 	peers = []harness.Program{harness.ClientGo, harness.StockManager}
-
-	short = harness.Timings(8*time.Second, 6*time.Second, time.Second)
 )
 
 func TestMain(m *testing.M) {

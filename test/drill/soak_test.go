@@ -7,11 +7,11 @@ import (
 	"testing"
 )
 
-func TestEveryDrillAtTheDefaultTimings(t *testing.T) {
+func TestEveryDrill(t *testing.T) {
 	for _, program := range slices.Concat(ours, peers) {
 		t.Run(program.Name(), func(t *testing.T) {
 			t.Parallel()
-			expectVerdicts(t, program, "term,kill,freeze,partition,slow-write,lag,outage,second-term", 15)
+			expectVerdicts(t, program, "term,kill,freeze,partition,slow-write,lag,outage,second-term")
 		})
 	}
 }

@@ -34,15 +34,15 @@ func TestItFailsThePeersAndPassesStepdown(t *testing.T) {
 	} {
 		t.Run(tc.program.Name()+"/"+tc.drills, func(t *testing.T) {
 			t.Parallel()
-			expectVerdicts(t, tc.program, tc.drills, 8, short...)
+			expectVerdicts(t, tc.program, tc.drills)
 		})
 	}
 }
 
-// expectVerdicts drills a program as a guest of the shared control plane.
-func expectVerdicts(t *testing.T, program harness.Program, drills string, leaseSeconds float64, args ...string) {
+// expectVerdicts drills a program at its default timings, as a guest of the shared control plane.
+func expectVerdicts(t *testing.T, program harness.Program, drills string) {
 	s, page := newSite(t), filepath.Join(t.TempDir(), "report.html")
-	r := start(t, nil, s.cluster, s.work, []string{"--json", "--report", page, "--only", drills}, operator(t, program, args...))
+	r := start(t, nil, s.cluster, s.work, []string{"--json", "--report", page, "--only", drills}, operator(t, program))
 	isPeer := slices.Contains(peers, program)
 	code := 0
 	if isPeer {
@@ -51,7 +51,7 @@ func expectVerdicts(t *testing.T, program harness.Program, drills string, leaseS
 	r.exits(code, "[1/", "Deleted 2 of the 2 objects", "the operator's own writes, which were to: configmaps")
 
 	found := r.results()
-	if l := found.Leases; len(l) != 1 || l[0].Name != s.namespace+"/demo-operator" || l[0].DurationSeconds != leaseSeconds || l[0].RenewedEverySeconds == nil {
+	if l := found.Leases; len(l) != 1 || l[0].Name != s.namespace+"/demo-operator" || l[0].DurationSeconds != 15 || l[0].RenewedEverySeconds == nil {
 		t.Errorf("it learned the Leases %+v", l)
 	}
 	var ran []string
