@@ -117,6 +117,24 @@ func TestRestartHandsTheLeaseToAStandby(t *testing.T) {
 	}
 }
 
+func TestRestartThatCannotWriteTheLegacyLockStandsAside(t *testing.T) {
+	inWorld(t, withLegacy, func(t *testing.T, w *world) {
+		restart := w.inPlace("a")
+		restart().mustWin()
+		w.setFate(func(via simStore, req *election.Request) fate {
+			if via.pod == "a" && via.lock == w.legacy && req.Verb != election.Read {
+				return fate{dropped: true, err: errForbidden}
+			}
+			return fate{there: hop, back: hop}
+		})
+		restart().standBy()
+		time.Sleep(2 * time.Second)
+		won := w.spawn("b").standBy()
+		time.Sleep(w.RenewDeadline + w.LeaseDuration)
+		check.Equal(t, "terms of the healthy replica", len(won), 1)
+	})
+}
+
 func TestRestartInAnOutageChoosesItsTimingsAfterwards(t *testing.T) {
 	inWorld(t, Options{Profile: SingleNode}, func(t *testing.T, w *world) {
 		restart := w.inPlace("a")

@@ -35,7 +35,8 @@
 // There are two exceptions. A program can choose to write without a term until it first
 // wins ([Term.ContinueStandbyWrites]). And a candidate whose first sight of the lock is a
 // missing object or an empty holder takes it at once, as client-go does, although
-// someone may just have deleted or cleared it under a leader.
+// someone may just have deleted or cleared it under a leader. Nor can a candidate tell
+// that an old copy has been restored if it never saw a later one.
 //
 // # Why it holds
 //
@@ -51,7 +52,8 @@
 //     released it, or its holder is known never to write again. A release clears the
 //     holder and sets [ReleasedDuration], or deletes a leader-for-life lock. A
 //     candidate that has seen the lock before takes no other deletion or cleared
-//     holder for a release ([View.Observe]).
+//     holder for a release, and does not trust a record that may be an old copy
+//     ([View.Observe]).
 //  4. Each of the program's writes must be admitted by the term, which checks the
 //     deadline at that moment ([Candidate.Admit]). So it does not matter if a
 //     timer is late or a loop ignores its context. A term that has ended never

@@ -84,8 +84,10 @@ func (l *Lock) Deadline() time.Time { return l.renewedAt.Add(l.timings.RenewDead
 func (l *Lock) Free(at time.Time) bool {
 	v := &l.view
 	switch {
-	case !v.Known || v.Pinned != "" || v.Unusable != nil || l.mustBeFreed():
+	case !v.Known || v.Pinned != "" || v.Unusable != nil:
 		return false
+	case l.isLease && l.mustBeFreed():
+		return false // it is released first, so that a standby can take it
 	case !at.Before(l.MayTryAt()):
 		return true
 	case l.headStart > 0:
@@ -109,7 +111,7 @@ func (l *Lock) MayTryAt() time.Time {
 
 // WhyNotFree says why the lock cannot be taken yet.
 func (l *Lock) WhyNotFree() string {
-	switch _, dead := l.ids.provedDeadAt(l.view.Holder); {
+	switch _, dead := l.ids.provedDeadAt(l.view.PossibleLeader); {
 	case dead && l.view.Pinned == "":
 		return fmt.Sprintf("its holder %q is dead, but its last writes may still land", clip.Name(l.view.Holder))
 	case l.headStart > 0 && l.view.Note.Dead:

@@ -40,9 +40,10 @@ func (c *Candidate) FreeingLocks() bool {
 	return len(c.ids.dead.Identities) > 0 && c.findLock(func(l *Lock) bool { return !l.view.Known || l.mustBeFreed() }) != nil
 }
 
-// mustBeFreed reports whether the lock names a dead process, and is ours to free.
+// mustBeFreed reports whether the lock names a dead process, and is ours to free. It is
+// not if someone else may be leading, as after the restore of an old copy.
 func (l *Lock) mustBeFreed() bool {
-	return l.ids.dead.has(l.view.Holder) && l.view.Pinned == "" && l.view.Unusable == nil
+	return l.ids.dead.has(l.view.Holder) && l.view.PossibleLeader == l.view.Holder && l.view.Pinned == "" && l.view.Unusable == nil
 }
 
 // FreeingAt returns when a lock that names a dead process is to be released.

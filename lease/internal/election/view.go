@@ -44,6 +44,10 @@ func (v *View) Observe(now time.Time, r Record) (changed bool) {
 	// takeover.
 	if !v.Known || r.Exists != v.Exists || r.UID != v.UID || r.Claim != v.Claim {
 		wait, possibleLeader := v.waitAfter(now, r)
+		if v.mayBeOldCopy(now, r) {
+			// Whatever r says, the leader that we knew may still be working.
+			wait, possibleLeader = max(wait, v.Duration, v.ExpiresAt.Sub(now)), ""
+		}
 		v.ChangedAt, v.ExpiresAt, v.PossibleLeader = now, now.Add(wait), possibleLeader
 	}
 	v.Record, v.Known, v.EverExisted = r, true, v.EverExisted || r.Exists
@@ -81,6 +85,20 @@ func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, possibleL
 	}
 }
 
+// mayBeOldCopy reports whether someone may have restored r over a later state. In an
+// election the count of transitions only grows. A new object counts afresh, but no
+// standby creates one before the old one has expired.
+func (v *View) mayBeOldCopy(now time.Time, r Record) bool {
+	switch {
+	case !v.EverExisted || !r.Exists || v.ForLife:
+		return false
+	case r.UID == v.UID:
+		return r.Transitions < v.Transitions
+	default:
+		return now.Before(v.ExpiresAt)
+	}
+}
+
 // compare reports whether r is newer than the current record. ok is false if the
 // versions cannot be ordered, as after a read that found no object.
 func (v *View) compare(r Record) (newer, ok bool) {
@@ -101,6 +119,8 @@ func (v View) WhyNotFree() string {
 		return v.Pinned
 	case !v.Exists:
 		return fmt.Sprint("it was deleted, and its holder may not know for ", wait)
+	case v.Holder == "" && v.Duration == ReleasedDuration, v.Holder != v.PossibleLeader && v.Holder != "":
+		return fmt.Sprint("it may be an old copy, and a later holder may not know for ", wait)
 	case v.Holder == "":
 		return fmt.Sprint("its holder was blanked, and may not know for ", wait)
 	case v.Duration <= 0:
