@@ -144,12 +144,17 @@ func TestRunnerRejoinsAfterAnyOutage(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			inWorld(t, withLegacy, func(t *testing.T, w *world) {
 				a := w.run(lifecycle.Options{Rejoin: true}, idle)
+				limit := w.RetryPeriod
+				if outage.unanswered {
+					// Its claims land, so it may have given the Lease back for the others to try.
+					limit += w.HeadStart()
+				}
 				for _, length := range []time.Duration{w.RenewDeadline + hop, w.LeaseDuration, 5 * time.Minute} {
 					w.outage(outage)
 					time.Sleep(length)
 					w.heal()
 					back := time.Now()
-					wantBetween(t, "the rejoin", (<-a.led).Sub(back), 0, w.RetryPeriod)
+					wantBetween(t, "the rejoin", (<-a.led).Sub(back), 0, limit)
 				}
 				a.stop()
 				check.NoError(t, <-a.result)
