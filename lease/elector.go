@@ -35,8 +35,8 @@ const logFlushTimeout = 250 * time.Millisecond
 var errClosed = errors.New("the elector is closed: make a new one")
 
 // An Elector campaigns for one Lease. A process may have several, for different
-// Leases. Only one Campaign may run at a time. Everything else is safe for
-// concurrent use.
+// Leases. Only one call of Campaign or FreePredecessor may run at a time. Everything
+// else is safe for concurrent use.
 type Elector struct {
 	opts Options
 	// host is the first part of each identity.

@@ -257,7 +257,7 @@ func TestStandbyInDoubtWaitsForExpiryAndSaysWhyOnce(t *testing.T) {
 				time.Sleep(time.Second)
 				won := b.standBy()
 				time.Sleep(time.Hour + time.Second)
-				if n := w.count("b get pod"); n > 40 {
+				if n := w.count("b get pod"); n > 50 {
 					t.Errorf("the standby read Pods %d times in an hour", n)
 				}
 				a.kill()
@@ -270,6 +270,55 @@ func TestStandbyInDoubtWaitsForExpiryAndSaysWhyOnce(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestTakeoverDespiteTroubleWithThePodWatch(t *testing.T) {
+	for name, c := range map[string]struct {
+		before, after func(w *world, b *process)
+		takes         func(w *world) time.Duration
+	}{
+		"it is silent": {
+			func(w *world, _ *process) { w.blindToPods("b") },
+			func(*world, *process) {},
+			func(w *world) time.Duration { return w.MaxSilence() + quiet },
+		},
+		"it is forbidden for a moment": {
+			func(w *world, b *process) { w.locked(func() { b.mayNotReadPods = true }) },
+			func(w *world, b *process) { w.locked(func() { b.mayNotReadPods = false }) },
+			func(*world) time.Duration { return quiet },
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, Options{Profile: SingleNode}, func(t *testing.T, w *world) {
+				a, b := w.contained("a"), w.contained("b")
+				log := b.logging()
+				a.mustWin()
+				time.Sleep(time.Second)
+				c.before(w, b)
+				won := b.standBy()
+				time.Sleep(2 * time.Second)
+				c.after(w, b)
+				time.Sleep(2 * time.Second)
+
+				a.kill()
+				w.pod("a").reportExit(false)
+				began := time.Now()
+				wantBetween(t, "the takeover", (<-won).Sub(began), quiet, c.takes(w)+6*hop)
+				check.Equal(t, "doubts", len(log.Matching(inDoubt)), 0)
+			})
+		})
+	}
+}
+
+func TestWinBeforeTheKubeletsFirstReportGivesNoWarning(t *testing.T) {
+	inWorld(t, plain, func(t *testing.T, w *world) {
+		w.pod("a").delayReports(2 * time.Second)
+		a := w.contained("a")
+		log := a.logging()
+		a.mustWin()
+		time.Sleep(time.Minute)
+		check.Equal(t, "warnings", len(log.Matching("Warning")), 0)
+	})
 }
 
 func TestPodWatchComesBackAfterAnOutage(t *testing.T) {

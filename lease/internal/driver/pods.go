@@ -17,8 +17,14 @@ import (
 	"github.com/stepdown/stepdown/lease/internal/store"
 )
 
-// maxLoggedDoubts bounds what is logged, and remembered, about one holder.
-const maxLoggedDoubts = 16
+const (
+	// maxLoggedDoubts bounds what is logged, and remembered, about one holder.
+	maxLoggedDoubts = 16
+
+	// statusLag is how long after a process has started its Pod's status may ordinarily
+	// still not show it.
+	statusLag = 10 * time.Second
+)
 
 var errNotAPod = errors.New("this process does not know its Pod: set POD_NAME and POD_UID from the downward API fields metadata.name and metadata.uid")
 
@@ -28,10 +34,14 @@ var errNotAPod = errors.New("this process does not know its Pod: set POD_NAME an
 type pods struct {
 	own      *podWatch
 	ownDoubt error
+	// ownDoubtCountsAt is when a doubt about our own container begins to deserve a warning.
+	ownDoubtCountsAt time.Time
 
 	rival      election.Note
 	rivalWatch *podWatch
 	rivalDead  bool
+	// reopenedFor is the start of the last silence of the Lease that reopened rivalWatch.
+	reopenedFor time.Time
 
 	// logged has the doubts that were logged since loggedFor became the Lease's holder.
 	logged    map[string]bool
@@ -41,9 +51,9 @@ type pods struct {
 // A podWatch keeps a watch open on one Pod. Its callbacks run in an update, and never
 // after it has been stopped.
 type podWatch struct {
-	pod       election.Pod
-	reported  func(State, *corev1.Pod)
-	forbidden func(error)
+	pod          election.Pod
+	reported     func(State, *corev1.Pod)
+	keepsFailing func(error)
 
 	stop, restart context.CancelFunc
 }
@@ -55,6 +65,7 @@ func (d *Driver) watchOwnPod(self election.Container) {
 		p.ownDoubt = errNotAPod
 		return
 	}
+	p.ownDoubtCountsAt = time.Now().Add(statusLag)
 	p.own = d.watchPod(self.Pod,
 		func(s State, pod *corev1.Pod) { p.ownDoubt = s.OwnPodReported(self, pod) },
 		func(err error) { p.ownDoubt = err })
@@ -64,13 +75,11 @@ func (d *Driver) watchOwnPod(self election.Container) {
 // another container, and logs what would make a takeover wait for expiry.
 func (d *Driver) followRival(s State) {
 	p := d.pods
-	if p.ownDoubt != nil && s.Leading() && p.isNews(s.Identity(), p.ownDoubt) {
-		d.logger.Info("Warning: cannot follow this container in its Pod, so after a crash the standbys may wait for the Lease to expire", "reason", clip.Error(p.ownDoubt))
-	}
-
+	d.logOwnDoubt(s)
 	rival, doubt := s.Rival()
 	d.logRivalDoubt(rival, doubt)
 	if rival == p.rival {
+		p.reopenAfterSilence(s)
 		return
 	}
 	if p.rivalWatch != nil {
@@ -82,6 +91,21 @@ func (d *Driver) followRival(s State) {
 	}
 }
 
+// reopenAfterSilence reads the rival's Pod afresh once the rival has stopped renewing,
+// because a watch can stall without an error.
+func (p *pods) reopenAfterSilence(s State) {
+	silentSince := s.Locks()[0].View().ChangedAt
+	if p.rivalWatch == nil || p.rivalDead || silentSince.Equal(p.reopenedFor) {
+		return
+	}
+	if due := silentSince.Add(s.Timings.MaxSilence()); s.Now.Before(due) {
+		s.UpdateAt(due)
+		return
+	}
+	p.reopenedFor = silentSince
+	p.rivalWatch.restart()
+}
+
 func (d *Driver) rivalPodReported(s State, pod *corev1.Pod) {
 	p := d.pods
 	dead, doubt := s.RivalPodReported(s.Now, pod)
@@ -91,6 +115,16 @@ func (d *Driver) rivalPodReported(s State, pod *corev1.Pod) {
 			"holder", clip.Name(p.rival.Holder), "pod", klog.KRef(c.Pod.Namespace, c.Pod.Name), "container", c.Name)
 	}
 	p.rivalDead = dead
+}
+
+func (d *Driver) logOwnDoubt(s State) {
+	switch p := d.pods; {
+	case p.ownDoubt == nil || !s.Leading():
+	case s.Now.Before(p.ownDoubtCountsAt):
+		s.UpdateAt(p.ownDoubtCountsAt)
+	case p.isNews(s.Identity(), p.ownDoubt):
+		d.logger.Info("Warning: cannot follow this container in its Pod, so after a crash the standbys may wait for the Lease to expire", "reason", clip.Error(p.ownDoubt))
+	}
 }
 
 func (d *Driver) logRivalDoubt(rival election.Note, doubt error) {
@@ -121,9 +155,9 @@ func (p *pods) restartWatches() {
 	}
 }
 
-func (d *Driver) watchPod(pod election.Pod, reported func(State, *corev1.Pod), forbidden func(error)) *podWatch {
+func (d *Driver) watchPod(pod election.Pod, reported func(State, *corev1.Pod), keepsFailing func(error)) *podWatch {
 	ctx, stop := context.WithCancel(d.ctx)
-	w := &podWatch{pod: pod, reported: reported, forbidden: forbidden, stop: stop, restart: func() {}}
+	w := &podWatch{pod: pod, reported: reported, keepsFailing: keepsFailing, stop: stop, restart: func() {}}
 	d.goroutines.Go(func() {
 		pacer := pacing.NewPodPacer(d.timings)
 		for ctx.Err() == nil {
@@ -137,8 +171,10 @@ func (d *Driver) watchPod(pod election.Pod, reported func(State, *corev1.Pod), f
 			err := d.streamPod(attempt, lazy, w)
 			if attempt.Err() == nil {
 				pause := pacer.WatchEnded(time.Since(began), err)
-				d.podWatchFailed(attempt, w, err)
-				sleep.For(ctx, pause)
+				if err != nil {
+					d.podWatchFailed(attempt, w, err, pacer.KeepsFailing())
+				}
+				sleep.For(attempt, pause)
 			}
 			restart()
 		}
@@ -170,14 +206,16 @@ func (d *Driver) streamPod(ctx context.Context, lazy *store.LazyConnection, w *p
 	return conn.Pods.Watch(ctx, w.pod.Namespace, w.pod.Name, deliver)
 }
 
-func (d *Driver) podWatchFailed(ctx context.Context, w *podWatch, err error) {
+func (d *Driver) podWatchFailed(ctx context.Context, w *podWatch, err error, keepsFailing bool) {
 	d.Update(func(State) {
 		switch {
-		case ctx.Err() != nil || err == nil:
-		case apierrors.IsForbidden(err):
-			w.forbidden(fmt.Errorf("reading Pods is forbidden: grant get and watch on pods in the namespace %q", w.pod.Namespace))
-		default:
+		case ctx.Err() != nil:
+		case !keepsFailing:
 			d.logger.V(2).Info("Watch on a Pod failed", "pod", klog.KRef(w.pod.Namespace, w.pod.Name), "err", clip.Error(err))
+		case apierrors.IsForbidden(err):
+			w.keepsFailing(fmt.Errorf("reading Pods is forbidden: grant get and watch on pods in the namespace %q", w.pod.Namespace))
+		default:
+			w.keepsFailing(fmt.Errorf("the Pod cannot be watched: %w", err))
 		}
 	})
 }

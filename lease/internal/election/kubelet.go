@@ -55,7 +55,7 @@ func isInvented(ended *corev1.ContainerStateTerminated) bool {
 
 var (
 	errPodGone        = errors.New("the Pod has been deleted, or is in another cluster")
-	errPodReplaced    = errors.New("the Pod of that name has another UID")
+	errPodReplaced    = errors.New("the Pod of that name has another UID: it has been replaced, or is a static Pod's mirror")
 	errNoContainer    = errors.New("the holder does not name its container: it is not in a Pod, does not use this feature, or says why in its own log")
 	errEarlierHolder  = errors.New("the Lease's annotation was left by an earlier holder")
 	errFinishedBefore = errors.New("the container finished before the holder started, or within the same second")

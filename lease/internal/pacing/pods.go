@@ -6,8 +6,14 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 )
 
-// podWatchPause is the first pause after the watch of a Pod has failed.
-const podWatchPause = 250 * time.Millisecond
+const (
+	// podWatchPause is the first pause after the watch of a Pod has failed.
+	podWatchPause = 250 * time.Millisecond
+
+	// briefPodFailures is how many failures in a row can come from a server that has just
+	// started, and that forbids everything for a moment.
+	briefPodFailures = 4
+)
 
 // A PodPacer times the attempts to watch one Pod. Without that watch a takeover only has
 // to wait for the Lease to expire, so it backs off further than the watch of a lock does.
@@ -27,14 +33,17 @@ func NewPodPacer(t Timings) *PodPacer {
 
 // WatchEnded returns the pause after an attempt that lasted that long, and ended with err.
 func (p *PodPacer) WatchEnded(lasted time.Duration, err error) time.Duration {
-	switch {
-	case apierrors.IsForbidden(err):
-		return p.forbidden.fail()
-	case err != nil || lasted < p.timings.RetryPeriod:
-		return p.failed.fail()
-	default:
+	if lasted >= p.timings.RetryPeriod {
 		p.failed.reset()
 		p.forbidden.reset()
 		return 0
 	}
+	pause := p.failed.fail()
+	if p.KeepsFailing() && apierrors.IsForbidden(err) {
+		return p.forbidden.fail()
+	}
+	return pause
 }
+
+// KeepsFailing reports whether the failures have gone on for long enough to be reported.
+func (p *PodPacer) KeepsFailing() bool { return p.failed.failures > briefPodFailures }
