@@ -19,6 +19,7 @@ var cacheFaults = []Fault{
 	{Name: "etcd is restored under a standby", Heavy: true, private: true, run: restoreUnderStandby},
 	{Name: "etcd is restored under the leader", Heavy: true, private: true, Slow: true, StopsStock: true, run: restoreUnderLeader},
 	{Name: "the standby misses an event", run: lostEvent},
+	{Name: "the standby's large cache lags by 2 s", run: laggingLargeCache},
 	{Name: "another kind's CRD is deleted", run: deletedDefinition},
 	{Name: "another kind's conversion webhook is dead", run: deadConversionWebhook},
 	{Name: "another kind is forbidden", run: refusedKind(http.StatusForbidden, "the role was withdrawn")},
@@ -87,6 +88,22 @@ func lostEvent(tr *trial) time.Duration {
 	tr.Edit(harness.Source) // This takes the standby's version past the lost event.
 	sent := a.Send(syscall.SIGTERM)
 	return b.Awaits(ever, tr.Copy, proxy.Object(tr.Target, "missed"), proxy.Succeeded).Answered.Sub(sent)
+}
+
+// In laggingLargeCache the catch-up learns the server's version from a list that selects
+// no object. If that version were too old, the successor would copy an old source, and
+// the checker would report the write.
+func laggingLargeCache(tr *trial) time.Duration {
+	tr.Must(tr.Populate(tr.Context(), 600))
+	a, b := tr.pair()
+	sources := func(r proxy.Request) bool { return r.Resource == "configmaps" && r.Namespace == tr.Namespace }
+	b.Proxy.Inject(proxy.Lag(2*time.Second), sources, proxy.Before(time.Now()))
+	a.Works()
+	took := tr.handOver(a, syscall.SIGTERM)
+	if tr.adapter {
+		b.Awaits(ever, sources, proxy.Verb("list"), proxy.Succeeded, func(r proxy.Request) bool { return strings.Contains(r.URI, "metadata.name") })
+	}
+	return took
 }
 
 // pairWithWidgets starts a leader and a standby that have a second controller, for
