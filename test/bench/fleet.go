@@ -15,7 +15,7 @@ import (
 )
 
 // fleetTimeout bounds the life of a fleet, so that a hang is reported.
-const fleetTimeout = 10 * time.Minute
+const fleetTimeout = 5 * time.Minute
 
 type timings struct {
 	profile string

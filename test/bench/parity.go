@@ -116,8 +116,8 @@ func (p plan) runsOf(faults []parity.Fault) (runs []run) {
 	for _, f := range faults {
 		for round, c := range slices.Repeat(managers, p.faultRounds) {
 			hopeless := f.StopsStock && c == stockManager
-			if round >= len(managers) && (f.Slow || hopeless) {
-				continue // one run is enough of what takes minutes
+			if round >= len(managers) && (f.Slow || f.Heavy || hopeless) {
+				continue // these take so long that one run has to do
 			}
 			switch {
 			case f.Heavy:

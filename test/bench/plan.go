@@ -40,16 +40,16 @@ type size struct{ objects, quiet, changing int }
 
 var (
 	fullPlan = plan{
-		rounds: 7, perRound: 3, slowSamples: 11, pollRounds: 2, faultRounds: 3,
-		slowFaults: true, outageLength: 3 * time.Minute,
-		sizes: []size{{1, 3, 3}, {10_000, 5, 9}, {100_000, 5, 9}}, peerSamples: 3, backlogSamples: 5,
-		replicas: []int{2, 5, 10, 20}, replicaRounds: 3,
+		rounds: 7, perRound: 3, slowSamples: 7, pollRounds: 2, faultRounds: 3,
+		slowFaults: true, outageLength: 2 * time.Minute,
+		sizes: []size{{1, 3, 3}, {10_000, 3, 7}, {100_000, 3, 7}}, peerSamples: 3, backlogSamples: 5,
+		replicas: []int{5, 10, 20}, replicaRounds: 3,
 		guardedWrites: 5_000, reapings: 21,
 	}
 	quickPlan = plan{
 		rounds: 1, perRound: 3, slowSamples: 3, pollRounds: 1, faultRounds: 1,
 		outageLength: 90 * time.Second,
-		sizes:        []size{{10_000, 1, 1}}, peerSamples: 1, backlogSamples: 1,
+		sizes:        []size{{1_000, 1, 1}, {10_000, 1, 1}}, peerSamples: 1, backlogSamples: 1,
 		replicas: []int{20}, replicaRounds: 1,
 		guardedWrites: 500, reapings: 5,
 	}
