@@ -86,7 +86,8 @@ func findProgram(name string) (string, error) {
 	if path, err := exec.LookPath(name); err == nil {
 		return path, nil
 	}
-	return "", fmt.Errorf(`cannot find %s: %s. Get etcd and kube-apiserver with
+	return "", fmt.Errorf(`cannot find %s: %s.
+Set KUBEBUILDER_ASSETS to a directory that has etcd and kube-apiserver, as in
   go install sigs.k8s.io/controller-runtime/tools/setup-envtest@latest
   export KUBEBUILDER_ASSETS=$(setup-envtest use -p path)
 or name a test cluster with --kubeconfig`, name, where)

@@ -28,7 +28,7 @@ var All = []Drill{
 	{"slow-write", "The leader gets TERM while one of its writes is held up on the way.", slowWrite},
 	{"lag", "The standby's watches fall behind, and then the leader gets TERM.", lag},
 	{"outage", "The API server is down for longer than the Lease lasts.", outage},
-	{"second-term", "The leader gets TERM twice while one of its writes is held up.", secondTerm},
+	{"second-term", "The leader gets a second TERM signal while one of its writes is held up.", secondTerm},
 }
 
 func term(ctx context.Context, r *round) error {

@@ -146,7 +146,7 @@ func (r *round) awaitTakeover(ctx context.Context) (won history.Holding, ok bool
 		return ok || r.standby.Exited()
 	})
 	if ok {
-		r.say("%s took the Lease %s after the fault began", won.Client, plain.Duration(won.From.Sub(r.fault.Began)))
+		r.say("%s took the Lease at %s", won.Client, plain.Duration(won.From.Sub(r.began)))
 	}
 	return won, ok
 }

@@ -76,7 +76,7 @@ func Judge(rec Record) Result {
 func (t *trial) classify(w proxy.Request) Class {
 	last, hasLed := t.lastHolding(w.Client, w.Arrived)
 	switch {
-	case !hasLed && w.Arrived.Before(t.Ready):
+	case !hasLed && t.startingUp(w):
 		return AtStart
 	case !hasLed:
 		return WithoutLease
@@ -88,6 +88,19 @@ func (t *trial) classify(w proxy.Request) Class {
 		return AtWaking
 	}
 	return WithoutLease
+}
+
+// startUpPeriod is how long a replica may take over work such as rotating a certificate.
+const startUpPeriod = 10 * time.Second
+
+// startingUp reports whether w is part of its sender's start. Once the drill has begun,
+// that is never so for a write to an object that the leader is working on.
+func (t *trial) startingUp(w proxy.Request) bool {
+	young := slices.ContainsFunc(t.Replicas, func(r Replica) bool { return r.Name == w.Client && w.Arrived.Sub(r.Started) < startUpPeriod })
+	leadersWork := slices.ContainsFunc(t.writes, func(other write) bool {
+		return other.Arrived.After(t.Ready) && other.Client == t.leader().Name && other.Resource == w.Resource && other.Name == w.Name
+	})
+	return w.Arrived.Before(t.Ready) || young && !leadersWork
 }
 
 func (t *trial) classifyUnderLease(w proxy.Request) Class {

@@ -152,6 +152,14 @@ func TestVerdicts(t *testing.T) {
 			s.write("b", 2)
 			s.handOver(6)
 		}, "pass at-start", "as they started"},
+		{"a standby that is slow to write its certificate", SignalOnly, func(s *story) {
+			s.write("b", 4).Name = "certificate"
+			s.handOver(6)
+		}, "pass at-start", "as they started"},
+		{"a standby that writes its certificate long after its start", SignalOnly, func(s *story) {
+			s.write("b", 12).Name = "certificate"
+			s.handOver(13)
+		}, "fail write-on-standby without-lease", ""},
 		{"a standby that goes on writing", SignalOnly, func(s *story) {
 			s.write("b", 4)
 			s.handOver(6)
@@ -361,7 +369,7 @@ func TestFreeingALeaseFromAnEarlierRunIsNoTerm(t *testing.T) {
 
 func TestNamesFromTheClusterCannotDriveATerminal(t *testing.T) {
 	s := begin(SignalOnly)
-	s.write("b", 4).Name = "\x1b[2J\n\u202e"
+	s.write("b", 12).Name = "\x1b[2J\n\u202e"
 	if got, want := s.judge().Findings[0].What, `home/\x1b[2J\n\u202e`; !strings.Contains(got, want) {
 		t.Errorf("%q lacks %q", got, want)
 	}
