@@ -97,7 +97,7 @@ func (in *installation) keepBusy() {
 	in.t.Cleanup(func() { cancel(); editor.Wait() })
 	// A failed edit only means one write less.
 	edit := func(name, data string) {
-		_, _ = client.CoreV1().ConfigMaps(in.namespace).Patch(ctx, name, types.MergePatchType, []byte(`{"data":`+data+`}`), metav1.PatchOptions{})
+		_, _ = client.CoreV1().ConfigMaps(in.namespace).Patch(running, name, types.MergePatchType, []byte(`{"data":`+data+`}`), metav1.PatchOptions{})
 	}
 	editor.Go(func() {
 		for count := 1; sleep.For(ctx, 250*time.Millisecond); count++ {
