@@ -30,7 +30,7 @@ func TestTimeline(t *testing.T) {
 		t.Fatal(err)
 	}
 	rest := out.String()
-	for _, want := range []string{"TERM", "final status", "collected status", "RELEASES", "ACQUIRES", "leading", "WRITES THE COPY", "first copy: "} {
+	for _, want := range []string{"TERM", "final status", "status has returned", "RELEASES", "ACQUIRES", "leading", "WRITES THE COPY", "first copy: "} {
 		var found bool
 		if _, rest, found = strings.Cut(rest, want); !found {
 			t.Fatalf("%q is missing or out of order:\n%s", want, &out)

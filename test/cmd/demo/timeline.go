@@ -49,7 +49,7 @@ func describeLine(line replica.Line) string {
 	case line.Is("Phase changed"):
 		return f["phase"]
 	case line.Is("Goroutine collected"):
-		return fmt.Sprintf("collected %s (%s)", f["name"], f["role"])
+		return fmt.Sprintf("%s has returned (%s)", f["name"], f["role"])
 	case line.Is("Exiting"):
 		return "exit " + f["code"]
 	}
