@@ -47,6 +47,9 @@ func (v *View) Observe(now time.Time, r Record) (changed bool) {
 		if v.mayBeOldCopy(now, r) {
 			// Whatever r says, the leader that we knew may still be working.
 			wait, possibleLeader = max(wait, v.Duration, v.ExpiresAt.Sub(now)), ""
+			if r.Holder == "" {
+				wait = max(wait, v.DefaultDuration) // so may one whose claim we have missed
+			}
 		}
 		v.ChangedAt, v.ExpiresAt, v.PossibleLeader = now, now.Add(wait), possibleLeader
 	}
@@ -86,17 +89,13 @@ func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, possibleL
 }
 
 // mayBeOldCopy reports whether someone may have restored r over a later state. In an
-// election the count of transitions only grows. A new object counts afresh, but no
-// standby creates one before the old one has expired.
+// election the count of transitions only grows, and no standby creates a new object
+// before the old one has expired. A false alarm lasts only until the next renewal.
 func (v *View) mayBeOldCopy(now time.Time, r Record) bool {
-	switch {
-	case !v.EverExisted || !r.Exists || v.ForLife:
+	if !v.EverExisted || !r.Exists || v.ForLife {
 		return false
-	case r.UID == v.UID:
-		return r.Transitions < v.Transitions
-	default:
-		return now.Before(v.ExpiresAt)
 	}
+	return r.Transitions < v.Transitions || r.UID != v.UID && now.Before(v.ExpiresAt)
 }
 
 // compare reports whether r is newer than the current record. ok is false if the

@@ -5,6 +5,8 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/types"
+
 	"github.com/stepdown/stepdown/lease/internal/check"
 	"github.com/stepdown/stepdown/lease/internal/election"
 )
@@ -55,4 +57,23 @@ func TestViewDoesNotAttributeABlankAcrossTerms(t *testing.T) {
 	v.Observe(origin, blanked)
 	check.Equal(t, "held by", v.PossibleLeader, "")
 	check.Equal(t, "wait", v.ExpiresAt.Sub(origin), 15*time.Second)
+}
+
+func TestViewDoubtsAReleaseWhoseCountHasFallen(t *testing.T) {
+	for name, c := range map[string]struct {
+		last  string
+		after time.Duration
+		uid   types.UID
+	}{
+		"just after a later release":          {last: "v1 released"},
+		"in a new object, long after a claim": {last: "v1 rival", after: time.Hour, uid: "new"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			v, last, old := election.View{DefaultDuration: 20 * time.Second}, parseRecord(c.last), parseRecord("v2 released")
+			last.Transitions, old.Transitions, old.UID = 7, 3, c.uid
+			v.Observe(origin, last)
+			v.Observe(origin.Add(c.after), old)
+			check.Equal(t, "wait", v.ExpiresAt.Sub(v.ChangedAt), v.DefaultDuration)
+		})
+	}
 }
