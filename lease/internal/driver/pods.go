@@ -167,10 +167,9 @@ func (d *Driver) watchPod(pod election.Pod, reported func(State, *corev1.Pod), k
 			attempt, restart := context.WithCancel(ctx)
 			var lazy *store.LazyConnection
 			d.Update(func(State) { lazy, w.restart = d.pool.Current(), restart })
-			began := time.Now()
-			err := d.streamPod(attempt, lazy, w)
+			watched, err := d.streamPod(attempt, lazy, w)
 			if attempt.Err() == nil {
-				pause := pacer.WatchEnded(time.Since(began), err)
+				pause := pacer.WatchEnded(watched, err)
 				if err != nil {
 					d.podWatchFailed(attempt, w, err, pacer.KeepsFailing())
 				}
@@ -183,11 +182,11 @@ func (d *Driver) watchPod(pod election.Pod, reported func(State, *corev1.Pod), k
 }
 
 // streamPod reads the Pod before it watches it, because a watch says nothing about a Pod
-// that is missing.
-func (d *Driver) streamPod(ctx context.Context, lazy *store.LazyConnection, w *podWatch) error {
+// that is missing. It returns for how long it watched.
+func (d *Driver) streamPod(ctx context.Context, lazy *store.LazyConnection, w *podWatch) (time.Duration, error) {
 	conn, err := lazy.Get()
 	if err != nil {
-		return err
+		return 0, err
 	}
 	deliver := func(pod *corev1.Pod) {
 		d.Update(func(s State) {
@@ -200,10 +199,12 @@ func (d *Driver) streamPod(ctx context.Context, lazy *store.LazyConnection, w *p
 	defer cancel()
 	pod, err := conn.Pods.Get(read, w.pod.Namespace, w.pod.Name)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	deliver(pod)
-	return conn.Pods.Watch(ctx, w.pod.Namespace, w.pod.Name, deliver)
+	began := time.Now()
+	err = conn.Pods.Watch(ctx, w.pod.Namespace, w.pod.Name, deliver)
+	return time.Since(began), err
 }
 
 func (d *Driver) podWatchFailed(ctx context.Context, w *podWatch, err error, keepsFailing bool) {

@@ -31,7 +31,7 @@ func NewPodPacer(t Timings) *PodPacer {
 	}
 }
 
-// WatchEnded returns the pause after an attempt that lasted that long, and ended with err.
+// WatchEnded returns the pause after an attempt whose watch lasted that long, and ended with err.
 func (p *PodPacer) WatchEnded(lasted time.Duration, err error) time.Duration {
 	if lasted >= p.timings.RetryPeriod {
 		p.failed.reset()
