@@ -103,6 +103,11 @@ func (a answer) isRefusal() bool {
 // isThrottling is false for the 429 of a watch cache that cannot initialize.
 func (a answer) isThrottling() bool { return a.code == http.StatusTooManyRequests && !a.fromResource }
 
+// isOverload reports whether the server is too busy, so that another request would fare no better.
+func (a answer) isOverload() bool {
+	return a.code == http.StatusTooManyRequests || a.code == http.StatusGatewayTimeout
+}
+
 func (a answer) isConversionFailure() bool { return strings.Contains(a.message, "conversion webhook") }
 
 // isAboutResource reports whether the trouble may well be with this one resource,

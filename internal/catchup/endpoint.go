@@ -122,7 +122,7 @@ func (e *listEndpoint) list(ctx context.Context, resourceVersion string, visit v
 // A watch cache collects the whole collection before it applies a limit, but it looks
 // up a single name directly. Either way the list has the version of the whole resource.
 // So currentVersion asks for a name that no object is expected to have. An aggregated
-// API may not support that, and a Role may not allow it. Then it relies on the limit.
+// API may answer that with any error, and a Role may not allow it. Then it relies on the limit.
 func (e *listEndpoint) currentVersion(ctx context.Context, namespace string) (string, error) {
 	terms := append([]string{"metadata.name=" + absentName}, e.selectors["fieldSelector"]...)
 	if namespace != "" {
@@ -130,7 +130,7 @@ func (e *listEndpoint) currentVersion(ctx context.Context, namespace string) (st
 	}
 	ignore := func(string, string) {}
 	p, err := e.page(ctx, url.Values{"limit": {"1"}, "fieldSelector": {strings.Join(terms, ",")}}, ignore)
-	if a := answerOf(err); a.code == http.StatusBadRequest || a.isRefusal() || err == nil && p.version == "" {
+	if a := answerOf(err); a.code != 0 && !a.isOverload() || err == nil && p.version == "" {
 		p, err = e.page(ctx, url.Values{"limit": {"1"}}, ignore)
 	}
 	return p.version, err

@@ -27,6 +27,8 @@ func TestLargeStoreLearnsTheVersionFromAListOfOneName(t *testing.T) {
 		"supported":       {func(*http.Request) (*http.Response, error) { return nil, nil }, []string{narrowed}},
 		"rejected":        {withStatus(http.StatusBadRequest, "field label not supported"), []string{narrowed, own}},
 		"forbidden":       {withStatus(http.StatusForbidden, "not among the resourceNames"), []string{narrowed, own}},
+		"failed":          {withStatus(http.StatusInternalServerError, "unknown field"), []string{narrowed, own}},
+		"not implemented": {answering(http.StatusNotImplemented), []string{narrowed, own}},
 		"with no version": {withoutVersion, []string{narrowed, own}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -57,6 +59,21 @@ func TestLargeStoreLearnsTheVersionFromAListOfOneName(t *testing.T) {
 					t.Errorf("it selected %q, want %q", got, tc.want)
 				}
 			})
+		})
+	}
+}
+
+func TestBusyServerIsNotAskedForTheVersionInAnotherWay(t *testing.T) {
+	for _, code := range []int{http.StatusTooManyRequests, http.StatusGatewayTimeout} {
+		inProcess(t, func(t *testing.T, p *process) {
+			s := newAPIServer(sizes["large"]...)
+			informer := p.run(s.informer())
+			s.interceptWith(only(absentName, answering(code)))
+			result := p.startCatchUp(informer)
+			wantWaiting(t, result, 100*time.Millisecond)
+			s.interceptWith(nil)
+			time.Sleep(2 * probeInterval)
+			wantDone(t, result)
 		})
 	}
 }
