@@ -305,10 +305,24 @@ func TestVerdicts(t *testing.T) {
 			s.read("b", 7.05, "list")
 			s.patch("b", 7.1, "busy")
 		}, "pass", ""},
+		{"a successor that writes only new objects", Lag, func(s *story) {
+			s.lags("1", "2", "3")
+			s.write("b", 7.1).Name = "new"
+		}, "inconclusive", "not in its name"},
 		{"no write during the lag", Lag, func(s *story) { s.handOver(7) }, "inconclusive", "watches lagged"},
 
 		{"a leader that ignores TERM", SignalOnly, func(s *story) { s.Overdue = 30 * time.Second }, "fail no-exit", "30 s after TERM"},
 		{"a standby that never takes over", SignalOnly, func(*story) {}, "fail no-takeover", "25 s after"},
+		{"a standby that lets a frozen leader take its Lease back", Freeze, func(s *story) {
+			s.Fault.Ended = at(25)
+			s.claim("a", 26)
+			s.write("a", 27)
+		}, "fail no-takeover", ""},
+		{"a standby that dies in a partition", Partition, func(s *story) {
+			s.Replicas[1].Exited, s.Replicas[1].ExitCode, s.Fault.Ended = at(20), 3, at(21)
+			s.claim("a", 22)
+			s.write("a", 23)
+		}, "inconclusive", "exit 3"},
 		{"a standby that dies", SignalOnly, func(s *story) { s.Replicas[1].Exited, s.Replicas[1].ExitCode = at(7), 3 }, "inconclusive", "exit 3"},
 		{"a successor that writes nothing", SignalOnly, func(s *story) { s.claim("b", 20) }, "inconclusive", "labels in the --churn manifest"},
 		{"an operator that wrote only at its start", SignalOnly, func(s *story) {

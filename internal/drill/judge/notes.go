@@ -27,6 +27,9 @@ func (t *trial) doubt() string {
 		return fmt.Sprintf("Replica %s ended (%s) before it could take over. Run the operator by itself to see why.", standby.Name, standby.ending())
 	case !wrote(next.Client, proxy.After(next.From)):
 		return fmt.Sprintf("Replica %s took the Lease but wrote nothing. Either it is stuck, or it had no work. %s", next.Client, t.howToGiveWork())
+	case t.Fault.Kind == Lag && !t.rewrote(next.Client):
+		return "The new leader wrote no object that the old one had written, so a stale cache could not show. " +
+			"Put {n} in a value of the --churn manifest, and not in its name."
 	case len(t.of(AtWaking)) > 0:
 		return fmt.Sprintf("Replica %s sent %s at the moment it woke, and none later. A write that was on its way when the process froze looks the same, "+
 			"and no operator can prevent that. Run the drill again: if the result repeats, the operator does not check the Lease before it writes.",
@@ -57,9 +60,6 @@ func (t *trial) notes() []string {
 	if len(t.writes) > 0 && !slices.ContainsFunc(t.writes, func(w write) bool { return proxy.Succeeded(w.Request) }) {
 		add("The server accepted none of the operator's writes, so it may lack a permission or an object that it needs: %s.", sample(t.writes))
 	}
-	if t.Fault.Kind == Lag && !t.rewrote() {
-		add("No object was written twice, so a stale cache could not show. Put {n} in a value of the --churn manifest, and not in its name.")
-	}
 
 	terms := filter(t.Signals, func(s Signal) bool { return s.Name == Term })
 	if len(terms) == 0 || t.Overdue > 0 || leader.Exited.IsZero() {
@@ -85,12 +85,10 @@ func sample(writes []write) string {
 	return describe(writes[0].Request)
 }
 
-// rewrote reports whether any object was written more than once, or nothing at all was.
-func (t *trial) rewrote() bool {
-	for i, w := range t.writes {
-		if slices.ContainsFunc(t.writes[:i], func(earlier write) bool { return sameObject(earlier.Request, w.Request) }) {
-			return true
-		}
-	}
-	return len(t.writes) == 0
+// rewrote reports whether the successor wrote an object that the first leader had written.
+func (t *trial) rewrote(successor string) bool {
+	inherited := filter(t.writes, func(w write) bool { return w.Client == t.leader().Name })
+	return slices.ContainsFunc(t.writes, func(w write) bool {
+		return w.Client == successor && slices.ContainsFunc(inherited, func(old write) bool { return sameObject(old.Request, w.Request) })
+	})
 }

@@ -143,10 +143,15 @@ func holdings(requests []proxy.Request) []history.Holding {
 	return all
 }
 
-// Successor returns the first holding to begin after the fault did. It can be the old
-// leader's, if that takes its Lease back after the expiry.
+// Successor returns the first holding to begin after the fault did. After an outage it
+// can be the old leader's. A freeze or a partition lasts until a standby has taken over
+// or has had ample time to, so a holding that begins after it does not count.
 func Successor(requests []proxy.Request, fault Fault) (history.Holding, bool) {
+	over := (fault.Kind == Freeze || fault.Kind == Partition) && !fault.Ended.IsZero()
 	for _, h := range holdings(requests) {
+		if over && h.From.After(fault.Ended) {
+			break
+		}
 		if h.From.After(fault.Began) && !fault.Began.IsZero() {
 			return h, true
 		}
