@@ -39,12 +39,16 @@ lint: $(ACTIONLINT) $(GOLANGCI_LINT) api ## Run actionlint, go vet, golangci-lin
 	GOOS=darwin go build ./...
 	GOOS=windows go build ./...
 
+# The baseline has a file for each public package. apidiff's mode for a whole module
+# would also record the internal packages and the module in test/.
 api: ## Fail if the exported API breaks the recorded one.
-	@breaks=$$($(APIDIFF) -m -incompatible .ci/api-baseline $(MODULE)) && test -z "$$breaks" || \
+	@breaks=$$(for file in .ci/api-baseline/*; do package=$(MODULE)/$${file##*/}; \
+		$(APIDIFF) -incompatible $$file $${package%/stepdown} || exit; done) && test -z "$$breaks" || \
 		{ echo "The exported API has changed incompatibly:"; echo "$$breaks"; exit 1; }
 
 baseline: api ## Record additions to the exported API.
-	GOFLAGS="$(GOFLAGS) -trimpath" $(APIDIFF) -m -w .ci/api-baseline $(MODULE)
+	@for package in $$(go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... | grep -v /internal/); do \
+		GOFLAGS="$(GOFLAGS) -trimpath" $(APIDIFF) -w .ci/api-baseline/$${package##*/} $$package || exit; done
 
 bench: ## Measure against client-go and controller-runtime. Try ARGS=-quick.
 	@go -C test build -o ../bin/ ./bench && exec bin/bench $(ARGS)
