@@ -83,6 +83,9 @@ const (
 	leaks = `leak: goroutines started by \["sync"\] are still running .*\s+in "sync":\s+`
 )
 
+// These belong to no bubble, so waiting for one stops the fake clock.
+var resume, resumed = make(chan struct{}), make(chan struct{})
+
 // Each of these tests must fail, with one message that matches want.
 var failures = map[string]struct {
 	opts lifecycle.Options
@@ -99,6 +102,8 @@ var failures = map[string]struct {
 		want: `hang: \["sync/child"\]`,
 	},
 	"hang_on_a_mutex": {test: leads(lockTwice), want: `(?s)still running after 3s of real time.*in "sync":.*Mutex.*_test.lockTwice`},
+
+	"stall_and_go_on": {test: func(r *replica) { <-resume; close(resumed); r.Lose() }, want: "still running after 3s of real time"},
 
 	"leak_on_TERM":       {test: leads(leak, terminate), want: leaks + `\S+_test.hang`},
 	"leak_before_rejoin": {rejoin, leads(leaveWorker, lose, func(*replica) { time.Sleep(time.Hour) }), leaks},
@@ -169,7 +174,7 @@ func TestFailuresAreReported(t *testing.T) {
 func runFailures(t *testing.T) {
 	usual := *stepdowntest.StallLimit
 	for name, c := range failures {
-		if *stepdowntest.StallLimit = usual; name == "hang_on_a_mutex" {
+		if *stepdowntest.StallLimit = usual; name == "hang_on_a_mutex" || name == "stall_and_go_on" {
 			*stepdowntest.StallLimit = 3 * time.Second
 		}
 		test := func(t *testing.T) {
@@ -181,4 +186,9 @@ func runFailures(t *testing.T) {
 			t.Run(name, test)
 		}
 	}
+	// The stalled test goes on, although it has been reported. No event shows that its
+	// mistake was ignored, so give the panic that it must not cause some time.
+	close(resume)
+	<-resumed
+	time.Sleep(500 * time.Millisecond)
 }

@@ -51,6 +51,8 @@ type Replica struct {
 	// Run also reads these from outside the bubble.
 	result                          atomic.Pointer[error]
 	reportedFailure, reportedStacks atomic.Bool
+	// stalled is true once Run has given up on the test.
+	stalled atomic.Bool
 }
 
 func newReplica(opts lifecycle.Options) *Replica {
@@ -71,7 +73,7 @@ func (r *Replica) enterBubble(ctx context.Context, t *testing.T) {
 func (r *Replica) Start() {
 	r.t.Helper()
 	if r.exited != nil {
-		r.t.Fatal("Start: the replica has already started")
+		r.reporter().Fatal("Start: the replica has already started")
 	}
 	r.exited = make(chan struct{})
 	go func() {
@@ -90,7 +92,7 @@ func (r *Replica) Win() {
 	case r.exited == nil:
 		r.Start()
 	case r.hasExited():
-		r.t.Fatal("Win: the replica has exited. Only one with Options.Rejoin campaigns again after it has lost the Lease")
+		r.reporter().Fatal("Win: the replica has exited. Only one with Options.Rejoin campaigns again after it has lost the Lease")
 	default:
 		r.awaitStandby()
 	}
@@ -108,7 +110,7 @@ func (r *Replica) Lose() {
 	r.t.Helper()
 	synctest.Wait()
 	if !r.elector.leading() {
-		r.t.Fatal("Lose: the replica does not hold the Lease: call Win first")
+		r.reporter().Fatal("Lose: the replica does not hold the Lease: call Win first")
 	}
 	if !r.opts.Rejoin {
 		r.checkGroups()
@@ -123,7 +125,7 @@ func (r *Replica) Lose() {
 func (r *Replica) Terminate() {
 	r.t.Helper()
 	if r.exited == nil {
-		r.t.Fatal("Terminate: the replica has not started: call Win or Start first")
+		r.reporter().Fatal("Terminate: the replica has not started: call Win or Start first")
 	}
 	r.checkGroups()
 	r.Stop("received signal: terminated")
@@ -151,17 +153,26 @@ func (r *Replica) finish() {
 	r.t.Helper()
 	if r.exited == nil {
 		if !r.t.Failed() && !r.t.Skipped() {
-			r.t.Error("the replica never started, so none of its loops ran: call Win or Start")
+			r.reporter().Error("the replica never started, so none of its loops ran: call Win or Start")
 		}
 		return
 	}
 	defer func() { // deferred, because Terminate can end the test
 		r.t.Helper()
 		if err := r.exitFailure(); err != nil && !r.reportedFailure.Swap(true) {
-			r.t.Errorf("the replica failed: %v", err)
+			r.reporter().Errorf("the replica failed: %v", err)
 		}
 	}()
 	r.Terminate()
+}
+
+// reporter returns the test that a failure is reported to. After a stall that test has
+// ended, and failing it again would panic, so reporter never returns.
+func (r *Replica) reporter() *testing.T {
+	if r.stalled.Load() {
+		select {}
+	}
+	return r.t
 }
 
 // awaitStandby waits until the replica campaigns, or else until it has exited.
@@ -172,9 +183,9 @@ func (r *Replica) awaitStandby() {
 	case <-r.exited:
 	case <-time.After(startLimit):
 		if status := r.Status(); r.elector.leading() {
-			r.t.Fatal("Win: the replica already holds the Lease")
+			r.reporter().Fatal("Win: the replica already holds the Lease")
 		} else if !r.isStopping() {
-			r.t.Fatalf("the replica has not joined the election after %v. Its phase is %s: %v", startLimit, status.Phase, status.Unready)
+			r.reporter().Fatalf("the replica has not joined the election after %v. Its phase is %s: %v", startLimit, status.Phase, status.Unready)
 		}
 	}
 	if synctest.Wait(); r.isStopping() {
@@ -196,7 +207,7 @@ func (r *Replica) checkGroups() {
 	synctest.Wait()
 	for _, group := range r.Status().Groups {
 		if group.State == "failed" {
-			r.t.Errorf("group %q is not running: %v. If the test expects that, remove the group with StopGroup", group.Name, group.Reason)
+			r.reporter().Errorf("group %q is not running: %v. If the test expects that, remove the group with StopGroup", group.Name, group.Reason)
 		}
 	}
 }
@@ -218,7 +229,7 @@ func (r *Replica) checkExit() {
 	}
 	if len(stuck) > 0 {
 		r.reportedStacks.Store(true)
-		r.t.Fatalf("hang: %q did not return in time after being asked to stop. A loop must return when its context ends:%s",
+		r.reporter().Fatalf("hang: %q did not return in time after being asked to stop. A loop must return when its context ends:%s",
 			stuck, goroutinesOf(r.id).filter(func(g goroutine) bool { return slices.Contains(stuck, g.name) }))
 	}
 	if len(r.Status().Goroutines) > 0 {
@@ -232,7 +243,7 @@ func (r *Replica) checkExit() {
 func (r *Replica) failOnLeak(leaked goroutines) {
 	r.t.Helper()
 	if len(leaked) > 0 && !r.reportedStacks.Swap(true) {
-		r.t.Fatalf("leak: goroutines started by %q are still running after it has stopped. Wait for them before returning, or start them with lifecycle.Go:%s",
+		r.reporter().Fatalf("leak: goroutines started by %q are still running after it has stopped. Wait for them before returning, or start them with lifecycle.Go:%s",
 			leaked.names(), leaked)
 	}
 }

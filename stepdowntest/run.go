@@ -23,8 +23,9 @@ var stallLimit = 30 * time.Second
 // binary. Run fails only this test instead, and prints the goroutine's name and stack.
 //
 // A goroutine that spins, or waits for a mutex or for real I/O, stops the fake clock. Run
-// reports that in the same way after 30 seconds of real time, unless the tests run with
-// -timeout=0, as they should under a debugger.
+// reports that after 30 seconds of real time, unless the tests run with -timeout=0, as
+// they should under a debugger. It cannot stop such a test. If the test goes on later and
+// calls t.Error or t.Fatal itself, package testing panics, which ends the test binary.
 func Run(t *testing.T, opts lifecycle.Options, test func(t *testing.T, r *Replica)) {
 	t.Helper()
 	if opts.Elector != nil {
@@ -56,6 +57,7 @@ func Run(t *testing.T, opts lifecycle.Options, test func(t *testing.T, r *Replic
 				deadlock, goroutinesOf(r.id), r.describeUnreportedExit())
 		}
 	case <-stalled:
+		r.stalled.Store(true)
 		t.Errorf("the test is still running after %v of real time. A goroutine that spins, or waits for a mutex, for I/O or for a channel "+
 			"made outside the test, stops the fake clock. Or the test is waiting for something that never happens:%s%s",
 			stallLimit, goroutinesOf(r.id), r.describeUnreportedExit())
