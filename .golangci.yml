@@ -41,6 +41,10 @@ linters:
               desc: it registers flags and metrics at import, so only the adapter may import it
   exclusions:
     presets: [std-error-handling]
+    rules:
+      # The linter does not see that hidden.Of reaches these through a generic interface.
+      - linters: [unused]
+        source: 'hidden\.Fields|Fields\[T|^\t(adapterOptions|hiddenProblems)$'
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0

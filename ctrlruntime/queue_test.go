@@ -16,7 +16,7 @@ import (
 
 // On controller-runtime v0.24 this test hangs without drainQueue.
 func TestAControllerStopsWhileItsQueueIsHandingOutAnItem(t *testing.T) {
-	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
 		handingOut, finishWork := make(chan struct{}), make(chan struct{})
 		queue := priorityqueue.New("paused", func(o *priorityqueue.Opts[reconcile.Request]) {
 			o.MetricProvider = pausingMetrics{resume: handingOut}

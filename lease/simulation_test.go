@@ -269,15 +269,12 @@ func (s *schedule) injectFault() {
 	case p == nil:
 	case victim.watchesPods && d.chance(0.3):
 		s.injectKubeletFault(victim, p)
-	case victim.watchesPods && d.chance(0.3):
+	case kind == 2 || victim.watchesPods && d.chance(0.3):
 		s.sayf("%s is killed", p.name)
 		p.kill()
 	case kind < 2:
 		s.sayf("%s is stopped", p.name)
 		p.stop()
-	case kind == 2:
-		s.sayf("%s is killed", p.name)
-		p.kill()
 	case kind == 3:
 		s.sayf("%s is paused for %v", p.name, length)
 		until := earliest(time.Now().Add(length), s.faultsEndAt.Add(s.LeaseDuration))

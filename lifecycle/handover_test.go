@@ -62,7 +62,7 @@ func TestHandoverIsReportedOnceWhenTheGuardOpens(t *testing.T) {
 			bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
 				w.takesOverFrom(c.from)
 				w.catchUpTakes(2 * time.Second)
-				w.Group("group", nil, func(_ context.Context, g *lifecycle.Group) error { g.Lead("loop", idle); return nil })
+				must(t, w.Group("group", nil, func(_ context.Context, g *lifecycle.Group) error { g.Lead("loop", idle); return nil }))
 				w.run()
 				w.pass(time.Minute)
 				w.expect(fmt.Sprintf("10s: won\n12s: open, event term-1 took over%s, catch-up 2s", c.event))

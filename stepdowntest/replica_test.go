@@ -41,7 +41,10 @@ func TestStepsFollowTheRealLifecycle(t *testing.T) {
 	stepdowntest.Run(t, lifecycle.Options{Rejoin: true}, func(t *testing.T, r *stepdowntest.Replica) {
 		r.Background("watch", idle)
 		r.Lead("write", idle)
-		r.Group("group", nil, func(_ context.Context, g *lifecycle.Group) error { g.Lead("write", idle); return nil })
+		err := r.Group("group", nil, func(_ context.Context, g *lifecycle.Group) error { g.Lead("write", idle); return nil })
+		if err != nil {
+			t.Fatal(err)
+		}
 		leader, standby := []string{"group", "group/write", "watch", "write"}, []string{"group", "watch"}
 
 		r.Start()

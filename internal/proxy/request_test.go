@@ -57,7 +57,10 @@ func TestAProxyThatSignsInKeepsTheCredentialsToItself(t *testing.T) {
 	for token, want := range map[string]int{p.Config().BearerToken: http.StatusOK, "": http.StatusUnauthorized, "wrong": http.StatusUnauthorized} {
 		cfg := p.Config()
 		cfg.BearerToken = token
-		resp := must(must(rest.HTTPClientFor(cfg)).Get(cfg.Host + leasePath))
+		resp, err := must(rest.HTTPClientFor(cfg)).Get(cfg.Host + leasePath)
+		if err != nil {
+			t.Fatal(err)
+		}
 		_ = resp.Body.Close()
 		if resp.StatusCode != want || token == "real" {
 			t.Errorf("the token %q got %d, want %d", token, resp.StatusCode, want)
