@@ -90,7 +90,7 @@ func TestStandbyTakesOverOnTheKubeletsReport(t *testing.T) {
 
 // The holder does not see these changes of its Pod, so it cannot contradict them.
 func TestMisleadingPodStatusIsNoProof(t *testing.T) {
-	forEach(t, only(harness.DemoOperator), lasting, func(t *testing.T, s *harness.Scenario) {
+	forEach(t, only(harness.DemoOperator), lasting, func(_ *testing.T, s *harness.Scenario) {
 		s.Must(s.AllowWatchingPods(s.Context()))
 		a := newPod(s, "a", harness.PodOptions{Sidecar: true})
 		holder := a.lead("--leader-elect-container-name=" + harness.MainContainer)
@@ -124,7 +124,7 @@ func blind(r *harness.Actor) (lift func()) {
 }
 
 func TestStaleStatusAfterARestartIsNoProof(t *testing.T) {
-	forEach(t, only(harness.DemoOperator), lasting, func(t *testing.T, s *harness.Scenario) {
+	forEach(t, only(harness.DemoOperator), lasting, func(_ *testing.T, s *harness.Scenario) {
 		s.Must(s.AllowWatchingPods(s.Context()))
 		a := newPod(s, "a", harness.PodOptions{})
 		a.start("--leader-elect-resource-name=elsewhere")
