@@ -70,7 +70,7 @@ func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, possibleL
 	case !v.EverExisted:
 		// We know of no holder to wait for, as on the first start in a cluster.
 		return 0, ""
-	case r.Duration == ReleasedDuration, r.Duration <= 0 && v.ForLife:
+	case r.Duration == ReleasedDuration && !v.isShortenedClaim(r), r.Duration <= 0 && v.ForLife:
 		// The holder released the lock.
 		return 0, ""
 	case r.Duration <= 0:
@@ -79,14 +79,19 @@ func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, possibleL
 		// we know of.
 		return max(v.Duration, v.DefaultDuration, v.ExpiresAt.Sub(now)), ""
 	case r.UID == v.UID && r.Transitions == v.Transitions:
-		// Someone cleared the holder by hand, since a release would also have
-		// shortened the duration. The holder that we knew may not have noticed.
+		// Someone cleared the holder by hand, since a release would have changed more
+		// than that. The holder that we knew may not have noticed.
 		return r.Duration, v.PossibleLeader
 	default:
 		// The same, but we missed a change of leader.
 		return r.Duration, ""
 	}
 }
+
+// isShortenedClaim reports whether r is the claim that we know, shortened because its
+// holder is dead. Once someone has cleared its holder, it differs from a release only in
+// its times, which a release sets anew.
+func (v *View) isShortenedClaim(r Record) bool { return r.Note.Dead && r.Acquired == v.Acquired }
 
 // mayBeOldCopy reports whether someone may have restored r over a later state. In an
 // election the count of transitions only grows, and no standby creates a new object
