@@ -209,6 +209,10 @@ func (s simStore) arrive(req *election.Request, f fate) (election.Record, error)
 	w, l := s.world, s.lock
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	// A create of a for-life lock does not conflict with a term that has come and gone.
+	if l.forLife && req.Verb == election.Acquire && !req.Base.Exists && l.claimedAt.After(req.SentAt) && l.claimed.Holder == "" {
+		w.lost[req.Sender] = true
+	}
 	r, err := l.apply(req, s.noteAfter(req))
 	if req.Verb == election.Read && r.Key() == req.Base.Key() && f.back <= 2*hop {
 		return r, err // leave routine reads out of the transcript

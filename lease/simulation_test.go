@@ -102,7 +102,9 @@ type scheduledPod struct {
 	lost chan func()
 
 	// Guarded by the world's mutex.
-	running     *process
+	running *process
+	// alive has the running process, and those that are forgotten but have not exited.
+	alive       []*process
 	outage      fate
 	outageUntil time.Time
 }
@@ -305,10 +307,13 @@ func (s *schedule) injectFault() {
 }
 
 // editByHand deletes or blanks the Lease by hand, as far as the guarantees allow
-// that: only once, and only when every running standby has seen the Lease.
+// that: only once, and only when every running standby has seen the Lease. That includes
+// the standbys that their kubelets have lost track of.
 func (s *schedule) editByHand(deletes bool) {
 	for _, pod := range s.pods {
-		if p := s.running(pod); p != nil && !pod.old && !p.hasSeenLease() {
+		var alive []*process
+		s.locked(func() { alive = slices.Clone(pod.alive) })
+		if !pod.old && slices.ContainsFunc(alive, func(p *process) bool { return !p.hasSeenLease() }) {
 			return
 		}
 	}
@@ -386,8 +391,8 @@ func (s *schedule) keepRunning(pod *scheduledPod) {
 
 		p := s.newProcess(pod, life)
 		s.locked(func() {
-			if pod.running = p; s.finished {
-				pod.running = nil
+			if !s.finished {
+				pod.running, pod.alive = p, append(pod.alive, p)
 			}
 		})
 		if s.running(pod) == nil {
@@ -401,6 +406,7 @@ func (s *schedule) keepRunning(pod *scheduledPod) {
 			sleep.For(p.ctx, syncTime)
 			p.exit(s.operate(p, pod.rejoins))
 			p.freeStateDir()
+			s.locked(func() { pod.alive = slices.DeleteFunc(pod.alive, func(other *process) bool { return other == p }) })
 		})
 		select {
 		case report := <-pod.lost:
