@@ -119,21 +119,25 @@ func TestRestartHandsTheLeaseToAStandby(t *testing.T) {
 
 // A shortened claim has the duration of a release, and lacks only the empty holder.
 func TestRestartKeepsTheQuietPeriodIfTheHolderIsClearedByHand(t *testing.T) {
-	withEachLock(t, func(t *testing.T, w *world) {
-		restart := w.inPlace("a")
-		restart().mustWin()
-		won := w.spawn("b").standBy()
-		time.Sleep(w.RetryPeriod * 3 / 2)
+	for name, life := range map[string]time.Duration{"never renewed": hop, "renewed": 2 * time.Minute} {
+		t.Run(name, func(t *testing.T) {
+			withEachLock(t, func(t *testing.T, w *world) {
+				restart := w.inPlace("a")
+				restart().mustWin()
+				won := w.spawn("b").standBy()
+				time.Sleep(life)
 
-		began := time.Now()
-		restart().runWith(neverSynced{})
-		time.Sleep(quiet / 5)
-		w.edit(func(r *election.Record) {
-			check.Equal(t, "the duration", r.Duration, election.ReleasedDuration)
-			r.Holder = ""
+				began := time.Now()
+				restart().runWith(neverSynced{})
+				time.Sleep(quiet / 5)
+				w.edit(func(r *election.Record) {
+					check.Equal(t, "the duration", r.Duration, election.ReleasedDuration)
+					r.Holder = ""
+				})
+				wantBetween(t, "the takeover", (<-won).Sub(began), quiet, quiet/5+time.Second+15*hop)
+			})
 		})
-		wantBetween(t, "the takeover", (<-won).Sub(began), quiet, quiet/5+time.Second+15*hop)
-	})
+	}
 }
 
 func TestRestartThatCannotWriteTheLegacyLockStandsAside(t *testing.T) {

@@ -210,7 +210,7 @@ func (s simStore) arrive(req *election.Request, f fate) (election.Record, error)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	// A create of a for-life lock does not conflict with a term that has come and gone.
-	if l.forLife && req.Verb == election.Acquire && !req.Base.Exists && l.claimedAt.After(req.SentAt) && l.claimed.Holder == "" {
+	if s.exitedCleanly && l.forLife && req.Verb == election.Acquire && !req.Base.Exists && l.claimedAt.After(req.SentAt) && l.claimed.Holder == "" {
 		w.lost[req.Sender] = true
 	}
 	r, err := l.apply(req, s.noteAfter(req))

@@ -203,6 +203,7 @@ func (l *Lock) NewRequest(now time.Time) *Request {
 	case Shorten:
 		req.Claim, req.Note = base.Claim, l.freeingNote()
 		req.Claim.Duration = shortenedDuration
+		req.Claim.Acquired = min(base.Acquired, base.Renewed-1) // see Record.isRelease
 	case Invalidate, Read:
 	}
 	return req

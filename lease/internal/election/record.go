@@ -29,8 +29,8 @@ type Note struct {
 	Holder string
 	// Container is zero unless the holder has said where it runs.
 	Container Container
-	// Dead is set by a restarted process that frees the holder's Lease. It is only
-	// reported, and no decision depends on it.
+	// Dead is set by a restarted process that frees the holder's Lease. It never lets
+	// anyone take the Lease sooner.
 	Dead bool
 }
 
@@ -56,6 +56,13 @@ type Record struct {
 	// Object is the API object. A write starts from a copy of it, so that the
 	// labels and annotations of others survive.
 	Object runtime.Object
+}
+
+// isRelease reports whether r is what a release writes. The shortened claim of a dead
+// holder has the same duration, and someone may clear its holder by hand. But its two
+// times always differ, whereas a release sets both to the present.
+func (r Record) isRelease() bool {
+	return r.Holder == "" && r.Duration == ReleasedDuration && (!r.Note.Dead || r.Acquired == r.Renewed)
 }
 
 // Key identifies the state that a compare-and-swap on r expects. It includes the

@@ -70,7 +70,7 @@ func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, possibleL
 	case !v.EverExisted:
 		// We know of no holder to wait for, as on the first start in a cluster.
 		return 0, ""
-	case r.Duration == ReleasedDuration && !v.isShortenedClaim(r), r.Duration <= 0 && v.ForLife:
+	case r.isRelease(), r.Duration <= 0 && v.ForLife:
 		// The holder released the lock.
 		return 0, ""
 	case r.Duration <= 0:
@@ -87,11 +87,6 @@ func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, possibleL
 		return r.Duration, ""
 	}
 }
-
-// isShortenedClaim reports whether r is the claim that we know, shortened because its
-// holder is dead. Once someone has cleared its holder, it differs from a release only in
-// its times, which a release sets anew.
-func (v *View) isShortenedClaim(r Record) bool { return r.Note.Dead && r.Acquired == v.Acquired }
 
 // mayBeOldCopy reports whether someone may have restored r over a later state. In an
 // election the count of transitions only grows, and no standby creates a new object
@@ -123,7 +118,7 @@ func (v View) WhyNotFree() string {
 		return v.Pinned
 	case !v.Exists:
 		return fmt.Sprint("it was deleted, and its holder may not know for ", wait)
-	case v.Holder == "" && v.Duration == ReleasedDuration, v.Holder != v.PossibleLeader && v.Holder != "":
+	case v.isRelease(), v.Holder != v.PossibleLeader && v.Holder != "":
 		return fmt.Sprint("it may be an old copy, and a later holder may not know for ", wait)
 	case v.Holder == "":
 		return fmt.Sprint("its holder was blanked, and may not know for ", wait)

@@ -59,6 +59,28 @@ func TestViewDoesNotAttributeABlankAcrossTerms(t *testing.T) {
 	check.Equal(t, "wait", v.ExpiresAt.Sub(origin), 15*time.Second)
 }
 
+func TestViewTellsAReleaseFromAShortenedClaimThatItMissed(t *testing.T) {
+	for name, c := range map[string]struct {
+		acquired int64
+		wait     time.Duration
+	}{
+		"released":        {acquired: 9},
+		"cleared by hand": {acquired: 8, wait: time.Second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			v, r := election.View{}, parseRecord("v5 released")
+			r.Acquired, r.Renewed, r.Note = c.acquired, 9, election.Note{Holder: "dead", Dead: true}
+			r.Transitions++
+			v.Observe(origin, parseRecord("v1 rival"))
+			v.Observe(origin, r)
+			check.Equal(t, "wait", v.ExpiresAt.Sub(origin), c.wait)
+			if c.wait > 0 {
+				check.Equal(t, "the reason", v.WhyNotFree(), "its holder was blanked, and may not know for 1s")
+			}
+		})
+	}
+}
+
 func TestViewDoubtsAReleaseWhoseCountHasFallen(t *testing.T) {
 	for name, c := range map[string]struct {
 		last  string
