@@ -1,9 +1,6 @@
 package parity
 
 import (
-	"os"
-	"os/signal"
-	"syscall"
 	"testing"
 	"time"
 
@@ -11,13 +8,7 @@ import (
 	"github.com/stepdown/stepdown/test/harness"
 )
 
-func TestMain(m *testing.M) {
-	// Under nohup the replicas would inherit an ignored HUP. A handled one is reset.
-	if signal.Ignored(syscall.SIGHUP) {
-		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
-	}
-	harness.Main(m, controlplane.Options{}, harness.StockManager)
-}
+func TestMain(m *testing.M) { harness.Main(m, controlplane.Options{}, harness.StockManager) }
 
 func TestFaults(t *testing.T) { tryAll(t, func(f Fault) bool { return !f.Slow }) }
 
