@@ -10,7 +10,6 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
-	"os/signal"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -22,6 +21,7 @@ import (
 	"k8s.io/klog/v2"
 	"k8s.io/klog/v2/textlogger"
 
+	"github.com/stepdown/stepdown/internal/process"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -31,10 +31,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv(childVariable) != "" {
 		play(os.Args[1], os.Args[2])
 	}
-	// Under nohup the children would inherit an ignored HUP. A handled one is reset.
-	if signal.Ignored(syscall.SIGHUP) {
-		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
-	}
+	process.UndoNohup()
 	goleak.VerifyTestMain(m)
 }
 
@@ -99,7 +96,7 @@ func play(script, terminationLog string) {
 	r.Main(ctx)
 }
 
-type process struct {
+type child struct {
 	t           *testing.T
 	cmd         *exec.Cmd
 	endDrain    func() error
@@ -108,7 +105,7 @@ type process struct {
 	transcript  strings.Builder
 }
 
-func startProcess(t *testing.T, script, terminationLog string, launcher ...string) *process {
+func startProcess(t *testing.T, script, terminationLog string, launcher ...string) *child {
 	t.Helper()
 	self, err := os.Executable()
 	must(t, err)
@@ -123,17 +120,17 @@ func startProcess(t *testing.T, script, terminationLog string, launcher ...strin
 	stderr, err := cmd.StderrPipe()
 	must(t, err)
 	must(t, cmd.Start())
-	return &process{t: t, cmd: cmd, endDrain: stdin.Close, closeStderr: stderr.Close, stderr: bufio.NewScanner(stderr)}
+	return &child{t: t, cmd: cmd, endDrain: stdin.Close, closeStderr: stderr.Close, stderr: bufio.NewScanner(stderr)}
 }
 
-func (p *process) next() bool {
+func (p *child) next() bool {
 	ok := p.stderr.Scan()
 	p.transcript.WriteString(p.stderr.Text() + "\n")
 	return ok
 }
 
 // signalAfter sends signal once the process has logged text.
-func (p *process) signalAfter(text string, signal syscall.Signal) {
+func (p *child) signalAfter(text string, signal syscall.Signal) {
 	p.t.Helper()
 	for !strings.Contains(p.transcript.String(), text) {
 		if !p.next() {
@@ -143,7 +140,7 @@ func (p *process) signalAfter(text string, signal syscall.Signal) {
 	must(p.t, p.cmd.Process.Signal(signal))
 }
 
-func (p *process) wait() (code int, log string) {
+func (p *child) wait() (code int, log string) {
 	for p.next() {
 	}
 	_ = p.cmd.Wait() // the exit code says more
@@ -158,8 +155,8 @@ func must(t *testing.T, err error) {
 }
 
 func TestProcess(t *testing.T) {
-	signals := func(first, second syscall.Signal, thenDrain bool) func(*process) {
-		return func(p *process) {
+	signals := func(first, second syscall.Signal, thenDrain bool) func(*child) {
+		return func(p *child) {
 			p.signalAfter("Working", first)
 			if second != 0 {
 				p.signalAfter("Draining", second)
@@ -176,7 +173,7 @@ func TestProcess(t *testing.T) {
 	)
 	for name, c := range map[string]struct {
 		script     string
-		drive      func(*process)
+		drive      func(*child)
 		code       int
 		released   bool
 		log, cause string
@@ -220,7 +217,7 @@ func TestProcess(t *testing.T) {
 	}
 }
 
-func hangUpThenTerminate(p *process) {
+func hangUpThenTerminate(p *child) {
 	p.signalAfter("Working", syscall.SIGHUP)
 	// An ignored signal leaves no trace to wait for. The pause only gives a handler
 	// that should not be there the time to act first.
@@ -245,7 +242,7 @@ func TestStepsDownAfterTheLogsReaderHasGone(t *testing.T) {
 	}
 }
 
-func repeatThenDrain(p *process) {
+func repeatThenDrain(p *child) {
 	p.signalAfter("Working", syscall.SIGTERM)
 	p.signalAfter("Draining", syscall.SIGTERM)
 	// An ignored signal leaves no trace to wait for. The pause only gives a

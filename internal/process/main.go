@@ -27,3 +27,12 @@ func Main(name string, run func(context.Context) error) {
 		os.Exit(1)
 	}
 }
+
+// UndoNohup lets the children of a test receive HUP, even if the test was started
+// under nohup. A child inherits a signal that is ignored, but not one that is
+// handled, so this process handles HUP and discards it.
+func UndoNohup() {
+	if signal.Ignored(syscall.SIGHUP) {
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
+	}
+}

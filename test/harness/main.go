@@ -6,13 +6,12 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"os/signal"
-	"syscall"
 	"testing"
 
 	"go.uber.org/goleak"
 
 	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/internal/process"
 )
 
 var shared *controlplane.ControlPlane
@@ -25,10 +24,7 @@ func ControlPlane() *controlplane.ControlPlane { return shared }
 // for leaked goroutines.
 func Main(m *testing.M, opts controlplane.Options, programs ...Program) {
 	flag.Parse()
-	// Under nohup the replicas would inherit an ignored HUP. A handled one is reset.
-	if signal.Ignored(syscall.SIGHUP) {
-		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
-	}
+	process.UndoNohup()
 	if err := run(m, opts, programs); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
