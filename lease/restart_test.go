@@ -117,7 +117,8 @@ func TestRestartHandsTheLeaseToAStandby(t *testing.T) {
 	}
 }
 
-// A shortened claim has the duration of a release, and lacks only the empty holder.
+// A shortened claim has the same duration as a release, so it looks like one once its
+// holder is cleared.
 func TestRestartKeepsTheQuietPeriodIfTheHolderIsClearedByHand(t *testing.T) {
 	for name, life := range map[string]time.Duration{"never renewed": hop, "renewed": 2 * time.Minute} {
 		t.Run(name, func(t *testing.T) {

@@ -209,7 +209,8 @@ func (s simStore) arrive(req *election.Request, f fate) (election.Record, error)
 	w, l := s.world, s.lock
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	// A create of a for-life lock does not conflict with a term that has come and gone.
+	// A late create of a for-life lock succeeds if another term has taken and deleted the
+	// lock since it was sent. Its sender cannot prevent that, so it may leave the lock behind.
 	if s.exitedCleanly && l.forLife && req.Verb == election.Acquire && !req.Base.Exists && l.claimedAt.After(req.SentAt) && l.claimed.Holder == "" {
 		w.lost[req.Sender] = true
 	}

@@ -103,7 +103,7 @@ type scheduledPod struct {
 
 	// Guarded by the world's mutex.
 	running *process
-	// alive has the running process, and those that are forgotten but have not exited.
+	// alive has every process that has not exited, even if the kubelet has lost track of it.
 	alive       []*process
 	outage      fate
 	outageUntil time.Time

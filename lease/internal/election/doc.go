@@ -52,8 +52,9 @@
 //     released it, or its holder is known never to write again. A release clears the
 //     holder and sets [ReleasedDuration], or deletes a leader-for-life lock. A
 //     candidate that has seen the lock before takes no other deletion or cleared
-//     holder for a release, and does not trust a record that may be an old copy
-//     ([View.Observe]).
+//     holder for a release. That includes a dead holder's shortened claim, which has
+//     the same duration (see Record.isRelease). Nor does it trust a record that may be
+//     an old copy ([View.Observe]).
 //  4. Each of the program's writes must be admitted by the term, which checks the
 //     deadline at that moment ([Candidate.Admit]). So it does not matter if a
 //     timer is late or a loop ignores its context. A term that has ended never

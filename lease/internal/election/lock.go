@@ -54,9 +54,9 @@ type Lock struct {
 	loss error
 
 	// unresolved counts our writes on the current view that may have landed, or may
-	// still land. A write on an earlier view can only conflict from now on, except for
-	// a create if the lock is deleted again. That one can delay a takeover, but it finds
-	// the lock free, and so it replaces no claim.
+	// still land. A write on an earlier view can only conflict from now on. The one
+	// exception is a create, which succeeds if the lock has been deleted again. That can
+	// delay a takeover, but it cannot replace anyone's claim.
 	unresolved int
 	// writesSent counts all our writes.
 	writesSent int

@@ -58,9 +58,11 @@ type Record struct {
 	Object runtime.Object
 }
 
-// isRelease reports whether r is what a release writes. The shortened claim of a dead
-// holder has the same duration, and someone may clear its holder by hand. But its two
-// times always differ, whereas a release sets both to the present.
+// isRelease reports whether r is what a release writes: no holder, and ReleasedDuration.
+//
+// A dead holder's claim is shortened to that same duration (see restart.go), so it would
+// look like a release if someone cleared its holder by hand. The times tell them apart:
+// Acquired and Renewed are equal in a release, and never equal in a shortened claim.
 func (r Record) isRelease() bool {
 	return r.Holder == "" && r.Duration == ReleasedDuration && (!r.Note.Dead || r.Acquired == r.Renewed)
 }

@@ -79,8 +79,8 @@ func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, possibleL
 		// we know of.
 		return max(v.Duration, v.DefaultDuration, v.ExpiresAt.Sub(now)), ""
 	case r.UID == v.UID && r.Transitions == v.Transitions:
-		// Someone cleared the holder by hand, since a release would have changed more
-		// than that. The holder that we knew may not have noticed.
+		// This is not a release, so someone cleared the holder by hand. The holder that
+		// we knew may not have noticed.
 		return r.Duration, v.PossibleLeader
 	default:
 		// The same, but we missed a change of leader.
