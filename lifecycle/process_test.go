@@ -21,7 +21,7 @@ import (
 	"k8s.io/klog/v2"
 	"k8s.io/klog/v2/textlogger"
 
-	"github.com/stepdown/stepdown/internal/process"
+	"github.com/stepdown/stepdown/internal/drill/process"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 

@@ -17,7 +17,7 @@ import (
 
 	"github.com/stepdown/stepdown/internal/drill/judge"
 	"github.com/stepdown/stepdown/internal/drill/plain"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 // cleanUpTimeout bounds each step of cleaning up, which goes on after Ctrl-C.

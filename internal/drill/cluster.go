@@ -17,7 +17,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/internal/drill/controlplane"
 	"github.com/stepdown/stepdown/internal/drill/manifest"
 	"github.com/stepdown/stepdown/internal/drill/plain"
 )

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/stepdown/stepdown/internal/drill/judge"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/internal/sleep"
 )
 

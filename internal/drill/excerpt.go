@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/stepdown/stepdown/internal/drill/plain"
-	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/internal/drill/replica"
 )
 
 // loggedBody matches the body of a request or a response, which client-go logs at high

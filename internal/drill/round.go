@@ -7,11 +7,11 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/stepdown/stepdown/internal/drill/history"
 	"github.com/stepdown/stepdown/internal/drill/judge"
 	"github.com/stepdown/stepdown/internal/drill/plain"
-	"github.com/stepdown/stepdown/internal/history"
-	"github.com/stepdown/stepdown/internal/proxy"
-	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
+	"github.com/stepdown/stepdown/internal/drill/replica"
 	"github.com/stepdown/stepdown/internal/sleep"
 )
 

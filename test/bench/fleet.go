@@ -8,8 +8,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/proxy"
-	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
+	"github.com/stepdown/stepdown/internal/drill/replica"
 	"github.com/stepdown/stepdown/test/bench/peer"
 	"github.com/stepdown/stepdown/test/harness"
 )

@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 func TestOverlappingRequestsAreCountedOnce(t *testing.T) {

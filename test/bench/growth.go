@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/history"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/history"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/test/harness"
 )
 

@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/proxy"
-	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
+	"github.com/stepdown/stepdown/internal/drill/replica"
 )
 
 const idleWindow = 30 * time.Second

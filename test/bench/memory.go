@@ -4,7 +4,7 @@ import (
 	"context"
 	"math"
 
-	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/internal/drill/replica"
 )
 
 type role string

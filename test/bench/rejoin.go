@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 const outage = 21 * time.Second

@@ -6,7 +6,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 var takeoverTime = measure{"Takeover", "beyond the lease duration", seconds}

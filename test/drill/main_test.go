@@ -16,8 +16,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/stepdown/stepdown/internal/controlplane"
-	"github.com/stepdown/stepdown/internal/process"
+	"github.com/stepdown/stepdown/internal/drill/controlplane"
+	"github.com/stepdown/stepdown/internal/drill/process"
 	"github.com/stepdown/stepdown/test/harness"
 )
 

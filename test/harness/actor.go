@@ -7,8 +7,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/proxy"
-	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
+	"github.com/stepdown/stepdown/internal/drill/replica"
 )
 
 // An Actor adds test steps to a replica in a scenario. Each step waits for an

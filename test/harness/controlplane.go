@@ -4,8 +4,8 @@ import (
 	"context"
 	"os"
 
-	"github.com/stepdown/stepdown/internal/controlplane"
-	"github.com/stepdown/stepdown/internal/loopback"
+	"github.com/stepdown/stepdown/internal/drill/controlplane"
+	"github.com/stepdown/stepdown/internal/drill/loopback"
 )
 
 // StartControlPlane finds or fetches the programs, and starts a control plane.

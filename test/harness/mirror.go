@@ -4,8 +4,8 @@ import (
 	"errors"
 	"strconv"
 
-	"github.com/stepdown/stepdown/internal/history"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/history"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 // The label and the annotation that make a ConfigMap a source.

@@ -11,8 +11,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/stepdown/stepdown/internal/history"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/history"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 func at(second int) time.Time { return time.Unix(1e9+int64(second), 0) }

@@ -16,8 +16,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/stepdown/stepdown/internal/proxy"
-	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
+	"github.com/stepdown/stepdown/internal/drill/replica"
 	"github.com/stepdown/stepdown/test/harness"
 )
 

@@ -35,7 +35,7 @@ import (
 
 	"github.com/stepdown/stepdown/ctrlruntime"
 	"github.com/stepdown/stepdown/informers"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/test/harness"
 )
 

@@ -22,9 +22,9 @@ import (
 
 	"github.com/stepdown/stepdown/ctrlruntime"
 	"github.com/stepdown/stepdown/informers"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
+	"github.com/stepdown/stepdown/internal/drill/replica"
 	"github.com/stepdown/stepdown/internal/hidden"
-	"github.com/stepdown/stepdown/internal/proxy"
-	"github.com/stepdown/stepdown/internal/replica"
 	"github.com/stepdown/stepdown/lifecycle"
 	"github.com/stepdown/stepdown/test/harness"
 )

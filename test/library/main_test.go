@@ -13,8 +13,8 @@ import (
 	"k8s.io/klog/v2/ktesting"
 
 	"github.com/stepdown/stepdown"
-	"github.com/stepdown/stepdown/internal/controlplane"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/controlplane"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/metricsserver"
 	"github.com/stepdown/stepdown/test/harness"

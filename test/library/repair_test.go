@@ -11,8 +11,8 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/stepdown/stepdown/informers"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/internal/hidden"
-	"github.com/stepdown/stepdown/internal/proxy"
 	"github.com/stepdown/stepdown/test/harness"
 )
 

@@ -10,8 +10,8 @@ import (
 
 	"k8s.io/client-go/util/cert"
 
-	"github.com/stepdown/stepdown/internal/loopback"
-	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/internal/drill/loopback"
+	"github.com/stepdown/stepdown/internal/drill/replica"
 	"github.com/stepdown/stepdown/test/harness"
 )
 

@@ -17,7 +17,7 @@ import (
 
 	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/informers"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/lifecycle"
 	"github.com/stepdown/stepdown/test/harness"
 )

@@ -14,8 +14,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"github.com/stepdown/stepdown/internal/controlplane"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/controlplane"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/test/harness"
 )

@@ -5,7 +5,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/test/harness"
 )
 

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/internal/drill/replica"
 	"github.com/stepdown/stepdown/test/harness"
 )
 

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/process"
+	"github.com/stepdown/stepdown/internal/drill/process"
 	"github.com/stepdown/stepdown/test/harness"
 )
 

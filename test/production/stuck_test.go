@@ -4,7 +4,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 func TestStuckWorkIsNamedWhileItIsStuck(t *testing.T) {

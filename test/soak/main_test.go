@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/controlplane"
+	"github.com/stepdown/stepdown/internal/drill/controlplane"
 	"github.com/stepdown/stepdown/test/harness"
 )
 

@@ -10,8 +10,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/stepdown/stepdown/internal/proxy"
-	"github.com/stepdown/stepdown/internal/replica"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
+	"github.com/stepdown/stepdown/internal/drill/replica"
 	"github.com/stepdown/stepdown/test/harness"
 )
 

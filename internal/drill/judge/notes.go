@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/stepdown/stepdown/internal/drill/history"
 	"github.com/stepdown/stepdown/internal/drill/plain"
-	"github.com/stepdown/stepdown/internal/history"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 // doubt says why a drill with no findings proves nothing, or returns "".

@@ -9,8 +9,8 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/stepdown/stepdown/internal/history"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/history"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 // A Record is everything that was observed in one drill.

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 // stale reports whether a new leader based w on data that was older than what its

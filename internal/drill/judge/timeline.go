@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/history"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/history"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 // offset returns a moment's place on the timeline.

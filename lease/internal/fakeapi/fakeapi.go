@@ -31,7 +31,7 @@ import (
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
 
-	"github.com/stepdown/stepdown/internal/loopback"
+	"github.com/stepdown/stepdown/internal/drill/loopback"
 	"github.com/stepdown/stepdown/lease/internal/check"
 )
 

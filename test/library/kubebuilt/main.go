@@ -22,7 +22,7 @@ import (
 
 	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/ctrlruntime"
-	"github.com/stepdown/stepdown/internal/loopback"
+	"github.com/stepdown/stepdown/internal/drill/loopback"
 )
 
 func main() {

@@ -10,8 +10,8 @@ import (
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 
-	"github.com/stepdown/stepdown/internal/loopback"
-	"github.com/stepdown/stepdown/internal/process"
+	"github.com/stepdown/stepdown/internal/drill/loopback"
+	"github.com/stepdown/stepdown/internal/drill/process"
 
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 )

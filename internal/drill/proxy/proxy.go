@@ -18,7 +18,7 @@ import (
 
 	"k8s.io/client-go/rest"
 
-	"github.com/stepdown/stepdown/internal/loopback"
+	"github.com/stepdown/stepdown/internal/drill/loopback"
 )
 
 // A Proxy serves one client. Its methods are safe for concurrent use.

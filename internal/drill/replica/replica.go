@@ -18,10 +18,10 @@ import (
 
 	"k8s.io/client-go/rest"
 
-	"github.com/stepdown/stepdown/internal/controlplane"
-	"github.com/stepdown/stepdown/internal/loopback"
-	"github.com/stepdown/stepdown/internal/process"
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/controlplane"
+	"github.com/stepdown/stepdown/internal/drill/loopback"
+	"github.com/stepdown/stepdown/internal/drill/process"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 // A Spec says what to run.

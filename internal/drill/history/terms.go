@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 // A Term is one replica's time as leader, as the server saw it.

@@ -12,7 +12,7 @@ import (
 	"go.uber.org/goleak"
 	"k8s.io/client-go/rest"
 
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

@@ -15,8 +15,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"github.com/stepdown/stepdown/internal/loopback"
-	"github.com/stepdown/stepdown/internal/process"
+	"github.com/stepdown/stepdown/internal/drill/loopback"
+	"github.com/stepdown/stepdown/internal/drill/process"
 )
 
 // Programs are the paths of the executables that make up a control plane.

@@ -18,7 +18,7 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 	"k8s.io/client-go/util/keyutil"
 
-	"github.com/stepdown/stepdown/internal/loopback"
+	"github.com/stepdown/stepdown/internal/drill/loopback"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/proxy"
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
 // Outsider is the client name of whoever is not a replica: the user who edits
