@@ -41,12 +41,12 @@ func newFollowedCache(managerStarted *atomic.Bool) *followedCache {
 }
 
 // follow wraps an informer that has not been started.
-func (c *followedCache) follow(plain toolscache.SharedIndexInformer, kind schema.GroupVersionKind) toolscache.SharedIndexInformer {
+func (c *followedCache) follow(plain toolscache.SharedIndexInformer, key informerKey) toolscache.SharedIndexInformer {
 	if _, followed := plain.(*informer); followed {
 		return plain
 	}
 	c.followed.Store(true)
-	return &informer{Informer: c.set.Follow(plain), cache: c, kind: kind, early: !c.managerStarted.Load()}
+	return &informer{Informer: c.set.Follow(plain), cache: c, kind: key.kind, form: key.form, early: !c.managerStarted.Load()}
 }
 
 // takeOver follows the present and future informers of a cache that the program
@@ -91,7 +91,7 @@ func (c *followedCache) takeOverMap(m informerMapFields, tapped map[*http.Client
 	}
 
 	for _, informer := range existing {
-		*informer = c.follow(*informer, schema.GroupVersionKind{})
+		*informer = c.follow(*informer, informerKey{})
 		if *m.onWatchError != nil {
 			if err := (*informer).SetWatchErrorHandlerWithContext(*m.onWatchError); err != nil {
 				return err
@@ -100,7 +100,7 @@ func (c *followedCache) takeOverMap(m informerMapFields, tapped map[*http.Client
 	}
 	newInformer := *m.newInformer
 	*m.newInformer = func(lw toolscache.ListerWatcher, example runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
-		return c.follow(newInformer(lw, example, resync, indexers), schema.GroupVersionKind{})
+		return c.follow(newInformer(lw, example, resync, indexers), informerKey{})
 	}
 	return nil
 }

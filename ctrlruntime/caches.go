@@ -79,7 +79,7 @@ func (c *caches) newPrimary(custom cache.NewCacheFunc) cache.NewCacheFunc {
 		}
 		opts.NewInformer = func(lw toolscache.ListerWatcher, example runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
 			kind, _ := apiutil.GVKForObject(example, opts.Scheme) // the cache has just done the same
-			return c.primary.follow(newInformer(lw, example, resync, indexers), kind)
+			return c.primary.follow(newInformer(lw, example, resync, indexers), informerKey{kind, formOf(example)})
 		}
 		inner, err := newCache(cfg, opts)
 		if err != nil {

@@ -35,6 +35,11 @@ func (w *world) setUpWithIndex(mgr manager.Manager) error {
 	if err := mgr.GetFieldIndexer().IndexField(context.Background(), &corev1.ConfigMap{}, "name", byName); err != nil {
 		return err
 	}
+	return w.setUpController(mgr)
+}
+
+// setUpController is setUpWithIndex for a group that uses the index of another.
+func (w *world) setUpController(mgr manager.Manager) error {
 	return builder.ControllerManagedBy(mgr).Named("grouped").For(&corev1.ConfigMap{}).Complete(
 		reconcile.Func(func(ctx context.Context, req reconcile.Request) (reconcile.Result, error) {
 			var found corev1.ConfigMapList
@@ -116,8 +121,9 @@ func TestAStoppedGroupLeavesOnlyWhatOthersUse(t *testing.T) {
 		close(w.win)
 		for range 2 {
 			w.must(w.Group("a", nil, w.setUpWithIndex))
-			w.must(w.Group("b", nil, w.setUpWithIndex))
-			w.expect("found 1 old", "found 1 old")
+			w.expect("found 1 old")
+			w.must(w.Group("b", nil, w.setUpController))
+			w.expect("found 1 old")
 			w.stopGroup("a")
 			if w.expectInformers(2); seriesOf(t, "grouped") == 0 {
 				t.Error("the other group's series have gone")

@@ -2,7 +2,6 @@ package ctrlruntime
 
 import (
 	"context"
-	"reflect"
 	"slices"
 	"time"
 
@@ -35,8 +34,12 @@ func (c *groupCache) IndexField(ctx context.Context, obj client.Object, field st
 	if err := users.use(ctx, c.manager.group.Name(), key); err != nil {
 		return err
 	}
-	return users.indexOnce(key, index{"field:" + field, reflect.ValueOf(extract).Pointer()}, func() error {
-		return users.cache.inner.IndexField(ctx, obj, field, extract)
+	values := func(obj any) ([]string, error) { return extract(obj.(client.Object)), nil } // the cache has checked the type
+	return users.addIndex(c.manager, key, "field:"+field, values, func(current toolscache.IndexFunc) error {
+		return users.cache.inner.IndexField(ctx, obj, field, func(obj client.Object) []string {
+			values, _ := current(obj) // a field's function has no error to return
+			return values
+		})
 	})
 }
 
@@ -99,8 +102,8 @@ func (i *groupInformer) AddEventHandlerWithOptions(handler toolscache.ResourceEv
 
 func (i *groupInformer) AddIndexers(indexers toolscache.Indexers) error {
 	for name, extract := range indexers {
-		err := i.manager.shared.users.indexOnce(i.key, index{name, reflect.ValueOf(extract).Pointer()}, func() error {
-			return i.Informer.AddIndexers(toolscache.Indexers{name: extract})
+		err := i.manager.shared.users.addIndex(i.manager, i.key, name, extract, func(current toolscache.IndexFunc) error {
+			return i.Informer.AddIndexers(toolscache.Indexers{name: current})
 		})
 		if err != nil {
 			return err

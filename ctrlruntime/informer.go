@@ -19,6 +19,8 @@ type informer struct {
 	cache *followedCache
 	kind  schema.GroupVersionKind // empty in a cache whose reads the adapter does not see
 
+	form form
+
 	// early is true if the program asked for the informer before the manager started.
 	early      bool
 	hasHandler atomic.Bool

@@ -42,13 +42,6 @@ type informerKey struct {
 	form form
 }
 
-// An index is identified by its name and by the code of its function. Two groups that
-// give one name to different code get the cache's own error for the conflict.
-type index struct {
-	name string
-	code uintptr
-}
-
 // informerUsers knows which groups use each informer of the manager's cache, and stops
 // an informer when the last of them has gone, unless anything else has ever used it.
 type informerUsers struct {
@@ -66,13 +59,13 @@ type informerUsers struct {
 	// indexing is held while an index is added, which can take a discovery request.
 	// Take it before mu.
 	indexing sync.Mutex
-	indexes  map[informerKey]sets.Set[index]
+	indexes  map[informerKey]map[string]*index
 }
 
 func newInformerUsers(c *followedCache, scheme *runtime.Scheme) *informerUsers {
 	return &informerUsers{
 		cache: c, scheme: scheme, seesAll: isStock(c.inner),
-		byKey: map[informerKey]sets.Set[string]{}, groups: sets.New[string](), indexes: map[informerKey]sets.Set[index]{},
+		byKey: map[informerKey]sets.Set[string]{}, groups: sets.New[string](), indexes: map[informerKey]map[string]*index{},
 	}
 }
 
@@ -117,21 +110,6 @@ func (u *informerUsers) use(ctx context.Context, group string, key informerKey) 
 	return nil
 }
 
-// indexOnce calls add unless the informer has the index already. client-go can neither
-// remove nor replace an index, so it stays for as long as its informer does.
-func (u *informerUsers) indexOnce(key informerKey, i index, add func() error) error {
-	u.indexing.Lock()
-	defer u.indexing.Unlock()
-	if u.indexes[key].Has(i) {
-		return nil
-	}
-	if err := add(); err != nil {
-		return err
-	}
-	u.indexes[key] = u.indexes[key].Union(sets.New(i))
-	return nil
-}
-
 // remove is the cache's RemoveInformer.
 func (u *informerUsers) remove(ctx context.Context, obj client.Object) error {
 	u.indexing.Lock()
@@ -157,6 +135,11 @@ func (u *informerUsers) removeGroup(ctx context.Context, name string) error {
 
 	var errs []error
 	for key, users := range u.byKey {
+		for _, i := range u.indexes[key] {
+			if i.owner != nil && i.owner.group.Name() == name {
+				i.owner = nil
+			}
+		}
 		if users.Delete(name).Len() > 0 || !u.seesAll {
 			continue
 		}
