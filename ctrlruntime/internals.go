@@ -11,15 +11,12 @@ package ctrlruntime
 
 import (
 	"context"
-	"maps"
 	"net/http"
 	"reflect"
-	"slices"
 	"strings"
 	"sync"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 	toolscache "k8s.io/client-go/tools/cache"
@@ -27,7 +24,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
-	"sigs.k8s.io/controller-runtime/pkg/metrics"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 )
 
@@ -77,19 +73,6 @@ func (c controllerFields) queueChannels() (shutDown <-chan struct{}, items refle
 		return nil, reflect.Value{}, false
 	}
 	return *done, reflect.NewAt(get.Type(), get.Addr().UnsafePointer()).Elem(), true
-}
-
-// registeredCollectors returns what is in controller-runtime's registry, or nil if it
-// cannot tell. The collectors of controllers are in internal packages.
-func registeredCollectors() []prometheus.Collector {
-	registry := indirect(reflect.ValueOf(metrics.Registry))
-	mu, byID := field[sync.RWMutex](registry, "mtx"), field[map[uint64]prometheus.Collector](registry, "collectorsByID")
-	if mu == nil || byID == nil {
-		return nil
-	}
-	mu.RLock()
-	defer mu.RUnlock()
-	return slices.Collect(maps.Values(*byID))
 }
 
 // kindFields points into a source that source.Kind has made.
