@@ -70,7 +70,7 @@ func TestEventsAreFlushedAtShutdownWithinABound(t *testing.T) {
 		sent int32
 		took time.Duration
 	}{
-		20 * time.Millisecond: {50, time.Second},
+		20 * time.Millisecond: {50, time.Second + events.QuietPeriod},
 		time.Hour:             {0, events.FlushTimeout},
 	} {
 		synctest.Test(t, func(t *testing.T) {

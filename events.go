@@ -4,8 +4,8 @@ import (
 	"fmt"
 
 	"k8s.io/apimachinery/pkg/runtime"
-	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/record"
+	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/events"
 	"github.com/stepdown/stepdown/internal/names"
@@ -33,11 +33,10 @@ func (op *Operator) EventRecorder(scheme *runtime.Scheme, component string) (rec
 }
 
 func (op *Operator) startEventSender() (*events.Sender, error) {
-	client, err := coreclient.NewForConfig(op.UnguardedConfig)
+	sender, err := events.New(op.UnguardedConfig, klog.Background(), nil)
 	if err != nil {
-		return nil, fmt.Errorf("making a client for Events: %w", err)
+		return nil, err
 	}
-	sender := events.Start(client)
 	op.Serve(names.EventRecorder, sender.Run)
 	return sender, nil
 }

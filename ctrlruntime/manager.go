@@ -10,7 +10,6 @@ import (
 	"github.com/go-logr/logr"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
-	"sigs.k8s.io/controller-runtime/pkg/cluster"
 	"sigs.k8s.io/controller-runtime/pkg/healthz"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
@@ -18,6 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/internal/events"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -113,17 +113,14 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	if err != nil {
 		return nil, fmt.Errorf("making the manager: %w", err)
 	}
-	events, err := newEventSender(op.UnguardedConfig, func(o *cluster.Options) {
-		o.Scheme, o.Logger = inner.GetScheme(), inner.GetLogger()
-		o.EventBroadcaster = opts.EventBroadcaster //nolint:staticcheck // deprecated, and still honoured by the manager
-	})
+	sender, err := events.New(op.UnguardedConfig, inner.GetLogger().WithName("events"), opts.EventBroadcaster) //nolint:staticcheck // deprecated, and still honoured by the manager
 	if err != nil {
 		return nil, err
 	}
-	op.Serve(nameEvents, events.run)
+	op.Serve(nameEvents, sender.Run)
 
 	m := &adapter{
-		stock: stock{inner}, Provider: events.cluster,
+		stock: stock{inner}, Provider: newRecorders(inner.GetEventRecorder, sender, inner.GetScheme()),
 		op: op, runnables: newRunnables(op, op.Serve, caches, inner.GetScheme()), base: opts.BaseContext, webhooks: opts.WebhookServer,
 		ready: newChecks(op.Metrics.AddReadyCheck), live: newChecks(op.Metrics.AddLiveCheck),
 	}

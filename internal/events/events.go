@@ -1,99 +1,124 @@
-// Package events sends Kubernetes Events through client-go's broadcaster, and adds
-// what that lacks: a way to wait until the queued Events have been sent.
+// Package events sends Kubernetes Events through client-go's two broadcasters, and adds
+// what they lack: a way to wait until the queued Events have been sent.
 package events
 
 import (
+	"cmp"
 	"context"
-	"time"
+	"fmt"
+	"runtime/pprof"
+	"sync"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/types"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	eventsclient "k8s.io/client-go/kubernetes/typed/events/v1"
+	"k8s.io/client-go/rest"
+	toolsevents "k8s.io/client-go/tools/events"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
-const (
-	// FlushTimeout is how long a shutdown waits for the queued Events.
-	FlushTimeout = 5 * time.Second
-
-	// requestTimeout keeps one request that hangs from blocking the queue for good.
-	requestTimeout = 10 * time.Second
-
-	// markerKind identifies the Event that marks the end of the queue. The
-	// broadcaster sends Events one at a time and in order, so when the marker
-	// reaches the sink, every earlier Event has been sent.
-	markerKind = "stepdown/flush"
-)
-
-// A Sender queues Events and sends them in the background.
+// A Sender queues Events and sends them in the background. It starts no goroutine until
+// it is asked for a recorder.
 type Sender struct {
-	broadcaster record.EventBroadcaster
-	flushed     chan struct{}
-	abort       context.CancelFunc
+	logger  klog.Logger
+	traffic *traffic
+
+	coreSink record.EventSink
+	v1Sink   toolsevents.EventSink
+
+	// start sets the fields below. They stay nil if no recorder is ever asked for.
+	start    sync.Once
+	core     record.EventBroadcaster
+	v1       toolsevents.EventBroadcaster
+	shutDown func()
 }
 
-// Start returns a Sender that is already sending. Call Run to stop it.
-func Start(client coreclient.EventsGetter) *Sender {
-	ctx, abort := context.WithCancel(context.Background())
-	s := &Sender{broadcaster: record.NewBroadcaster(), flushed: make(chan struct{}), abort: abort}
-	s.broadcaster.StartRecordingToSink(sink{ctx, client, s.flushed})
-	return s
+// New returns a Sender for the server of cfg. own is a broadcaster that the program
+// has made for the core API, and shuts down itself, or nil.
+func New(cfg *rest.Config, logger klog.Logger, own record.EventBroadcaster) (*Sender, error) {
+	traffic, cfg := watchTraffic(cfg)
+	core, coreErr := coreclient.NewForConfig(cfg)
+	v1, v1Err := eventsclient.NewForConfig(cfg)
+	if err := cmp.Or(coreErr, v1Err); err != nil {
+		return nil, fmt.Errorf("making a client for Events: %w", err)
+	}
+	return &Sender{
+		logger: logger, traffic: traffic, core: own,
+		coreSink: &coreclient.EventSinkImpl{Interface: core.Events("")}, v1Sink: &toolsevents.EventSinkImpl{Interface: v1},
+	}, nil
 }
 
-// Recorder returns a recorder whose Events name component as their source.
+// Recorder returns a recorder for the core API, whose Events name component as their source.
 func (s *Sender) Recorder(scheme *runtime.Scheme, component string) record.EventRecorder {
-	return s.broadcaster.NewRecorder(scheme, corev1.EventSource{Component: component})
+	if !s.ensureStarted() {
+		return &record.FakeRecorder{} // which discards them
+	}
+	return s.core.NewRecorder(scheme, corev1.EventSource{Component: component})
 }
 
-// Run waits for ctx to end, flushes the queue, and stops the Sender. Pass it to
+// V1Recorder returns a recorder for the events.k8s.io API.
+func (s *Sender) V1Recorder(scheme *runtime.Scheme, controller string) toolsevents.EventRecorder {
+	if !s.ensureStarted() {
+		return &toolsevents.FakeRecorder{}
+	}
+	return s.v1.NewRecorder(scheme, controller).WithLogger(s.logger)
+}
+
+// ensureStarted reports false if the Sender has stopped without ever having started.
+func (s *Sender) ensureStarted() bool {
+	s.start.Do(func() {
+		// The caller may be a write loop. If the broadcasters inherited its pprof labels,
+		// they would look like work that the loop has left behind.
+		var starting sync.WaitGroup
+		starting.Go(func() {
+			pprof.SetGoroutineLabels(context.Background())
+			s.startBroadcasters()
+		})
+		starting.Wait()
+	})
+	return s.shutDown != nil
+}
+
+func (s *Sender) startBroadcasters() {
+	ctx, cancel := context.WithCancel(klog.NewContext(context.Background(), s.logger))
+	if s.core == nil {
+		s.core = record.NewBroadcaster(record.WithContext(ctx))
+	}
+	sending := s.core.StartRecordingToSink(s.coreSink)
+	logging := s.core.StartEventWatcher(func(e *corev1.Event) {
+		s.logger.V(1).Info(e.Message, "type", e.Type, "object", e.InvolvedObject, "reason", e.Reason)
+	})
+
+	// These two fail only on a broadcaster that has been shut down.
+	s.v1 = toolsevents.NewBroadcaster(s.v1Sink)
+	_ = s.v1.StartRecordingToSinkWithContext(ctx)
+	_, _ = s.v1.StartLogging(s.logger.V(1))
+
+	s.shutDown = func() {
+		sending.Stop()
+		logging.Stop()
+		s.v1.Shutdown()
+		cancel()
+	}
+}
+
+// Run waits for ctx to end, flushes the queues, and stops the Sender. Pass it to
 // [lifecycle.Runner.Serve], so that it stops after everything that records Events.
 func (s *Sender) Run(ctx context.Context, report func(error)) error {
-	defer s.broadcaster.Shutdown()
-	defer s.abort()
 	report(nil)
 	<-ctx.Done()
 
-	limit, cancel := context.WithTimeout(lifecycle.Finishing(ctx), FlushTimeout)
-	defer cancel()
-	s.Recorder(nil, "").Event(&corev1.ObjectReference{Kind: markerKind}, corev1.EventTypeNormal, "", "")
-	select {
-	case <-s.flushed:
-	case <-limit.Done():
+	s.start.Do(func() {}) // from here on, it is too late to start
+	if s.shutDown == nil {
+		return nil
+	}
+	defer s.shutDown()
+	if !s.traffic.flush(lifecycle.Finishing(ctx)) {
 		klog.FromContext(ctx).Info("Warning: dropping the Events that could not be sent in time", "timeout", FlushTimeout)
 	}
 	return nil
-}
-
-// sink is a [record.EventSink] whose requests can be cancelled.
-type sink struct {
-	ctx     context.Context
-	client  coreclient.EventsGetter
-	flushed chan<- struct{}
-}
-
-func (s sink) Create(event *corev1.Event) (*corev1.Event, error) {
-	if event.InvolvedObject.Kind == markerKind {
-		close(s.flushed)
-		return event, nil
-	}
-	ctx, cancel := context.WithTimeout(s.ctx, requestTimeout)
-	defer cancel()
-	return s.client.Events(event.Namespace).Create(ctx, event, metav1.CreateOptions{})
-}
-
-func (s sink) Update(event *corev1.Event) (*corev1.Event, error) {
-	ctx, cancel := context.WithTimeout(s.ctx, requestTimeout)
-	defer cancel()
-	return s.client.Events(event.Namespace).Update(ctx, event, metav1.UpdateOptions{})
-}
-
-func (s sink) Patch(event *corev1.Event, patch []byte) (*corev1.Event, error) {
-	ctx, cancel := context.WithTimeout(s.ctx, requestTimeout)
-	defer cancel()
-	return s.client.Events(event.Namespace).Patch(ctx, event.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{})
 }
