@@ -34,6 +34,11 @@ linters:
               desc: lifecycle declares interfaces that the other packages satisfy
             - pkg: github.com/prometheus
               desc: lifecycle offers Status, and metricsserver exports it
+        the-judges-decide-for-themselves:
+          files: ["**/internal/drill/**", "**/test/harness/*.go"]
+          deny:
+            - pkg: github.com/stepdown/stepdown/internal/apirequest
+              desc: a write that the guard misjudges would then pass the checker and the drill too
         one-adapter:
           files: ["$all", "!**/ctrlruntime/*.go", "!**/examples/controller-runtime/*.go", "!**/test/**"]
           deny:

@@ -6,6 +6,7 @@ package history
 import (
 	"errors"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/stepdown/stepdown/internal/drill/proxy"
@@ -59,7 +60,10 @@ func (h History) Work() []proxy.Request {
 	return h.Writes(func(r proxy.Request) bool {
 		switch r.Resource {
 		case "leases", "events", "tokenreviews", "subjectaccessreviews", "selfsubjectaccessreviews":
-			return false
+			// A custom resource may have one of these names.
+			if r.Group == "" || strings.HasSuffix(r.Group, ".k8s.io") {
+				return false
+			}
 		}
 		isLock := h.LegacyLock != "" && r.Namespace == h.Namespace && r.Name == h.LegacyLock
 		return r.Client != Outsider && !isLock

@@ -64,18 +64,22 @@ func decode(resource string, data []byte) (b Body) {
 // none for anything else, such as a JSON patch, a Status or the options of a delete.
 func decodeMetadata(data []byte) metav1.ObjectMeta {
 	var object metav1.PartialObjectMetadata
-	var err error
-	if data, isProtobuf := bytes.CutPrefix(data, []byte("k8s\x00")); isProtobuf {
-		// The metadata is the first field of every built-in kind.
-		var envelope runtime.Unknown
-		if err = envelope.Unmarshal(data); err == nil && envelope.Kind != "Status" {
-			err = object.Unmarshal(envelope.Raw)
-		}
-	} else {
-		err = json.Unmarshal(data, &object)
-	}
-	if err != nil {
+	// The metadata is the first field of every built-in kind.
+	if unmarshal(data, &object) != nil {
 		return metav1.ObjectMeta{}
 	}
 	return object.ObjectMeta
+}
+
+// unmarshal decodes JSON or protobuf, whatever group and kind it names, apart from a Status.
+func unmarshal(data []byte, into interface{ Unmarshal([]byte) error }) error {
+	data, isProtobuf := bytes.CutPrefix(data, []byte("k8s\x00"))
+	if !isProtobuf {
+		return json.Unmarshal(data, into)
+	}
+	var envelope runtime.Unknown
+	if err := envelope.Unmarshal(data); err != nil || envelope.Kind == "Status" {
+		return err
+	}
+	return into.Unmarshal(envelope.Raw)
 }

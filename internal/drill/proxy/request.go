@@ -1,16 +1,12 @@
 package proxy
 
 import (
-	"bytes"
 	"cmp"
 	"fmt"
-	"io"
 	"net/http"
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/stepdown/stepdown/internal/apirequest"
 )
 
 // A Request is the record of one request to a proxy. A time is zero until the
@@ -108,13 +104,7 @@ func parse(client string, req *http.Request, body []byte) Request {
 		r.Verb = "get"
 	}
 
-	readable := *req
-	readable.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body)), nil }
-	if len(body) == 0 {
-		readable.Body = http.NoBody
-	}
-	r.Harmless = apirequest.Parse(&readable, "").Effect == apirequest.Harmless
-
+	r.Harmless = harmless(r, req.URL.Query(), body)
 	r.Sent = decode(r.Resource, body)
 	r.Name = cmp.Or(r.Name, r.Sent.Name)
 	return r

@@ -36,6 +36,13 @@ func TestHarmlessWrites(t *testing.T) {
 		{http.MethodDelete, "/api/v1/namespaces/home/pods/p", `{"dryRun":["All"]}`, true},
 		{http.MethodDelete, "/api/v1/namespaces/home/pods/p?dryRun=All", "", true},
 		{http.MethodDelete, "/api/v1/namespaces/home/pods/p", "{}", false},
+		{http.MethodDelete, "/api/v1/namespaces/home/pods/p?dryRun=All", "{}", false},
+		{http.MethodDelete, "/api/v1/namespaces/home/events/e", "", false},
+		{http.MethodPost, "/api/v1/namespaces/home/pods/p/proxy/reset?dryRun=All", "{}", false},
+		{http.MethodPost, "/api/v1/namespaces/home/serviceaccounts/s/token", "{}", true},
+		{http.MethodPost, "/apis/example.com/v1/namespaces/home/codereviews", "{}", false},
+		{http.MethodPatch, "/apis/example.com/v1/widgets/w/status?dryRun=All&timeout=9s", "{}", true},
+		{http.MethodPatch, "/apis/example.com/v1/widgets/w/status?timeout=9s", "{}", false},
 	} {
 		if r := parse("a", httptest.NewRequest(tc.method, tc.uri, bytes.NewBufferString(tc.body)), []byte(tc.body)); r.Harmless != tc.want {
 			t.Errorf("%+v: got %t", tc, r.Harmless)
