@@ -35,10 +35,14 @@ func newModule(t *testing.T) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	dir := t.TempDir()
-	// The same requirements let the go command work from its module cache alone.
+	// The same requirements let the go command work from its caches alone. In the
+	// workspace they are the newest, which the module in test/ has.
+	dir, requirements := t.TempDir(), root
+	if workspace := os.Getenv("GOWORK"); workspace != "" && workspace != "off" {
+		requirements = filepath.Join(root, "test")
+	}
 	for _, name := range []string{"go.mod", "go.sum"} {
-		content, err := os.ReadFile(filepath.Join(root, name))
+		content, err := os.ReadFile(filepath.Join(requirements, name))
 		if err == nil {
 			err = os.WriteFile(filepath.Join(dir, name), content, 0o600)
 		}

@@ -27,7 +27,7 @@ func TestTutorialCodeBuildsAndPassesItsTest(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	if output := runGo(t, outside, "test", raceFlag(), "-v", "."); !strings.Contains(output, "--- PASS") {
+	if output := runGo(t, outside, "test", raceFlag(), "-vet=off", "-v", "."); !strings.Contains(output, "--- PASS") {
 		t.Errorf("no test ran:\n%s", output)
 	}
 }

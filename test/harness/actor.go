@@ -21,6 +21,8 @@ type Actor struct {
 // Add prepares a replica without starting it. Its args follow the scenario's.
 func (s *Scenario) Add(name string, args ...string) *Actor {
 	s.t.Helper()
+	_, err := s.Program.Build(s.t.Context()) // The compiler may need longer than a step has.
+	s.Must(err)
 	r, err := s.Deployment.Add(s.Context(), name, s.Program, slices.Concat(s.Args, args)...)
 	s.Must(err)
 	return &Actor{r, s}

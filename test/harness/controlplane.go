@@ -25,11 +25,7 @@ func StartControlPlane(ctx context.Context, opts controlplane.Options) (cp *cont
 			return nil, err
 		}
 	}
-	err = announce(os.Stderr, "Building etcd", func() (err error) {
-		programs.Etcd, err = build(ctx, "test/cmd/etcd", false)
-		return err
-	})
-	if err != nil {
+	if programs.Etcd, err = buildEtcd(ctx, os.Stderr); err != nil {
 		return nil, err
 	}
 	err = announce(os.Stderr, "Starting etcd and kube-apiserver", func() (err error) {

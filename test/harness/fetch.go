@@ -1,7 +1,6 @@
 package harness
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -13,8 +12,6 @@ import (
 	"time"
 
 	"github.com/gofrs/flock"
-
-	"github.com/stepdown/stepdown/internal/drill/process"
 )
 
 const (
@@ -75,7 +72,7 @@ func fetchOnce(ctx context.Context, name string, install installer, progress io.
 
 	lock := flock.New(dir + ".lock")
 	defer lock.Close()
-	err = announce(progress, "Waiting for another process to fetch Kubernetes", func() error {
+	err = announce(progress, "Waiting for another process to install "+name, func() error {
 		_, err := lock.TryLockContext(ctx, 100*time.Millisecond)
 		return err
 	})
@@ -133,13 +130,10 @@ func installFromEnvtest(ctx context.Context, dir string, progress io.Writer) err
 	return os.Rename(assets, filepath.Join(dir, "bin"))
 }
 
-func runInstaller(ctx context.Context, progress io.Writer, tool string, args ...string) (string, error) {
-	var stdout, stderr bytes.Buffer
-	cmd := exec.Command(tool, args...)
-	cmd.Stdout, cmd.Stderr = &stdout, &stderr
-	err := announce(progress, "Fetching Kubernetes with "+tool+" (first run only)", func() error { return process.Run(ctx, cmd) })
-	if err != nil {
-		return "", fmt.Errorf("%w: %s", err, bytes.TrimSpace(stderr.Bytes()))
-	}
-	return strings.TrimSpace(stdout.String()), nil
+func runInstaller(ctx context.Context, progress io.Writer, tool string, args ...string) (printed string, err error) {
+	err = announce(progress, "Fetching Kubernetes with "+tool+" (first run only)", func() error {
+		printed, err = output(ctx, exec.Command(tool, args...))
+		return err
+	})
+	return printed, err
 }

@@ -19,8 +19,8 @@ var shared *controlplane.ControlPlane
 // ControlPlane returns the control plane that the tests of a package share.
 func ControlPlane() *controlplane.ControlPlane { return shared }
 
-// Main is a package's TestMain. It builds the programs, so that no test spends
-// its timeout on the compiler, runs the tests on one control plane, and checks
+// Main is a package's TestMain. It builds the programs, so that the compiler does
+// not starve a test's replicas, runs the tests on one control plane, and checks
 // for leaked goroutines.
 func Main(m *testing.M, opts controlplane.Options, programs ...Program) {
 	flag.Parse()
@@ -33,9 +33,12 @@ func Main(m *testing.M, opts controlplane.Options, programs ...Program) {
 
 func run(m *testing.M, opts controlplane.Options, programs []Program) (err error) {
 	ctx := context.Background()
-	for _, program := range programs {
-		// The tests that need the program report the error.
-		_, _ = program.Build(ctx)
+	// A few chosen tests may need only one of the programs, which Scenario.Add builds.
+	if flag.Lookup("test.run").Value.String() == "" {
+		for _, program := range programs {
+			// The tests that need the program report the error.
+			_, _ = program.Build(ctx)
+		}
 	}
 	if shared, err = StartControlPlane(ctx, opts); err != nil {
 		return err

@@ -4,8 +4,6 @@ package soak
 
 import (
 	"fmt"
-	"os/exec"
-	"path/filepath"
 	"syscall"
 	"testing"
 	"time"
@@ -14,29 +12,18 @@ import (
 	"github.com/stepdown/stepdown/test/harness"
 )
 
-// previousRelease is the commit that this release must share a Lease with.
-const previousRelease = "bfaa975"
-
-// buildPreviousRelease needs the repository's history, which `make test` does not.
-func buildPreviousRelease(t *testing.T) harness.Program {
-	dir := t.TempDir()
-	archive := filepath.Join(dir, "release.tar")
-	if output, err := exec.CommandContext(t.Context(), "git", "-C", "../..", "archive", "--output", archive, previousRelease).CombinedOutput(); err != nil {
-		t.Fatalf("this checkout lacks commit %s, so clone the repository with its history: %v: %s", previousRelease, err, output)
+func TestEarlierReleasesShareTheLeaseAndTheStateDirectory(t *testing.T) {
+	for _, release := range []harness.Release{harness.FirstRelease, harness.LastRelease} {
+		t.Run(string(release), func(t *testing.T) { shareWith(t, release) })
 	}
-	if output, err := exec.CommandContext(t.Context(), "tar", "-xf", archive, "-C", dir).CombinedOutput(); err != nil {
-		t.Fatalf("%v: %s", err, output)
-	}
-	program := harness.Program(filepath.Join(dir, string(harness.DemoOperator)))
-	if _, err := program.Build(t.Context()); err != nil {
-		t.Fatal(err)
-	}
-	return program
 }
 
 // The Lease lasts longer than a step may take, so no takeover here is an expiry.
-func TestPreviousReleaseSharesTheLeaseAndTheStateDirectory(t *testing.T) {
-	previous := buildPreviousRelease(t)
+func shareWith(t *testing.T, release harness.Release) {
+	previous, err := release.Program(t.Context(), harness.DemoOperator)
+	if err != nil {
+		t.Fatal(err)
+	}
 	scenario := func(t *testing.T) (*harness.Scenario, func(harness.Program, ...string) *harness.Actor) {
 		s := harness.New(t, harness.DemoOperator, harness.Timings(10*time.Minute, 9*time.Minute, time.Second)...)
 		return s, func(program harness.Program, args ...string) *harness.Actor {
@@ -57,42 +44,70 @@ func TestPreviousReleaseSharesTheLeaseAndTheStateDirectory(t *testing.T) {
 		s.Settle()
 	})
 
-	t.Run("a restart hands over to a standby of the previous release", func(t *testing.T) {
+	for direction, p := range map[string]struct{ from, to harness.Program }{
+		"upgrade": {previous, harness.DemoOperator}, "downgrade": {harness.DemoOperator, previous},
+	} {
+		t.Run(direction+" by a release", func(t *testing.T) {
+			s, add := scenario(t)
+			leader := add(p.from).Start()
+			leader.Works()
+			standby := add(p.to).Start()
+			standby.Awaits(time.Time{}, proxy.Lease, proxy.Verb("watch"), proxy.Answered)
+			leader.Send(syscall.SIGTERM)
+			standby.Works()
+			leader.Exits(0)
+			s.Settle()
+		})
+
+		// The first release neither shortens a claim nor reads the kubelet's reports.
+		if release == harness.FirstRelease && p.to == previous {
+			continue
+		}
+		t.Run(direction+" by a restart that hands over to a standby of the other release", func(t *testing.T) {
+			s, add := scenario(t)
+			stateDir := "--leader-elect-state-dir=" + t.TempDir()
+			first := add(p.from, stateDir).Start()
+			first.Works()
+			standby := add(p.from).Start()
+			standby.Awaits(time.Time{}, proxy.Lease, proxy.Verb("watch"), proxy.Answered)
+			first.Crash()
+
+			// It only shortens the claim, and neither releases it nor campaigns.
+			restarted := add(p.to, stateDir)
+			restarted.Proxy.Inject(proxy.Stall(), proxy.Resource("configmaps"))
+			restarted.Proxy.Inject(proxy.Stall(), proxy.Release)
+			restarted.Start()
+			standby.Works()
+			restarted.Crash()
+			s.Settle()
+		})
+
+		if release == harness.FirstRelease {
+			continue
+		}
+		t.Run(direction+" on the kubelet's report", func(t *testing.T) {
+			s, add := scenario(t)
+			kubelet := leadInAPod(s, add(p.from, harness.WatchHolderPod))
+			standby := add(p.to, harness.WatchHolderPod).Start()
+			standby.Awaits(time.Time{}, proxy.Resource("pods"), proxy.Verb("watch"), proxy.Succeeded)
+			kubelet.Kill()
+			report(s, kubelet)
+			standby.Works()
+			s.Settle()
+		})
+	}
+
+	if release != harness.FirstRelease {
+		return
+	}
+	t.Run("the annotation that it leaves in place proves nothing", func(t *testing.T) {
 		s, add := scenario(t)
 		stateDir := "--leader-elect-state-dir=" + t.TempDir()
-		first := add(previous, stateDir).Start()
-		first.Works()
-		standby := add(previous).Start()
-		standby.Logs("Waiting for the lock")
-		first.Crash()
-
-		// It only shortens the claim, and neither releases it nor campaigns.
-		restarted := add(harness.DemoOperator, stateDir)
-		restarted.Proxy.Inject(proxy.Stall(), proxy.Resource("configmaps"))
-		restarted.Proxy.Inject(proxy.Stall(), proxy.Release)
-		restarted.Start()
-		standby.Works()
-		restarted.Crash()
-		s.Settle()
-	})
-
-	t.Run("the annotation that the previous release leaves in place proves nothing", func(t *testing.T) {
-		s, add := scenario(t)
-		s.Must(s.AllowWatchingPods(s.Context()))
-		kubelet, err := s.NewKubelet(s.Context(), "pod", harness.PodOptions{})
-		s.Must(err)
-		stateDir := "--leader-elect-state-dir=" + t.TempDir()
-		first := add(harness.DemoOperator, stateDir, harness.WatchHolderPod)
-		s.Must(kubelet.Start(first.Replica))
-		_, err = kubelet.Report(s.Context())
-		s.Must(err)
-		s.Must(harness.AwaitNamed(s.Context(), first.Replica, kubelet.ContainerID()))
-		harness.AwaitNextSecond()
+		kubelet := leadInAPod(s, add(harness.DemoOperator, stateDir, harness.WatchHolderPod))
 		kubelet.Kill()
 		holder := add(previous, stateDir)
 		s.Must(kubelet.Start(holder.Replica))
-		_, err = kubelet.Report(s.Context())
-		s.Must(err)
+		report(s, kubelet)
 		holder.Works()
 
 		standby := add(harness.DemoOperator, harness.WatchHolderPod).Start()
@@ -112,4 +127,21 @@ func TestPreviousReleaseSharesTheLeaseAndTheStateDirectory(t *testing.T) {
 		last.Send(syscall.SIGTERM)
 		last.Exits(0)
 	})
+}
+
+// leadInAPod starts a replica in a new Pod, and waits until the Lease names its container.
+func leadInAPod(s *harness.Scenario, r *harness.Actor) *harness.Kubelet {
+	s.Must(s.AllowWatchingPods(s.Context()))
+	kubelet, err := s.NewKubelet(s.Context(), "pod", harness.PodOptions{})
+	s.Must(err)
+	s.Must(kubelet.Start(r.Replica))
+	report(s, kubelet)
+	s.Must(harness.AwaitNamed(s.Context(), r.Replica, kubelet.ContainerID()))
+	harness.AwaitNextSecond()
+	return kubelet
+}
+
+func report(s *harness.Scenario, kubelet *harness.Kubelet) {
+	_, err := kubelet.Report(s.Context())
+	s.Must(err)
 }
