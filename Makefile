@@ -1,7 +1,5 @@
 GOLANGCI_LINT_VERSION := 2.12.2
 ACTIONLINT_VERSION := 1.7.12
-APIDIFF := go run golang.org/x/exp/cmd/apidiff@v0.0.0-20261009195045-ca0d7ba23607
-MODULE := github.com/stepdown/stepdown
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/stepdown
 ACTIONLINT ?= $(TOOLS)/actionlint-$(ACTIONLINT_VERSION)/bin/actionlint
 GOLANGCI_LINT ?= $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
@@ -12,10 +10,18 @@ export GOLANGCI_LINT_CACHE := $(TOOLS)/lint$(CURDIR)
 # test/go.mod for the newest. This workspace builds everything with the newest.
 export GOWORK := $(CURDIR)/test/newest.work
 
-.PHONY: help demo cluster test lint api baseline bench soak e2e
+# The linter runs go vet's checks, so the tests need not analyse every dependency again.
+GO_TEST := go test -count=1 -vet=off
+# Integration tests mostly wait, so more of them run at once than there are cores.
+PARALLEL := -parallel 8
+SOAKS := soak-simulation soak-parity soak-drills soak-oldest soak-releases soak-replicas
+
+.PHONY: help demo cluster test test-more test-oldest test-suites lint api baseline bench soak $(SOAKS) e2e
+# Each target keeps the machine busy by itself.
+.NOTPARALLEL:
 
 help: ## List these targets.
-	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "%-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 demo: ## Watch two operators hand over, on a real API server.
 	@go -C test build -o ../bin/ ./cmd/demo && exec bin/demo
@@ -23,41 +29,61 @@ demo: ## Watch two operators hand over, on a real API server.
 cluster: ## Keep a control plane up until Ctrl-C, and print its kubeconfig.
 	@go -C test build -o ../bin/ ./cmd/cluster && exec bin/cluster
 
-# The integration tests mostly wait, so more of them run at once than there are
-# cores. Their packages take turns, since each has an API server of its own.
-# With the workspace off, they run the demo and the examples on the oldest versions,
-# and their own programs on the newest.
-test: ## Run the unit and integration tests, on the oldest and the newest client-go.
-	GOWORK=off go test -race -count=1 ./...
-	go test -race -count=1 . ./ctrlruntime/... ./informers ./internal/catchup ./workers
-	cd test && GOWORK=off go test -race -count=1 -p 1 -parallel 8 -timeout 20m ./...
+test: ## Run the unit tests, and the step-down and the faults on a real API server.
+	$(GO_TEST) -race ./...
+	$(GO_TEST) -race $(PARALLEL) ./test/integration
 
-lint: $(ACTIONLINT) $(GOLANGCI_LINT) api ## Run actionlint, go vet, golangci-lint and the API check, and build for macOS and Windows.
+test-more: test-oldest test-suites ## Run the rest of what CI tests.
+
+# The simulation and the drill gain nothing from a second run, and neither does a
+# package that imports no client.
+test-oldest: ## Run the unit tests on the oldest client-go and controller-runtime.
+	export GOWORK=off && $(GO_TEST) -race -skip Simulation ./examples \
+		$$(go list -f '{{.ImportPath}} {{.Imports}}' ./... | awk '/client-go|controller-runtime/ && $$1 !~ /drill/ { print $$1 }')
+
+# With the workspace off, the demo and the examples are built on the oldest versions, and
+# the suites' own programs on the newest. Each suite has an API server, so two run at a time.
+test-suites: ## Run the other suites on a real API server.
+	cd test && export GOWORK=off && $(GO_TEST) -race -p 2 $(PARALLEL) -timeout 20m $$(go list ./... | grep -v /integration)
+
+# With -race, the linter finds the dependencies that the tests compile in Go's cache.
+lint: $(ACTIONLINT) $(GOLANGCI_LINT) api ## Run actionlint, golangci-lint and the API check.
 	$(ACTIONLINT) .github/workflows/*.yml
-	GOWORK=off go mod tidy -diff && go vet ./... && $(GOLANGCI_LINT) run
-	cd test && GOWORK=off go mod tidy -diff && go vet -tags soak,e2e ./... && $(GOLANGCI_LINT) run
-	GOOS=darwin go build ./...
-	GOOS=windows go build ./...
+	GOWORK=off go mod tidy -diff && cd test && GOWORK=off go mod tidy -diff
+	GOFLAGS="$$(go env GOFLAGS) -race" $(GOLANGCI_LINT) run ./... ./test/...
 
-# The baseline has a file for each public package. apidiff's mode for a whole module
-# would also record the internal packages and the module in test/.
-api: ## Fail if the exported API breaks the recorded one.
-	@breaks=$$(for file in .ci/api-baseline/*; do package=$(MODULE)/$${file##*/}; \
-		$(APIDIFF) -incompatible $$file $${package%/stepdown} || exit; done) && test -z "$$breaks" || \
-		{ echo "The exported API has changed incompatibly:"; echo "$$breaks"; exit 1; }
+api: ## Check that the module builds for Linux, macOS and Windows, with the recorded API.
+	@for os in linux darwin windows; do \
+		api=$$(go run ./test/cmd/api -os $$os) && echo "$$api" | diff -u .ci/api.txt - || \
+		{ echo "If this change to the API is meant, record it with: make baseline"; exit 1; }; done
 
-baseline: api ## Record additions to the exported API.
-	@for package in $$(go list -f '{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}' ./... | grep -v /internal/); do \
-		GOFLAGS="$(GOFLAGS) -trimpath" $(APIDIFF) -w .ci/api-baseline/$${package##*/} $$package || exit; done
+baseline: ## Record the exported API in .ci/api.txt.
+	@api=$$(go run ./test/cmd/api) && echo "$$api" >.ci/api.txt
 
 bench: ## Measure against client-go and controller-runtime. Try ARGS=-quick.
 	@go -C test build -o ../bin/ ./bench && exec bin/bench $(ARGS)
 
-soak: ## Run 100,000 simulated elections, the slow parity faults, every drill, and real replicas under random faults.
-	go test -count=1 -timeout 1h -run Simulation ./lease -schedules 100000
-	cd test && go test -count=1 -timeout 1h -tags soak -parallel 4 -v ./parity -run SlowFaults
-	cd test && go test -count=1 -timeout 1h -tags soak -parallel 4 -v ./drill -run EveryDrill
-	cd test && go test -count=1 -timeout 2h -tags soak -v ./soak -handovers 1000 -rejoins 1000 $(ARGS)
+soak: $(SOAKS) ## Run all the tests that are too slow for CI.
+
+SOAK_TEST := $(GO_TEST) -timeout 2h -tags soak -v
+
+soak-simulation: ## Simulate 100,000 elections.
+	$(GO_TEST) -timeout 1h -run Simulation ./lease -schedules 100000
+
+soak-parity: ## Run the slow faults on the adapter, and every fault on the stock manager.
+	$(SOAK_TEST) -parallel 4 ./test/parity -skip '^TestFaults$$'
+
+soak-drills: ## Run every drill on two operators with stepdown and two without.
+	$(SOAK_TEST) -parallel 4 ./test/drill -run EveryDrill
+
+soak-oldest: ## Run the step-down and the faults on the oldest client-go and controller-runtime.
+	cd test && GOWORK=off $(SOAK_TEST) -race $(PARALLEL) ./integration
+
+soak-releases: ## Share a Lease with replicas of earlier releases.
+	$(SOAK_TEST) ./test/soak -run Release
+
+soak-replicas: ## Run real replicas through random faults, 1,000 handovers and 1,000 rejoins.
+	$(SOAK_TEST) ./test/soak -skip Release -handovers 1000 -rejoins 1000 $(ARGS)
 
 # The test runs without the go command in between, so that it gets every signal
 # and can clean up. ARGS takes its flags, such as -test.run=KILL.

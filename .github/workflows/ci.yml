@@ -43,6 +43,7 @@ jobs:
           path: |
             ~/.cache/stepdown/actionlint-*
             ~/.cache/stepdown/conda-forge-*
+            ~/.cache/stepdown/etcd-*
             ~/.cache/stepdown/golangci-lint-*
             ~/.cache/stepdown/lint
             ~/.cache/stepdown/promtool
