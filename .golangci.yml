@@ -47,9 +47,9 @@ linters:
   exclusions:
     presets: [std-error-handling]
     rules:
-      # The linter does not see that hidden.Of reaches these through a generic interface.
-      - linters: [unused]
-        source: 'hidden\.Fields|Fields\[T|^\t(adapterOptions|hiddenProblems)$'
+      # The interface documents the methods of its empty implementation.
+      - linters: [revive]
+        source: '^func \(NoRunner\)'
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0

@@ -14,7 +14,6 @@ import (
 	"github.com/stepdown/stepdown/internal/clientmetrics"
 	"github.com/stepdown/stepdown/internal/events"
 	"github.com/stepdown/stepdown/internal/filewatch"
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/internal/names"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
@@ -117,7 +116,7 @@ func newElector(opts Options) (*lease.Elector, error) {
 	case c.Namespace == "":
 		return nil, fmt.Errorf("%w: the Lease has no namespace, and this is not a Pod: set Options.Namespace or --namespace", lifecycle.ErrUsage)
 	}
-	return lease.New(cmp.Or(hidden.Of(&opts).Config, opts.Config), c)
+	return lease.New(cmp.Or(opts.LeaseConfig, opts.Config), c)
 }
 
 func (op *Operator) serveMetrics(opts Options) (err error) {

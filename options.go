@@ -10,8 +10,6 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/internal/fromadapter"
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/internal/logging"
 	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/lease"
@@ -35,6 +33,10 @@ type Options struct {
 	// delay the last writes of a shutdown.
 	Config     *rest.Config
 	Kubeconfig string
+
+	// LeaseConfig, if set, is used for the Lease in place of Config. It can have other
+	// credentials, or be for another cluster.
+	LeaseConfig *rest.Config
 
 	// Namespace is the namespace in which the operator runs. If it is empty, it is
 	// the Pod's namespace, or outside a Pod that of the kubeconfig's context.
@@ -76,12 +78,9 @@ type Options struct {
 	// program installs its own after calling New.
 	NoClientMetrics bool
 
-	adapterOptions
 	commandLine *commandLine // set from AddFlags until Complete
 	logsSetUp   bool
 }
-
-type adapterOptions = hidden.Fields[fromadapter.Election]
 
 // Complete sets up logging, and fills in Config and Namespace. It sends no
 // request. [New] calls it, so you only need to call it if you want those fields

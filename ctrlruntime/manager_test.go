@@ -23,7 +23,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
 	"github.com/stepdown/stepdown"
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -263,7 +262,7 @@ func TestAStuckReconcileIsNamedWhileItIsStuck(t *testing.T) {
 		close(w.win)
 		w.start()
 		time.Sleep(80 * time.Second)
-		if stuck := hidden.Of(new(w.Operator().Status())).StuckWork; len(stuck) != 1 || stuck[0].Goroutine != "web" || stuck[0].Item != "shop/cart" {
+		if stuck := w.Operator().Status().StuckWork; len(stuck) != 1 || stuck[0].Goroutine != "web" || stuck[0].Item != "shop/cart" {
 			t.Errorf("got %+v, want shop/cart to be stuck in web", stuck)
 		}
 		w.finish()

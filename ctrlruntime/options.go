@@ -15,7 +15,6 @@ import (
 	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
 	"github.com/stepdown/stepdown"
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
@@ -79,7 +78,7 @@ func (t *translation) election() {
 	carry(t, "RenewDeadline", ptr.Deref(from.RenewDeadline, 0), &to.Lease.RenewDeadline)
 	carry(t, "RetryPeriod", ptr.Deref(from.RetryPeriod, 0), &to.Lease.RetryPeriod)
 	t.leaseLabels()
-	hidden.Of(to).Config = from.LeaderElectionConfig
+	to.LeaseConfig = cmp.Or(from.LeaderElectionConfig, to.LeaseConfig)
 }
 
 // resourceLock reduces a lock of the program's own to the options that name the

@@ -21,7 +21,6 @@ import (
 	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
 	"github.com/stepdown/stepdown"
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
@@ -133,7 +132,7 @@ func TestALeaseLockOnTheElectionsClusterNamesTheLease(t *testing.T) {
 	election := &rest.Config{Host: "http://127.0.0.2"}
 	got := stepdown.Options{Config: &rest.Config{Host: "http://127.0.0.1"}}
 	err := translate(manager.Options{LeaderElection: true, LeaderElectionConfig: election, LeaderElectionResourceLockInterface: leaseLock(election.Host)}, &got)
-	if err != nil || got.Name != "own" || got.Lease.Namespace != "locks" || hidden.Of(&got).Config != election {
+	if err != nil || got.Name != "own" || got.Lease.Namespace != "locks" || got.LeaseConfig != election {
 		t.Errorf("got %+v (%v)", got, err)
 	}
 }

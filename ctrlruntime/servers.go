@@ -23,7 +23,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/stepdown/stepdown"
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/metricsserver"
 )
 
@@ -42,11 +41,10 @@ func (t *translation) servers() {
 		translateTLS(from, to)
 	}
 
-	extra := hidden.Of(to)
-	extra.ReadyPath, extra.LivePath, extra.ListenConfig = t.from.ReadinessEndpointName, t.from.LivenessEndpointName, from.ListenConfig
+	to.ReadyPath, to.LivePath, to.ListenConfig = t.from.ReadinessEndpointName, t.from.LivenessEndpointName, from.ListenConfig
 	// HandlerOpts is looked up by name, because controller-runtime v0.24 lacks it.
 	if changes := field[[]func(*promhttp.HandlerOpts)](reflect.ValueOf(&from).Elem(), "HandlerOpts"); changes != nil && len(*changes) > 0 {
-		extra.HandlerOpts = chain(*changes, nil)
+		to.HandlerOpts = chain(*changes, nil)
 	}
 	t.refuse(from.FilterProvider != nil && t.to.Metrics.Filter != nil, "the manager and stepdown's options each have a metrics filter: set only one of them")
 }

@@ -15,7 +15,6 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/internal/handover"
 	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lease/internal/conncheck"
@@ -63,8 +62,8 @@ type Elector struct {
 	closing      context.Context
 	beginClosing context.CancelCauseFunc
 
-	// runnerStopping is nil until the first campaign.
-	runnerStopping atomic.Pointer[func() bool]
+	// runner is that of the latest campaign. It is never nil.
+	runner atomic.Pointer[scope.Runner]
 
 	logs        logqueue.Queue
 	refusals    refusalLog
@@ -122,6 +121,7 @@ func New(cfg *rest.Config, opts Options) (*Elector, error) {
 
 func newElector(opts Options, host string) *Elector {
 	e := &Elector{opts: opts, host: host, metrics: newMetrics(opts.Name), random: rand.Float64, standbyWrites: map[*write]struct{}{}}
+	e.runner.Store(new(scope.Runner(scope.NoRunner{})))
 	e.closing, e.beginClosing = context.WithCancelCause(context.Background())
 	e.connections = conncheck.New(conncheck.Config{})
 	e.driver = driver.New(driver.Hooks{
@@ -156,7 +156,7 @@ func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 	}
 	defer e.logs.Flush(logFlushTimeout)
 
-	e.runnerStopping.Store(new(scope.Stopping(ctx)))
+	e.runner.Store(new(scope.From(ctx)))
 	caller := ctx
 	ctx, interrupt := context.WithCancelCause(ctx)
 	defer interrupt(nil)
@@ -179,7 +179,7 @@ func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 		c := campaign{elector: e, identity: e.host + "_" + string(uuid.NewUUID())}
 		switch won, err := c.run(ctx); {
 		case err == nil:
-			handover.Notify(ctx, handover.Notice{Predecessor: won.predecessor, RecordEvent: won.postHandoverEvent})
+			scope.From(ctx).Won(scope.Notice{Predecessor: won.predecessor, RecordEvent: won.postHandoverEvent})
 			return won, nil
 		case !errors.Is(err, errStoodAside):
 			return nil, canceledOr(caller, err)

@@ -139,7 +139,7 @@ func (g *guard) write(req *http.Request, info apirequest.Info) (*http.Response, 
 	select {
 	case <-done:
 	case <-caller.Done():
-		if g.cancelledByShutdown(caller) {
+		if scope.CancelledByShutdown(caller, *g.elector.runner.Load()) {
 			go discardAnswer(done, &resp, cancel)
 			return nil, caller.Err()
 		}
@@ -159,17 +159,6 @@ func (g *guard) write(req *http.Request, info apirequest.Info) (*http.Response, 
 	unhook := context.AfterFunc(caller, func() { cancel(context.Cause(caller)) })
 	resp.Body = &answerBody{resp.Body, caller, func() { unhook(); cancel(nil) }}
 	return resp, nil
-}
-
-// cancelledByShutdown reports whether ctx, which has ended, did so because of a
-// shutdown. Many programs pass the stop on through a channel or a context of their
-// own, which loses the cause. So once a shutdown has begun, any cancellation counts,
-// but a deadline is still the caller's own. The stop of the caller's group counts as a
-// shutdown.
-func (g *guard) cancelledByShutdown(ctx context.Context) bool {
-	isStopping := g.elector.runnerStopping.Load()
-	stopping := isStopping != nil && (*isStopping)() || scope.GroupOf(ctx).IsStopping()
-	return scope.CancelledByShutdown(ctx) || errors.Is(ctx.Err(), context.Canceled) && stopping
 }
 
 // asCallerSees returns the error that the transport would have returned under the

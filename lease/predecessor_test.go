@@ -10,18 +10,19 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/stepdown/stepdown/internal/handover"
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lease/internal/check"
 	"github.com/stepdown/stepdown/lease/internal/fakeapi"
 )
 
 // notices returns what the process's later campaigns tell a Runner.
-func (p *process) notices() <-chan handover.Notice {
-	notices := make(chan handover.Notice, 1)
-	p.ctx = handover.WithReceiver(p.ctx, func(n handover.Notice) { notices <- n })
+func (p *process) notices() <-chan scope.Notice {
+	notices := make(chan scope.Notice, 1)
+	p.ctx = scope.With(p.ctx, listener{won: func(n scope.Notice) { notices <- n }})
 	return notices
 }
 
-func wantPredecessor(t *testing.T, got handover.Notice, holder string, cause handover.Cause, from handover.Mark) {
+func wantPredecessor(t *testing.T, got scope.Notice, holder string, cause handover.Cause, from handover.Mark) {
 	t.Helper()
 	check.Equal(t, "the predecessor", got.Predecessor, handover.Predecessor{Holder: holder, Cause: cause, GapFrom: from, GapStart: got.GapStart})
 }
@@ -102,8 +103,8 @@ func TestPredecessorInALeaseThatOthersWrote(t *testing.T) {
 					time.AfterFunc(time.Second, func() { s.Put(leasePath, &coordinationv1.Lease{Spec: spec}) })
 				}
 				e, ctx, _ := electorOn(t, s, plain)
-				var got handover.Notice
-				_, err := e.Campaign(handover.WithReceiver(ctx, func(n handover.Notice) { got = n }))
+				var got scope.Notice
+				_, err := e.Campaign(scope.With(ctx, listener{won: func(n scope.Notice) { got = n }}))
 				check.NoError(t, err)
 				wantPredecessor(t, got, c.holder, c.cause, c.from)
 
@@ -116,3 +117,11 @@ func TestPredecessorInALeaseThatOthersWrote(t *testing.T) {
 		})
 	}
 }
+
+// A listener stands in for the Runner, and hears of each win.
+type listener struct {
+	scope.NoRunner
+	won func(scope.Notice)
+}
+
+func (l listener) Won(n scope.Notice) { l.won(n) }

@@ -222,7 +222,7 @@ func TestAGroupsStopWaitsForItsWritesAndCountsAsAShutdown(t *testing.T) {
 			return leads(func(ctx context.Context) error {
 				settled := scope.GroupOf(ctx).BeginWrite()
 				<-ctx.Done()
-				w.note("shutdown %v", scope.CancelledByShutdown(ctx))
+				w.note("shutdown %v", scope.CancelledByShutdown(ctx, scope.NoRunner{}))
 				time.AfterFunc(time.Second, func() { w.note("answered"); settled() })
 				return nil
 			})(ctx, g)

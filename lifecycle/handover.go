@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -28,13 +27,12 @@ type recordedTerm struct {
 
 // winTerm calls the Elector's Campaign, and adds the term that it wins to the history.
 func (r *Runner) winTerm(ctx context.Context) (*recordedTerm, error) {
-	var notice atomic.Pointer[handover.Notice]
-	term, err := r.opts.Elector.Campaign(handover.WithReceiver(ctx, func(n handover.Notice) { notice.Store(&n) }))
+	term, err := r.opts.Elector.Campaign(ctx)
 	if err != nil || term == nil {
 		return nil, err
 	}
 	won := &recordedTerm{Term: term, runner: r}
-	if n := notice.Load(); n != nil {
+	if n := r.notice.Swap(nil); n != nil {
 		won.entry, won.recordEvent = r.terms.Begin(term.Identity(), n.Predecessor), n.RecordEvent
 	}
 	return won, nil

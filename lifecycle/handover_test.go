@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/stepdown/stepdown/internal/handover"
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -19,7 +20,7 @@ func (w *world) takesOverFrom(p handover.Predecessor) {
 		if err := sleep(ctx, 10*time.Second); err != nil {
 			return err
 		}
-		handover.Notify(ctx, handover.Notice{Predecessor: p, RecordEvent: func(message string) { w.note("event %s", message) }})
+		scope.From(ctx).Won(scope.Notice{Predecessor: p, RecordEvent: func(message string) { w.note("event %s", message) }})
 		return nil
 	}
 }
@@ -95,7 +96,7 @@ func TestTermThatNeverOpensIsNoHandover(t *testing.T) {
 func TestWriteLoopsDoNotWaitForTheReport(t *testing.T) {
 	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
 		w.onCampaign = func(ctx context.Context) error {
-			handover.Notify(ctx, handover.Notice{Predecessor: handover.Predecessor{Cause: handover.FirstElection}})
+			scope.From(ctx).Won(scope.Notice{Predecessor: handover.Predecessor{Cause: handover.FirstElection}})
 			return nil
 		}
 		w.onLog = func(message string) {

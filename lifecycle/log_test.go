@@ -8,7 +8,6 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -34,7 +33,7 @@ func TestAWinIsGivenBackWhileTheLogIsBlocked(t *testing.T) {
 		w.Lead("loop", w.loop("loop", 0))
 		w.run()
 		w.pass(time.Minute)
-		if s := w.Status(); s.Phase != "standby" || !hidden.Of(&s).LogBlocked || s.Unready != nil {
+		if s := w.Status(); s.Phase != "standby" || !s.LogBlocked || s.Unready != nil {
 			t.Errorf("got %+v, want a ready standby with a blocked log", s)
 		}
 		drain()

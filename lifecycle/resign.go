@@ -28,9 +28,7 @@ func (r *Runner) Resign(cause string) error {
 	if !r.opts.Rejoin {
 		return errors.New("cannot resign: the write loops may not be able to run again: turn rejoin on, or call Stop")
 	}
-	r.mu.Lock()
-	writers := r.writers
-	r.mu.Unlock()
+	writers := r.writers.Load()
 	if writers == nil {
 		return errors.New("cannot resign: this process does not hold the lease")
 	}

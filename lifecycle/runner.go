@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/stepdown/stepdown/internal/handover"
@@ -52,6 +53,13 @@ type Runner struct {
 	cacheProblems scope.CacheProblems
 	terms         handover.History
 
+	// notice is what the Elector has said about the term that it has just won.
+	notice atomic.Pointer[scope.Notice]
+
+	// writers is the stage of the process's write loops, or nil between terms. It changes
+	// only while mu is held.
+	writers atomic.Pointer[stage]
+
 	// stopping ends when shutdown begins.
 	stopping  context.Context
 	beginStop context.CancelCauseFunc
@@ -72,7 +80,6 @@ type Runner struct {
 
 	groups     map[string]*supervisor
 	groupStage *stage        // the stage of the supervisors; nil until it starts
-	writers    *stage        // the stage of the process's write loops; nil between terms
 	termBegins chan struct{} // closed and replaced when a term begins
 }
 
@@ -172,12 +179,13 @@ func (r *Runner) fail(err error) {
 // newContext returns a context with the values of Run's context, and with what
 // package scope offers. It never ends.
 func (r *Runner) newContext() context.Context {
-	ctx := scope.WithCacheProblems(context.WithoutCancel(r.runCtx), &r.cacheProblems)
-	ctx = scope.WithStopBeforeRelease(ctx, r.stopBeforeRelease)
-	if !r.hasElection() {
-		return ctx
-	}
-	return handover.WithHistory(scope.WithElection(ctx), &r.terms)
+	return scope.With(context.WithoutCancel(r.runCtx), runnerScope{r})
+}
+
+// isSimulated reports whether the election is that of package stepdowntest.
+func (r *Runner) isSimulated() bool {
+	_, simulated := r.opts.Elector.(interface{ Simulated() })
+	return simulated
 }
 
 func (r *Runner) hasElection() bool {

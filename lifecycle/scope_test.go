@@ -29,7 +29,7 @@ func TestShutdownDiffersFromTheCallersOwnCancellation(t *testing.T) {
 	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
 		check := func(what string, ctx context.Context, want bool) {
 			<-ctx.Done()
-			if got := scope.CancelledByShutdown(ctx); got != want {
+			if got := scope.CancelledByShutdown(ctx, scope.NoRunner{}); got != want {
 				t.Errorf("%s: CancelledByShutdown is %v, want %v", what, got, want)
 			}
 		}

@@ -66,24 +66,24 @@ func (g *Group) shareTerms() (setUpAgain bool) {
 func (r *Runner) joinTerm() (process *stage, begins <-chan struct{}) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.writers == nil || r.writers.ctx.Err() != nil {
+	if process = r.writers.Load(); process == nil || process.ctx.Err() != nil {
 		return nil, r.termBegins
 	}
-	r.writers.live++
-	return r.writers, nil
+	process.live++
+	return process, nil
 }
 
 // offerTerm lets groups join a new term, until the returned function is called.
 func (r *Runner) offerTerm(writers *stage) (end func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.writers = writers
+	r.writers.Store(writers)
 	close(r.termBegins)
 	r.termBegins = make(chan struct{})
 	return func() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		r.writers = nil
+		r.writers.Store(nil)
 	}
 }
 

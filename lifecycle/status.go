@@ -11,9 +11,7 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/internal/names"
-	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // wedgedAfter is how far a shutdown may overrun its timeout before the process
@@ -46,10 +44,32 @@ type Status struct {
 	// write-loops, release, elector, linger, groups, background, caches, servers.
 	Steps map[string]time.Duration
 
-	hiddenProblems
+	// StuckWork lists the work that has outlasted Options.WorkWarnAfter, oldest first.
+	StuckWork []Work
+
+	// CacheProblems is sorted by resource. A resource appears once for each informer that
+	// has the problem.
+	CacheProblems []CacheProblem
+
+	// LogBlocked is true while one of the Runner's own log lines is overdue.
+	LogBlocked bool
 }
 
-type hiddenProblems = hidden.Fields[scope.Problems]
+// Work describes one call of [Track] in a [Status].
+type Work struct {
+	Goroutine, Item string
+	Started         time.Time
+}
+
+// A CacheProblem is the reason why a cache cannot keep one resource up to date.
+type CacheProblem struct {
+	Resource string
+
+	// Reason is one of a few fixed words, such as Forbidden or NotFound.
+	Reason string
+
+	Err error
+}
 
 // Goroutine describes one named goroutine in a [Status].
 type Goroutine struct {
@@ -78,7 +98,7 @@ func (r *Runner) Status() Status {
 	}
 	status.Groups, status.Unready = r.groupStatuses()
 	r.mu.Unlock()
-	*hidden.Of(&status) = r.problems()
+	r.addProblems(&status)
 	slices.SortFunc(status.Goroutines, func(a, b Goroutine) int { return cmp.Compare(a.Name, b.Name) })
 
 	switch phase {
@@ -98,17 +118,19 @@ func (r *Runner) Status() Status {
 	return status
 }
 
-func (r *Runner) problems() scope.Problems {
-	p := scope.Problems{Caches: r.cacheProblems.List(), LogBlocked: r.logWriter.blocked() != nil}
+func (r *Runner) addProblems(status *Status) {
+	status.LogBlocked = r.logWriter.blocked() != nil
+	for _, problem := range r.cacheProblems.List() {
+		status.CacheProblems = append(status.CacheProblems, CacheProblem(problem))
+	}
 	r.mu.Lock()
 	for w := range r.stuckWork {
-		p.StuckWork = append(p.StuckWork, w.StuckWork)
+		status.StuckWork = append(status.StuckWork, w.Work)
 	}
 	r.mu.Unlock()
-	slices.SortFunc(p.StuckWork, func(a, b scope.StuckWork) int {
+	slices.SortFunc(status.StuckWork, func(a, b Work) int {
 		return cmp.Or(a.Started.Compare(b.Started), cmp.Compare(a.Goroutine, b.Goroutine))
 	})
-	return p
 }
 
 // state must be called with runner.mu held.

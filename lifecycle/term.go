@@ -11,7 +11,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/names"
-	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // unusedTermTimeout limits each wait that stands between a term that cannot be
@@ -26,7 +25,7 @@ func (r *Runner) campaign() (_ *recordedTerm, returned bool) {
 	if !r.awaitLog() {
 		return nil, true
 	}
-	ctx, cancel := context.WithCancel(scope.WithStopping(r.newContext(), r.isStopping))
+	ctx, cancel := context.WithCancel(r.newContext())
 	defer cancel()
 
 	result := make(chan *recordedTerm)

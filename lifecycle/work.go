@@ -9,8 +9,6 @@ import (
 	"time"
 
 	"k8s.io/klog/v2"
-
-	"github.com/stepdown/stepdown/internal/scope"
 )
 
 const (
@@ -45,7 +43,7 @@ func Track(ctx context.Context, item string) (done func()) {
 		item = strings.ToValidUTF8(item[:maxItemBytes], "") + "..."
 	}
 	r := g.stage.runner
-	w := &work{StuckWork: scope.StuckWork{Goroutine: g.name, Item: item, Started: time.Now()}, runner: r}
+	w := &work{Work: Work{Goroutine: g.name, Item: item, Started: time.Now()}, runner: r}
 
 	// The label lets us find this goroutine's stack if the work gets stuck.
 	pprof.SetGoroutineLabels(pprof.WithLabels(ctx, pprof.Labels(workLabel, item)))
@@ -61,7 +59,7 @@ func Track(ctx context.Context, item string) (done func()) {
 // A work is one call of Track. The Runner learns of it only if it gets stuck, so
 // work that finishes in time takes none of the Runner's locks.
 type work struct {
-	scope.StuckWork
+	Work
 	runner *Runner
 
 	// Guarded by runner.mu.

@@ -11,7 +11,6 @@ import (
 	"github.com/go-logr/logr/funcr"
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -29,11 +28,11 @@ func TestStuckWorkIsLoggedOnceWithItsOwnStack(t *testing.T) {
 		})
 		w.run()
 		w.pass(5 * time.Minute)
-		if s := w.Status(); s.Phase != "leading" || len(hidden.Of(&s).StuckWork) != 1 || hidden.Of(&s).StuckWork[0].Item != "slow" {
+		if s := w.Status(); s.Phase != "leading" || len(s.StuckWork) != 1 || s.StuckWork[0].Item != "slow" {
 			t.Errorf("got %+v, want a leader with one stuck item", s)
 		}
 		w.pass(10 * time.Minute)
-		if stuck := hidden.Of(new(w.Status())).StuckWork; len(stuck) > 0 {
+		if stuck := w.Status().StuckWork; len(stuck) > 0 {
 			t.Errorf("%+v has finished, but is still listed", stuck)
 		}
 		wantList(t, w.logged("Work is stuck", "name", "item", "for"), "loop slow 1m0s")

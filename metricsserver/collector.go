@@ -8,9 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/internal/names"
-	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -98,20 +96,20 @@ func (c runnerCollector) Collect(metrics chan<- prometheus.Metric) {
 	for _, g := range status.Groups {
 		metrics <- prometheus.MustNewConstMetric(c.groups, prometheus.GaugeValue, 1, g.Name, g.State, g.WaitingFor)
 	}
-	c.collectProblems(hidden.Of(&status), metrics)
+	c.collectProblems(status, metrics)
 }
 
-func (c runnerCollector) collectProblems(problems *scope.Problems, metrics chan<- prometheus.Metric) {
-	metrics <- prometheus.MustNewConstMetric(c.stuckWork, prometheus.GaugeValue, float64(len(problems.StuckWork)))
+func (c runnerCollector) collectProblems(status lifecycle.Status, metrics chan<- prometheus.Metric) {
+	metrics <- prometheus.MustNewConstMetric(c.stuckWork, prometheus.GaugeValue, float64(len(status.StuckWork)))
 
 	var blocked float64
-	if problems.LogBlocked {
+	if status.LogBlocked {
 		blocked = 1
 	}
 	metrics <- prometheus.MustNewConstMetric(c.logBlocked, prometheus.GaugeValue, blocked)
 
 	informers := map[[2]string]float64{}
-	for _, problem := range problems.Caches {
+	for _, problem := range status.CacheProblems {
 		informers[[2]string{oneLine(problem.Resource), oneLine(problem.Reason)}]++
 	}
 	for labels, count := range informers {

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/stepdown/stepdown/internal/handover"
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -96,8 +95,7 @@ func (p lifecyclePage) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 func (p lifecyclePage) view() processView {
 	status := p.status()
-	problems := hidden.Of(&status)
-	view := processView{Phase: status.Phase, Goroutines: []goroutineView{}, LogBlocked: problems.LogBlocked}
+	view := processView{Phase: status.Phase, Goroutines: []goroutineView{}, LogBlocked: status.LogBlocked}
 	if status.Unready != nil {
 		view.Unready = reason(status.Unready)
 	}
@@ -123,10 +121,10 @@ func (p lifecyclePage) view() processView {
 		}
 		view.Groups = append(view.Groups, shown)
 	}
-	for _, w := range problems.StuckWork {
+	for _, w := range status.StuckWork {
 		view.StuckWork = append(view.StuckWork, stuckWorkView{w.Goroutine, w.Item, seconds(time.Since(w.Started).Seconds())})
 	}
-	for _, problem := range problems.Caches {
+	for _, problem := range status.CacheProblems {
 		shown := cacheProblemView{Resource: problem.Resource, Reason: problem.Reason}
 		if problem.Err != nil {
 			shown.Message = reason(problem.Err)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/stepdown/stepdown/internal/handover"
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lifecycle"
 )
@@ -27,7 +28,7 @@ type scriptedTerm struct {
 func (e *scriptedElector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 	select {
 	case p := <-e.predecessors:
-		handover.Notify(ctx, handover.Notice{Predecessor: p})
+		scope.From(ctx).Won(scope.Notice{Predecessor: p})
 		e.term = &scriptedTerm{}
 		e.term.Context, e.term.end = context.WithCancelCause(context.Background())
 		return e.term, nil

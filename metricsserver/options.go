@@ -13,9 +13,8 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/stepdown/stepdown/internal/fromadapter"
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
 )
@@ -83,10 +82,16 @@ type Options struct {
 	// the shutdown timeout, but never delays the release of the Lease.
 	FinalScrape time.Duration
 
-	adapterOptions
-}
+	// ReadyPath and LivePath are further paths for the two probes, such as "/ready".
+	// They take precedence over /readyz, /livez and /healthz.
+	ReadyPath, LivePath string
 
-type adapterOptions = hidden.Fields[fromadapter.Server]
+	// ListenConfig opens the listeners, and can set socket options on them.
+	ListenConfig net.ListenConfig
+
+	// HandlerOpts, if set, can change the options of the handler for /metrics.
+	HandlerOpts func(*promhttp.HandlerOpts)
+}
 
 func (o Options) withDefaults() Options {
 	o.MetricsAddress = cmp.Or(o.MetricsAddress, defaultMetricsAddress)
@@ -106,14 +111,13 @@ func (o Options) validate() error {
 	}
 	checkAddress("metrics", o.MetricsAddress)
 	checkAddress("probe", o.ProbeAddress)
-	extra := hidden.Of(&o)
-	for _, probe := range []string{extra.ReadyPath, extra.LivePath} {
+	for _, probe := range []string{o.ReadyPath, o.LivePath} {
 		if probe != "" && (!path.IsAbs(probe) || path.Clean(probe) != probe || probe == "/" || strings.ContainsAny(probe, "{} \t")) {
 			reject(fmt.Sprintf("the probe path %q is not valid: write a plain path such as /ready", probe))
 		}
 	}
-	if extra.ReadyPath != "" && extra.ReadyPath == extra.LivePath {
-		reject(fmt.Sprintf("both probes have the path %q: give each its own", extra.ReadyPath))
+	if o.ReadyPath != "" && o.ReadyPath == o.LivePath {
+		reject(fmt.Sprintf("both probes have the path %q: give each its own", o.ReadyPath))
 	}
 	if (o.CertFile == "") != (o.KeyFile == "") {
 		reject("the metrics server has only one of a certificate file and a key file: give both, or neither for a self-signed pair")

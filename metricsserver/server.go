@@ -12,8 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/internal/handover"
-	"github.com/stepdown/stepdown/internal/hidden"
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
 )
@@ -58,13 +57,13 @@ func newServer(status func() lifecycle.Status, elector elector, opts Options) (*
 		pages:     http.NewServeMux(),
 		handovers: newHandovers(),
 		bind: func(network, address string) (net.Listener, error) {
-			return hidden.Of(&opts).ListenConfig.Listen(context.Background(), network, address)
+			return opts.ListenConfig.Listen(context.Background(), network, address)
 		},
 		ready: newChecks("lifecycle", func(*http.Request) error { return status().Unready }),
 		live:  newChecks("lifecycle", func(*http.Request) error { return status().Wedged }),
 	}
 	s.registry.MustRegister(s.handovers)
-	s.metrics = newMetricsHandler(mergedGatherer{s.registry, opts.Gatherer}, hidden.Of(&opts).HandlerOpts)
+	s.metrics = newMetricsHandler(mergedGatherer{s.registry, opts.Gatherer}, opts.HandlerOpts)
 	s.pages.Handle("/metrics", s.metrics)
 	s.pages.Handle("/debug/lifecycle", lifecyclePage{status, s.handovers.recent, elector})
 	if opts.Pprof {
@@ -125,7 +124,7 @@ func (s *Server) Register(collector prometheus.Collector) error {
 // when [lifecycle.Finishing] ends, are disconnected. Run does not treat that as
 // an error.
 func (s *Server) Run(ctx context.Context, report func(error)) error {
-	s.handovers.follow(handover.HistoryOf(ctx))
+	s.handovers.follow(scope.From(ctx).Terms())
 
 	// run.Group returns only the first actor's result, which is nil in a shutdown.
 	// Keep each endpoint's error in errs instead.
@@ -217,8 +216,7 @@ func (s *Server) protectedPages() http.Handler {
 
 func (s *Server) routeProbes(mux *http.ServeMux) {
 	probes := map[string]*checks{"/readyz": s.ready, "/livez": s.live, "/healthz": s.live}
-	extra := hidden.Of(&s.opts)
-	probes[extra.ReadyPath], probes[extra.LivePath] = s.ready, s.live
+	probes[s.opts.ReadyPath], probes[s.opts.LivePath] = s.ready, s.live
 	delete(probes, "")
 	for path, probe := range probes {
 		probe.route(mux, path[1:])

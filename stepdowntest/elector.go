@@ -47,6 +47,9 @@ func (e *elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 
 func (*elector) Close(context.Context) error { return nil }
 
+// Simulated tells the Runner that there is no other replica.
+func (*elector) Simulated() {}
+
 // grant ends the campaign that is waiting.
 func (e *elector) grant() {
 	e.terms++

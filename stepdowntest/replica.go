@@ -15,7 +15,6 @@ import (
 	"k8s.io/klog/v2/ktesting"
 
 	"github.com/stepdown/stepdown/internal/names"
-	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -62,7 +61,7 @@ func newReplica(opts lifecycle.Options) *Replica {
 func (r *Replica) enterBubble(ctx context.Context, t *testing.T) {
 	t.Helper()
 	logger := ktesting.NewLogger(t, ktesting.NewConfig(ktesting.Verbosity(0)))
-	r.t, r.ctx, r.elector = t, scope.WithoutRivals(klog.NewContext(ctx, logger)), newElector()
+	r.t, r.ctx, r.elector = t, klog.NewContext(ctx, logger), newElector()
 	r.opts.Elector = r.elector
 	r.Runner = lifecycle.New(r.opts)
 }

@@ -15,7 +15,6 @@ import (
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/lifecycle"
 	"github.com/stepdown/stepdown/workers"
 )
@@ -151,7 +150,7 @@ func TestStuckItemsAreNamed(t *testing.T) {
 			return workers.Run(ctx, q, 1, func(context.Context, string) error {
 				defer r.Stop("done")
 				time.Sleep(2 * time.Minute)
-				if stuck := hidden.Of(new(r.Status())).StuckWork; len(stuck) != 1 || stuck[0].Goroutine != "mirror/worker-0" || stuck[0].Item != "ns/a" {
+				if stuck := r.Status().StuckWork; len(stuck) != 1 || stuck[0].Goroutine != "mirror/worker-0" || stuck[0].Item != "ns/a" {
 					t.Errorf("got the stuck work %+v, want ns/a on mirror/worker-0", stuck)
 				}
 				return nil

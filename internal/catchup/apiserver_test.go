@@ -360,7 +360,7 @@ type process struct {
 func inProcess(t *testing.T, test func(*testing.T, *process)) {
 	synctest.Test(t, func(t *testing.T) {
 		p := &process{t: t}
-		p.ctx = klog.NewContext(scope.WithCacheProblems(scope.WithElection(t.Context()), &p.problems), funcr.New(func(_, line string) {
+		p.ctx = klog.NewContext(scope.With(t.Context(), electedRunner{problems: &p.problems}), funcr.New(func(_, line string) {
 			p.mu.Lock()
 			defer p.mu.Unlock()
 			p.log = append(p.log, line)
@@ -468,3 +468,11 @@ func queries(requests []*http.Request) (list []string) {
 	}
 	return list
 }
+
+type electedRunner struct {
+	scope.NoRunner
+	problems *scope.CacheProblems
+}
+
+func (electedRunner) HasElection() bool                     { return true }
+func (r electedRunner) CacheProblems() *scope.CacheProblems { return r.problems }

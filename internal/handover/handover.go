@@ -1,11 +1,8 @@
-// Package handover carries what the election knows about a change of leader to the
-// lifecycle.Runner, which reports it once the new leader may write, and from there to
-// the metrics server. It all travels in contexts, which keeps it out of the public API
-// and lets it pass through an Elector that wraps ours.
+// Package handover describes a change of leader. The election makes the description, the
+// Runner logs it, and the metrics server exports it.
 package handover
 
 import (
-	"context"
 	"time"
 )
 
@@ -59,27 +56,4 @@ type Predecessor struct {
 	// then. Both are zero in a first election.
 	GapStart time.Time
 	GapFrom  Mark
-}
-
-// A Notice is what an Elector tells the Runner about a term that it has won.
-type Notice struct {
-	Predecessor
-
-	// RecordEvent records an Event on the Lease in the background. It may be nil.
-	RecordEvent func(message string)
-}
-
-type receiverKey struct{}
-
-// WithReceiver makes [Notify] call receive.
-func WithReceiver(ctx context.Context, receive func(Notice)) context.Context {
-	return context.WithValue(ctx, receiverKey{}, receive)
-}
-
-// Notify is called by a campaign that has won, before it returns. Outside a Runner it
-// does nothing.
-func Notify(ctx context.Context, n Notice) {
-	if receive, ok := ctx.Value(receiverKey{}).(func(Notice)); ok {
-		receive(n)
-	}
 }

@@ -1,7 +1,6 @@
 package handover
 
 import (
-	"context"
 	"slices"
 	"sync"
 	"time"
@@ -105,18 +104,4 @@ func (e *Entry) End(outcome error) {
 	if e.term.Ended.IsZero() {
 		e.term.Ended, e.term.Outcome = time.Now(), outcome
 	}
-}
-
-type historyKey struct{}
-
-// WithHistory makes [HistoryOf] return h.
-func WithHistory(ctx context.Context, h *History) context.Context {
-	return context.WithValue(ctx, historyKey{}, h)
-}
-
-// HistoryOf returns the History of the Runner that ctx came from. It returns nil outside
-// a Runner, and if leader election is off.
-func HistoryOf(ctx context.Context) *History {
-	h, _ := ctx.Value(historyKey{}).(*History)
-	return h
 }

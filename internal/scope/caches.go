@@ -25,21 +25,11 @@ type CacheProblems struct {
 	problems []*CacheProblem
 }
 
-type cacheProblemsKey struct{}
-
-// WithCacheProblems makes [ReportCache] record problems in c.
-func WithCacheProblems(ctx context.Context, c *CacheProblems) context.Context {
-	return context.WithValue(ctx, cacheProblemsKey{}, c)
-}
-
 // ReportCache shows problem in the Runner's status until clear is called, which
 // may happen more than once. Several informers may report the same resource.
 // Outside a Runner, ReportCache does nothing.
 func ReportCache(ctx context.Context, problem CacheProblem) (clear func()) { //nolint:revive // the builtin is not needed here
-	c, ok := ctx.Value(cacheProblemsKey{}).(*CacheProblems)
-	if !ok {
-		return func() {}
-	}
+	c := From(ctx).CacheProblems()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.problems = append(c.problems, &problem)

@@ -1,33 +1,96 @@
-// Package scope carries what a lifecycle.Runner tells the library's other
-// packages, and what they tell it, through the contexts of its goroutines. This
-// keeps those exchanges out of the public API.
+// Package scope is what the library's public packages tell each other. A
+// lifecycle.Runner puts a [Runner] into the context of each of its goroutines, and a
+// [Group] too if the goroutine belongs to one. Going through the context keeps these
+// exchanges out of the public API, and lets them pass through an Elector or a Cache
+// that wraps ours.
 package scope
 
 import (
 	"context"
 	"errors"
+
+	"github.com/stepdown/stepdown/internal/handover"
 )
 
-type electionKey struct{}
+// A Runner is what other packages can ask of a lifecycle.Runner, and tell it.
+type Runner interface {
+	// HasElection reports whether another replica may have been writing. It is false if
+	// the election is off or only simulated, and caches then accept fake clients.
+	HasElection() bool
 
-// WithElection marks ctx as belonging to a Runner that has an Elector.
-func WithElection(ctx context.Context) context.Context {
-	return context.WithValue(ctx, electionKey{}, true)
+	// IsStopping reports whether the Runner has begun to stop its goroutines.
+	IsStopping() bool
+
+	// Won is called by a campaign that has won, before it returns.
+	Won(Notice)
+
+	// Win is new for each term, from before its catch-up begins. It is nil on a standby.
+	Win() *Win
+
+	// CutOff records that some work of the present term was interrupted, or cannot be
+	// seen, and so may go on somewhere. The Lease is then left to expire, and the log
+	// names the work.
+	CutOff(work string)
+
+	// ReleaseLast records that the program may have work that the Runner does not
+	// collect. The release is then the last thing that the Runner does.
+	ReleaseLast(reason string)
+
+	// StopBeforeRelease is for a background loop that may act as the leader. When a
+	// leader shuts down, the returned context ends together with those of the write
+	// loops, and the Runner keeps the Lease until the goroutine that ctx came from has
+	// returned.
+	StopBeforeRelease(ctx context.Context) context.Context
+
+	// CacheProblems is where caches report. It is never nil.
+	CacheProblems() *CacheProblems
+
+	// Terms is nil if the election is off.
+	Terms() *handover.History
 }
 
-type noRivalsKey struct{}
+// A Notice is what package lease tells the Runner about a term that it has won.
+type Notice struct {
+	handover.Predecessor
 
-// WithoutRivals is for the context of a Runner whose election is only simulated. Its
-// caches then accept fake clients, as they do when the election is off.
-func WithoutRivals(ctx context.Context) context.Context {
-	return context.WithValue(ctx, noRivalsKey{}, true)
+	// RecordEvent records an Event on the Lease in the background. It may be nil.
+	RecordEvent func(message string)
 }
 
-// HasElection reports whether ctx belongs to a Runner that has a real election, and so
-// whether another replica may have been writing.
-func HasElection(ctx context.Context) bool {
-	return ctx.Value(electionKey{}) != nil && ctx.Value(noRivalsKey{}) == nil
+type runnerKey struct{}
+
+// With marks ctx as belonging to r.
+func With(ctx context.Context, r Runner) context.Context {
+	return context.WithValue(ctx, runnerKey{}, r)
 }
+
+// From returns the Runner that ctx belongs to, or else a [NoRunner].
+func From(ctx context.Context) Runner {
+	if r, ok := ctx.Value(runnerKey{}).(Runner); ok {
+		return r
+	}
+	return NoRunner{}
+}
+
+// NoRunner is a Runner that has no election, never stops, and forgets what it is told.
+// A test embeds it, and overrides what it needs.
+type NoRunner struct{}
+
+func (NoRunner) HasElection() bool                                     { return false }
+func (NoRunner) IsStopping() bool                                      { return false }
+func (NoRunner) Won(Notice)                                            {}
+func (NoRunner) Win() *Win                                             { return nil }
+func (NoRunner) CutOff(string)                                         {}
+func (NoRunner) ReleaseLast(string)                                    {}
+func (NoRunner) StopBeforeRelease(ctx context.Context) context.Context { return ctx }
+func (NoRunner) CacheProblems() *CacheProblems                         { return &CacheProblems{} }
+func (NoRunner) Terms() *handover.History                              { return nil }
+
+// HasElection is short for From(ctx).HasElection().
+func HasElection(ctx context.Context) bool { return From(ctx).HasElection() }
+
+// StopBeforeRelease is short for From(ctx).StopBeforeRelease(ctx).
+func StopBeforeRelease(ctx context.Context) context.Context { return From(ctx).StopBeforeRelease(ctx) }
 
 type shutdownError struct{ error }
 
@@ -38,27 +101,16 @@ func (e shutdownError) Unwrap() error { return e.error }
 // context's cause as the error of a request.
 func ShutdownCause(err error) error { return shutdownError{err} }
 
-// CancelledByShutdown reports whether ctx ended because a Runner stopped the
-// goroutine that it came from, at a shutdown or at the end of a term. That
-// includes the end of a finishing context. It returns false if ctx has not ended,
-// or if the caller's own cancellation or deadline ended it first.
-func CancelledByShutdown(ctx context.Context) bool {
-	_, ok := errors.AsType[shutdownError](context.Cause(ctx))
-	return ok
-}
-
-type stoppingKey struct{}
-
-// WithStopping gives the Elector that campaigns under ctx a way to ask whether the
-// Runner has begun to shut down.
-func WithStopping(ctx context.Context, isStopping func() bool) context.Context {
-	return context.WithValue(ctx, stoppingKey{}, isStopping)
-}
-
-// Stopping returns the function from [WithStopping], or one that always says no.
-func Stopping(ctx context.Context) (isStopping func() bool) {
-	if isStopping, ok := ctx.Value(stoppingKey{}).(func() bool); ok {
-		return isStopping
+// CancelledByShutdown reports whether ctx ended because r stopped the goroutine that it
+// came from: at a shutdown, at the end of a term, or with its group. It returns false if
+// ctx has not ended, or if the caller's own cancellation or deadline ended it first.
+//
+// Many programs pass the stop on through a channel or a context of their own, which
+// loses the cause. So once a stop has begun, any cancellation counts, but a deadline is
+// still the caller's own.
+func CancelledByShutdown(ctx context.Context, r Runner) bool {
+	if _, ok := errors.AsType[shutdownError](context.Cause(ctx)); ok {
+		return true
 	}
-	return func() bool { return false }
+	return errors.Is(ctx.Err(), context.Canceled) && (r.IsStopping() || GroupOf(ctx).IsStopping())
 }

@@ -24,7 +24,6 @@ import (
 	"github.com/stepdown/stepdown/informers"
 	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/internal/drill/replica"
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/lifecycle"
 	"github.com/stepdown/stepdown/test/harness"
 )
@@ -241,8 +240,8 @@ func TestControllersFollowTheirDefinitionAndSurviveResigning(t *testing.T) {
 	reconciles("first")
 	s.Undefine(crd)
 	s.Eventually(func(context.Context) error {
-		if status := mgr.Operator().Status(); status.Groups[0].State != "waiting" || len(hidden.Of(&status).Caches) > 0 {
-			return fmt.Errorf("the groups are %v, and the cache problems %v", status.Groups, hidden.Of(&status).Caches)
+		if status := mgr.Operator().Status(); status.Groups[0].State != "waiting" || len(status.CacheProblems) > 0 {
+			return fmt.Errorf("the groups are %v, and the cache problems %v", status.Groups, status.CacheProblems)
 		}
 		return nil
 	})

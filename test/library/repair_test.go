@@ -12,7 +12,6 @@ import (
 
 	"github.com/stepdown/stepdown/informers"
 	"github.com/stepdown/stepdown/internal/drill/proxy"
-	"github.com/stepdown/stepdown/internal/hidden"
 	"github.com/stepdown/stepdown/test/harness"
 )
 
@@ -71,7 +70,7 @@ func TestResourceThatHasGoneDoesNotStopTheWriteLoops(t *testing.T) {
 	s.create("a")
 	s.letIn()
 	s.wantCurrent()
-	if problems := fmt.Sprint(hidden.Of(new(op.Status())).Caches); !strings.Contains(problems, "widgets."+s.Widgets().Group) {
+	if problems := fmt.Sprint(op.Status().CacheProblems); !strings.Contains(problems, "widgets."+s.Widgets().Group) {
 		t.Errorf("the status has the problems %s, want the widgets", problems)
 	}
 }
