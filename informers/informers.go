@@ -42,8 +42,9 @@ func Tap(cfg *rest.Config) *rest.Config { return catchup.Tap(cfg) }
 // each win. The process is unready, and says why, until the cache has synced and is
 // known to be able to catch up.
 //
-// If the server later stops serving a resource, or forbids it, the write loops start
-// without it. Its informer keeps what it last saw.
+// If the server later stops serving a resource, or forbids it, its informer cannot catch
+// up. The write loops then do not start, and the replica gives up the Lease after the
+// catch-up timeout. To go on without a resource, use [Optional] or a group.
 func Required(informers ...cache.SharedIndexInformer) lifecycle.Cache {
 	return required{newGroup(informers)}
 }
@@ -106,9 +107,8 @@ func Await(ctx context.Context, c lifecycle.Cache) error {
 }
 
 // TrackHandlers wraps informer so that a catch-up also waits for its event handlers,
-// until they have seen everything in the store. Add the handlers through the wrapper,
-// and pass the wrapper to [Required], [Optional] or [LeaderOnly]. It has no effect on
-// [Factory], which sees only the factory's own informers.
+// until they have seen everything in the store. Add the handlers through the wrapper.
+// The informer may belong to any kind of cache, a [Factory] included.
 //
 // Use it if a write loop reads state that a handler builds. A handler that only
 // queues keys does not need it. It costs a map entry for each object and handler.
@@ -116,8 +116,7 @@ func TrackHandlers(informer cache.SharedIndexInformer) cache.SharedIndexInformer
 	if informer == nil {
 		return nil
 	}
-	followed, _ := catchup.Follow(informer) // the cache follows it again, and reports the error
-	return followed
+	return catchup.Track(informer)
 }
 
 type required struct{ group }

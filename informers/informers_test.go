@@ -3,8 +3,10 @@ package informers_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -14,6 +16,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
+	kubeinformers "k8s.io/client-go/informers"
 	corev1informers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes/fake"
 	clienttesting "k8s.io/client-go/testing"
@@ -145,6 +148,40 @@ func TestMistakesFailTheRun(t *testing.T) {
 				tc.register(t, r)
 				if err := during(t, r, func(lifecycle.Status) {}); !says(err, tc.want) {
 					t.Errorf("got %v, want %q", err, tc.want)
+				}
+			})
+		})
+	}
+}
+
+func TestTrackedHandlersAreWaitedForInEveryKindOfCache(t *testing.T) {
+	for name, newCache := range map[string]func(kubeinformers.SharedInformerFactory, cache.SharedIndexInformer) lifecycle.Cache{
+		"a factory": func(f kubeinformers.SharedInformerFactory, _ cache.SharedIndexInformer) lifecycle.Cache {
+			return informers.Factory(f)
+		},
+		"the wrapper": func(_ kubeinformers.SharedInformerFactory, wrapper cache.SharedIndexInformer) lifecycle.Cache {
+			return informers.Required(wrapper)
+		},
+		"the bare informer": func(f kubeinformers.SharedInformerFactory, _ cache.SharedIndexInformer) lifecycle.Cache {
+			return informers.Required(f.Core().V1().ConfigMaps().Informer())
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				client := fake.NewClientset()
+				for n := range 30 {
+					_ = client.Tracker().Add(configMap(fmt.Sprint(n), n+1))
+				}
+				factory := kubeinformers.NewSharedInformerFactory(client, 0)
+				wrapper := informers.TrackHandlers(factory.Core().V1().ConfigMaps().Informer())
+				var handled, atInit atomic.Int32
+				_, _ = wrapper.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: func(any) { time.Sleep(20 * time.Millisecond); handled.Add(1) }})
+
+				r := lifecycle.New(lifecycle.Options{})
+				r.Cache("objects", newCache(factory, wrapper))
+				r.Init("count", func(context.Context) error { atInit.Store(handled.Load()); return nil })
+				if err := during(t, r, func(lifecycle.Status) {}); err != nil || atInit.Load() != 30 {
+					t.Errorf("leader init began with %d of 30 objects handled, and the run ended with %v", atInit.Load(), err)
 				}
 			})
 		})

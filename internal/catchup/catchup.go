@@ -26,14 +26,15 @@ var errUntapped = errors.New("its requests cannot be seen: build its client from
 // was complete when the call began, and its tracked handlers have seen that store.
 // If ctx has a [scope.Win], the writes are those that were complete at the win.
 //
-// It does not wait for a resource that has synced and is now gone or forbidden.
-// Nothing can make that store current, and it must not stop all other work.
+// An error is never proof, so it also waits for a resource that is gone or forbidden.
 func All(ctx context.Context, informers []*Informer) error {
 	if err := awaitSync(ctx, informers, syncOptions{report: func(error) {}, hurry: true}); err != nil {
 		return err
 	}
-	return catchUp(ctx, informers, (*check).isRefused)
+	return catchUp(ctx, informers, never)
 }
+
+func never(*check) bool { return false }
 
 // catchUp checks the informers, and waits for each until it has passed or
 // mayLeave returns true. A check that is left goes on in the background.

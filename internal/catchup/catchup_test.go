@@ -294,14 +294,15 @@ func TestMissingListPermissionIsFoundAfterTheSync(t *testing.T) {
 	})
 }
 
-func TestResourceThatIsGoneOrForbiddenDoesNotStopTheOthers(t *testing.T) {
+func TestResourceThatIsGoneOrForbiddenIsNeverProved(t *testing.T) {
 	for code, reason := range map[int32]string{http.StatusNotFound: "NotFound", http.StatusForbidden: "Forbidden"} {
 		t.Run(reason, func(t *testing.T) {
 			inProcess(t, func(t *testing.T, p *process) {
 				s := newAPIServer("a")
 				healthy, refused := p.run(s.informer()), p.run(s.informerIn("closed"))
 				s.interceptWith(only("closed", withStatus(code, "the server's reason")))
-				p.catchUpWithin(time.Second+rebuildTime+refusalGrace, healthy, refused)
+				result := p.startCatchUp(healthy, refused)
+				wantWaiting(t, result, time.Minute)
 
 				problems := p.problems.List()
 				if len(problems) == 0 || problems[0].Resource != "configmaps" || problems[0].Reason != reason {
@@ -312,11 +313,12 @@ func TestResourceThatIsGoneOrForbiddenDoesNotStopTheOthers(t *testing.T) {
 				if n := p.logged("informer's request failed"); n != 1 {
 					t.Errorf("it logged the failure %d times in an hour, want once", n)
 				}
-				p.catchUpWithin(recheckInterval, healthy, refused)
+				wantWaiting(t, result, time.Minute)
 
 				s.put("b")
 				s.interceptWith(nil)
 				time.Sleep(2 * maxRefusalRetry)
+				wantDone(t, result)
 				s.wantCurrent(t, refused)
 				if problems := p.problems.List(); len(problems) > 0 {
 					t.Errorf("after the repair, got the problems %v", problems)
@@ -390,7 +392,7 @@ func TestWaitsForTrackedHandlers(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			inProcess(t, func(t *testing.T, p *process) {
 				s := newAPIServer(numbered(50)...)
-				informer, _ := Follow(s.informer())
+				informer, _ := Follow(Track(s.informer()))
 				built := cache.NewStore(cache.DeletionHandlingMetaNamespaceKeyFunc)
 				slowly := func(apply func(any) error) func(any) {
 					return func(object any) { time.Sleep(time.Second); _ = apply(object) }
@@ -420,7 +422,7 @@ func TestWaitsForTrackedHandlers(t *testing.T) {
 
 func TestRemovedHandlerIsNotWaitedFor(t *testing.T) {
 	inProcess(t, func(t *testing.T, p *process) {
-		informer := p.run(newAPIServer("a").informer())
+		informer := p.run(Track(newAPIServer("a").informer()))
 		registration, _ := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: func(any) { <-p.ctx.Done() }})
 		result := p.startCatchUp(informer)
 		wantWaiting(t, result, time.Minute)

@@ -299,10 +299,3 @@ func (c *check) hasPassed() bool {
 		return false
 	}
 }
-
-// isRefused reports whether the server does not serve the resource to the informer
-// itself, and has said so again since the check began.
-func (c *check) isRefused() bool {
-	f := c.informer.stream.problem.get()
-	return answerOf(f.err).isRefusal() && time.Since(f.first) >= refusalGrace && !f.last.Before(c.began)
-}

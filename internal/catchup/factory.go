@@ -256,12 +256,11 @@ func (f *Factory) awaitStopped() {
 // sleeping through its backoff.
 const stopTimeout = time.Second
 
-// CatchUp is [All] for the informers that the factory has now. One that was asked
-// for late, and that the server refuses, is not waited for.
+// CatchUp is [All] for the informers that the factory has now.
 func (f *Factory) CatchUp(ctx context.Context) error {
 	informers, err := f.awaitAdopted(ctx, func(error) {})
 	if err != nil {
 		return err
 	}
-	return catchUp(ctx, informers, (*check).isRefused)
+	return catchUp(ctx, informers, never)
 }

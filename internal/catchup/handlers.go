@@ -4,9 +4,11 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
+	"weak"
 
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
@@ -16,48 +18,85 @@ import (
 // Such a handler may be waiting for a resource that is in trouble.
 const handlerStallLimit = 10 * time.Second
 
-// AddEventHandler adds a handler that catch-ups wait for.
-func (i *Informer) AddEventHandler(handler cache.ResourceEventHandler) (cache.ResourceEventHandlerRegistration, error) {
-	return i.AddEventHandlerWithOptions(handler, cache.HandlerOptions{})
-}
-
-// AddEventHandlerWithResyncPeriod adds a handler that catch-ups wait for.
-func (i *Informer) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHandler, period time.Duration) (cache.ResourceEventHandlerRegistration, error) {
-	return i.AddEventHandlerWithOptions(handler, cache.HandlerOptions{ResyncPeriod: &period})
-}
-
-// AddEventHandlerWithOptions adds a handler that catch-ups wait for.
+// AddEventHandlerWithOptions adds a handler that a Set's catch-ups wait for.
 func (i *Informer) AddEventHandlerWithOptions(handler cache.ResourceEventHandler, options cache.HandlerOptions) (cache.ResourceEventHandlerRegistration, error) {
-	tracked := &trackedHandler{handler: handler, seen: map[cache.ObjectName]string{}}
-	registration, err := i.SharedIndexInformer.AddEventHandlerWithOptions(tracked, options)
-	if err != nil {
-		return nil, err
+	if i.set == nil {
+		return i.SharedIndexInformer.AddEventHandlerWithOptions(handler, options)
 	}
-	i.mu.Lock()
-	defer i.mu.Unlock()
-	if i.handlers == nil {
-		i.handlers = map[cache.ResourceEventHandlerRegistration]*trackedHandler{}
-	}
-	i.handlers[registration] = tracked
-	return registration, nil
+	return Track(i.SharedIndexInformer).AddEventHandlerWithOptions(handler, options)
 }
 
 // RemoveEventHandler also ends any wait for the handler.
 func (i *Informer) RemoveEventHandler(registration cache.ResourceEventHandlerRegistration) error {
-	i.mu.Lock()
-	if tracked := i.handlers[registration]; tracked != nil {
-		tracked.remove()
-		delete(i.handlers, registration)
+	return Track(i.SharedIndexInformer).RemoveEventHandler(registration)
+}
+
+// Track returns a wrapper of informer whose event handlers [All] waits for.
+func Track(informer cache.SharedIndexInformer) cache.SharedIndexInformer { return tracking{informer} }
+
+type tracking struct{ cache.SharedIndexInformer }
+
+// tracked finds handlers by their informer's store. A factory hands out its informers
+// unwrapped, so the store is all that it has in common with the result of [Track].
+// The pointers are weak, because only the informer should keep a handler alive.
+var tracked = struct {
+	sync.Mutex
+	byStore map[cache.Store][]weak.Pointer[trackedHandler]
+}{byStore: map[cache.Store][]weak.Pointer[trackedHandler]{}}
+
+// handlersOf returns the tracked handlers of a store, and forgets those that are gone.
+func handlersOf(store cache.Store) (handlers []*trackedHandler) {
+	tracked.Lock()
+	defer tracked.Unlock()
+	tracked.byStore[store] = slices.DeleteFunc(tracked.byStore[store], func(p weak.Pointer[trackedHandler]) bool {
+		h := p.Value()
+		if h != nil {
+			handlers = append(handlers, h)
+		}
+		return h == nil
+	})
+	if len(handlers) == 0 {
+		delete(tracked.byStore, store)
 	}
-	i.mu.Unlock()
-	return i.SharedIndexInformer.RemoveEventHandler(registration)
+	return handlers
+}
+
+func (t tracking) AddEventHandler(handler cache.ResourceEventHandler) (cache.ResourceEventHandlerRegistration, error) {
+	return t.AddEventHandlerWithOptions(handler, cache.HandlerOptions{})
+}
+
+func (t tracking) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHandler, period time.Duration) (cache.ResourceEventHandlerRegistration, error) {
+	return t.AddEventHandlerWithOptions(handler, cache.HandlerOptions{ResyncPeriod: &period})
+}
+
+func (t tracking) AddEventHandlerWithOptions(handler cache.ResourceEventHandler, options cache.HandlerOptions) (cache.ResourceEventHandlerRegistration, error) {
+	h, store := &trackedHandler{handler: handler, seen: map[cache.ObjectName]string{}}, cache.Store(t.GetStore())
+	registration, err := t.SharedIndexInformer.AddEventHandlerWithOptions(h, options)
+	if err != nil {
+		return nil, err
+	}
+	h.registration = registration
+	runtime.AddCleanup(h, func(store cache.Store) { handlersOf(store) }, store)
+
+	tracked.Lock()
+	defer tracked.Unlock()
+	tracked.byStore[store] = append(tracked.byStore[store], weak.Make(h))
+	return registration, nil
+}
+
+// RemoveEventHandler also ends any wait for the handler.
+func (t tracking) RemoveEventHandler(registration cache.ResourceEventHandlerRegistration) error {
+	for _, h := range handlersOf(t.GetStore()) {
+		if h.registration == registration {
+			h.remove()
+		}
+	}
+	return t.SharedIndexInformer.RemoveEventHandler(registration)
 }
 
 // awaitHandlers returns once each tracked handler has handled what is in the store now.
 func (i *Informer) awaitHandlers(ctx context.Context) error {
-	i.mu.Lock()
-	handlers := slices.Collect(maps.Values(i.handlers))
-	i.mu.Unlock()
+	handlers := handlersOf(i.GetStore())
 	for _, h := range handlers {
 		h.expect(i.GetStore())
 	}
@@ -93,7 +132,8 @@ func (i *Informer) awaitHandlers(ctx context.Context) error {
 // handler has seen the first list. Versions alone do not tell either: a later list
 // is not delivered in their order, and a deletion leaves no version in the store.
 type trackedHandler struct {
-	handler cache.ResourceEventHandler
+	handler      cache.ResourceEventHandler
+	registration cache.ResourceEventHandlerRegistration
 
 	mu   sync.Mutex
 	seen map[cache.ObjectName]string // nil once the handler has been removed

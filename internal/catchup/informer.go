@@ -15,6 +15,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // drainTimeout is far longer than an informer takes to apply one event. The
@@ -48,7 +50,8 @@ type Informer struct {
 	check      *check // nil unless one is running
 	lastError  error  // the last that the reflector reported
 	onError    cache.WatchErrorHandlerWithContext
-	handlers   map[cache.ResourceEventHandlerRegistration]*trackedHandler
+	win        *scope.Win    // the latest term that a check was started for
+	started    chan struct{} // closed when ctx is set
 }
 
 // Follow takes over the watch error handler of informer, which must not have been
@@ -62,7 +65,7 @@ func Follow(informer cache.SharedIndexInformer) (*Informer, error) {
 }
 
 func newInformer(informer cache.SharedIndexInformer) *Informer {
-	i := &Informer{SharedIndexInformer: informer, onError: cache.DefaultWatchErrorHandler}
+	i := &Informer{SharedIndexInformer: informer, onError: cache.DefaultWatchErrorHandler, started: make(chan struct{})}
 	i.stream = &stream{informer: i, hurry: make(chan struct{})}
 	i.stream.problem.informer, i.stream.problem.message = i, "Warning: an informer's request failed, and will be retried"
 	i.listProblem.informer, i.listProblem.message = i, "Cannot list for catch-up"
@@ -106,6 +109,7 @@ func (i *Informer) attach(ctx context.Context) bool {
 		return false
 	}
 	i.ctx, i.stopChecks = context.WithCancel(context.WithoutCancel(ctx))
+	close(i.started)
 	return true
 }
 

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"net/http"
 	"time"
 )
 
@@ -41,11 +40,11 @@ func (i *Informer) resumeReads() {
 }
 
 // Current reports whether [Informer.AwaitCurrent] would return nil at once.
-func (i *Informer) Current() bool { return i.behind.Load() == nil || i.isGone() }
-
-func (i *Informer) isGone() bool {
-	f := i.stream.problem.get()
-	return answerOf(f.err).code == http.StatusNotFound && time.Since(f.first) >= refusalGrace
+func (i *Informer) Current() bool {
+	if i.set == nil {
+		i.noteTerm()
+	}
+	return i.behind.Load() == nil && (i.set != nil || i.HasSynced())
 }
 
 // AwaitCurrent is called before a read of the store. It returns nil at once unless
@@ -53,7 +52,7 @@ func (i *Informer) isGone() bool {
 //
 // If the server refuses or cannot serve the resource, the repair may take long, so
 // after a few seconds reads fail at once with the reason. That keeps one resource
-// from tying up every worker. A resource that has gone counts as current.
+// from tying up every worker.
 func (i *Informer) AwaitCurrent(ctx context.Context) error {
 	l := i.behind.Load()
 	if l == nil {
@@ -62,12 +61,8 @@ func (i *Informer) AwaitCurrent(ctx context.Context) error {
 	recheck := time.NewTicker(recheckInterval)
 	defer recheck.Stop()
 	for {
-		if i.isGone() {
-			return nil
-		}
 		problem, waited := i.Problem(), time.Since(l.since)
-		isGoing := answerOf(problem).code == http.StatusNotFound
-		if waited >= maxReadWait || waited >= refusalGrace && i.hasOwnProblem() && !isGoing {
+		if waited >= maxReadWait || waited >= refusalGrace && i.hasOwnProblem() {
 			return fmt.Errorf("the cache of %s is not current: %w", i, cmp.Or(problem, errNoAnswer))
 		}
 		select {

@@ -20,12 +20,11 @@ func (s *apiServer) informerOf(resource string) cache.SharedIndexInformer {
 
 func TestSetConfinesTroubleToItsResource(t *testing.T) {
 	for name, tc := range map[string]struct {
-		trouble roundTripper
-		within  time.Duration
-		// readError is empty if reads are let through.
+		trouble   roundTripper
+		within    time.Duration
 		readError string
 	}{
-		"gone":       {answering(http.StatusNotFound), recheckInterval, ""},
+		"gone":       {answering(http.StatusNotFound), recheckInterval, "404"},
 		"forbidden":  {withStatus(403, "no role"), recheckInterval, "no role"},
 		"conversion": {withStatus(500, "conversion webhook failed"), recheckInterval, "repair its conversion webhook"},
 		"hanging":    {hanging, confineAfter + recheckInterval, "did not answer"},
@@ -45,11 +44,7 @@ func TestSetConfinesTroubleToItsResource(t *testing.T) {
 				if troubled.Current() {
 					t.Error("a store that is behind may be read")
 				}
-				if err := troubled.AwaitCurrent(p.ctx); tc.readError != "" {
-					wantText(t, err, "widgets", tc.readError)
-				} else if err != nil {
-					t.Error(err)
-				}
+				wantText(t, troubled.AwaitCurrent(p.ctx), "widgets", tc.readError)
 
 				s.interceptWith(nil)
 				time.Sleep(2 * answerTimeout)

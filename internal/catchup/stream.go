@@ -1,12 +1,10 @@
 package catchup
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net"
 	"net/http"
-	"strconv"
 	"sync"
 	"time"
 
@@ -202,11 +200,12 @@ func (s *stream) prepareList(req *http.Request, kind requestKind) {
 	if !consistent {
 		return
 	}
+	// The limit stays as it is. After an expired continue token the pager asks for
+	// everything at once, and would take a first page for the whole collection.
 	query := req.URL.Query()
 	query.Del("resourceVersion")
 	if !kind.isWatch() {
 		query.Del("resourceVersionMatch")
-		query.Set("limit", cmp.Or(query.Get("limit"), strconv.Itoa(pageSize)))
 	}
 	req.URL.RawQuery = query.Encode()
 }

@@ -2,8 +2,8 @@ package library
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -55,7 +55,7 @@ func TestSilentWatchIsReplacedInACatchUp(t *testing.T) {
 	s.wantCurrent()
 }
 
-func TestResourceThatHasGoneDoesNotStopTheWriteLoops(t *testing.T) {
+func TestResourceThatHasGoneHoldsTheWriteLoopsUntilItIsBack(t *testing.T) {
 	s := ofSecrets(embed(t))
 	crd := harness.WidgetDefinition(s.Widgets().Group, "v1")
 	s.Define(crd)
@@ -69,10 +69,15 @@ func TestResourceThatHasGoneDoesNotStopTheWriteLoops(t *testing.T) {
 	s.Undefine(crd)
 	s.create("a")
 	s.letIn()
-	s.wantCurrent()
-	if problems := fmt.Sprint(op.Status().CacheProblems); !strings.Contains(problems, "widgets."+s.Widgets().Group) {
-		t.Errorf("the status has the problems %s, want the widgets", problems)
+	s.Eventually(func(context.Context) error {
+		return says(errors.New(fmt.Sprint(op.Status().CacheProblems)), "widgets."+s.Widgets().Group)
+	})
+	s.renews(16) // four seconds, which is longer than any grace for a refusal
+	if len(s.first) > 0 {
+		t.Fatal("leader init ran with a cache that was not proved")
 	}
+	s.Define(harness.WidgetDefinition(s.Widgets().Group, "v1"))
+	s.wantCurrent()
 }
 
 func TestWriteLoopsWaitForTrackedHandlers(t *testing.T) {
