@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"path"
 
 	apidiscoveryv2 "k8s.io/api/apidiscovery/v2"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -121,8 +122,8 @@ func (d *discoverer) discoverOne(ctx context.Context, version schema.GroupVersio
 }
 
 // get returns an error for any status but 200.
-func (d *discoverer) get(ctx context.Context, path string, header http.Header, document runtime.Object) (status int, etag string, err error) {
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, d.server.JoinPath(path).String(), nil)
+func (d *discoverer) get(ctx context.Context, page string, header http.Header, document runtime.Object) (status int, etag string, err error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, d.server.JoinPath(page).String(), nil)
 	if err != nil {
 		return 0, "", err
 	}
@@ -133,7 +134,7 @@ func (d *discoverer) get(ctx context.Context, path string, header http.Header, d
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode != http.StatusOK {
-		return resp.StatusCode, "", fmt.Errorf("the server answered %d to a request for %s", resp.StatusCode, path)
+		return resp.StatusCode, "", fmt.Errorf("the server answered %d to a request for %s", resp.StatusCode, page)
 	}
 	return resp.StatusCode, resp.Header.Get("ETag"), json.NewDecoder(resp.Body).Decode(document)
 }
