@@ -52,6 +52,7 @@ type Runner struct {
 	stacks        stackCache
 	cacheProblems scope.CacheProblems
 	terms         handover.History
+	workCount     atomic.Int64
 
 	// notice is what the Elector has said about the term that it has just won.
 	notice atomic.Pointer[scope.Notice]
@@ -72,6 +73,7 @@ type Runner struct {
 	mu        sync.Mutex
 	runCtx    context.Context // Run's context; nil until Run
 	running   map[string]*goroutine
+	namesakes int // how many goroutines have had a number added to their name
 	stuckWork map[*work]bool
 	phase     names.Phase
 	unreadyAt time.Time // when shutdown made a ready process unready

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"runtime/pprof"
+	"strconv"
 	"strings"
 	"time"
 
@@ -12,7 +13,8 @@ import (
 )
 
 const (
-	// workLabel is the pprof label that holds the item that a goroutine works on.
+	// workLabel is the pprof label that numbers the work that a goroutine is doing. It does
+	// not hold the item, because profiles may be served to anyone.
 	workLabel = "work"
 
 	maxItemBytes = 512
@@ -43,10 +45,10 @@ func Track(ctx context.Context, item string) (done func()) {
 		item = strings.ToValidUTF8(item[:maxItemBytes], "") + "..."
 	}
 	r := g.stage.runner
-	w := &work{Work: Work{Goroutine: g.name, Item: item, Started: time.Now()}, runner: r}
+	w := &work{Work: Work{Goroutine: g.name, Item: item, Started: time.Now()}, runner: r, label: strconv.FormatInt(r.workCount.Add(1), 10)}
 
 	// The label lets us find this goroutine's stack if the work gets stuck.
-	pprof.SetGoroutineLabels(pprof.WithLabels(ctx, pprof.Labels(workLabel, item)))
+	pprof.SetGoroutineLabels(pprof.WithLabels(ctx, pprof.Labels(workLabel, w.label)))
 	timer := time.AfterFunc(min(r.opts.WorkWarnAfter, cmp.Or(r.opts.WorkTimeout, r.opts.WorkWarnAfter)), w.reportStuck)
 	return func() {
 		if !timer.Stop() {
@@ -61,6 +63,7 @@ func Track(ctx context.Context, item string) (done func()) {
 type work struct {
 	Work
 	runner *Runner
+	label  string
 
 	// Guarded by runner.mu.
 	finished bool
@@ -69,7 +72,7 @@ type work struct {
 
 func (w *work) reportStuck() {
 	r := w.runner
-	stack := r.stacks.since(w.Started).withLabels(nameLabel, w.Goroutine, workLabel, w.Item)
+	stack := r.stacks.since(w.Started).withLabels(nameLabel, w.Goroutine, workLabel, w.label)
 
 	r.mu.Lock()
 	if w.finished {

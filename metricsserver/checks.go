@@ -9,20 +9,38 @@ import (
 	"sync"
 
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/klog/v2"
 )
 
 type check = func(*http.Request) error
 
-// checks is a set of named health checks. It answers a probe in the same format
-// as the API server and controller-runtime, except that it also shows why a check
-// failed.
+// checks is a set of named health checks. It answers a probe in the same format as the
+// API server and controller-runtime. Like them it keeps the reason for a failure out of
+// the answer, because a probe needs no credentials and an error can hold a secret.
 type checks struct {
 	mu     sync.Mutex
 	byName map[string]check
+	// failures has the last reason that was logged for each check that is failing.
+	failures map[string]string
 }
 
 func newChecks(name string, first check) *checks {
-	return &checks{byName: map[string]check{name: first}}
+	return &checks{byName: map[string]check{name: first}, failures: map[string]string{}}
+}
+
+// passes runs a check, and logs why it fails whenever that changes.
+func (c *checks) passes(name string, run check, r *http.Request) bool {
+	err := run(r)
+	c.mu.Lock()
+	last := c.failures[name]
+	if delete(c.failures, name); err != nil {
+		c.failures[name] = err.Error()
+	}
+	c.mu.Unlock()
+	if err != nil && err.Error() != last {
+		klog.FromContext(r.Context()).Info("A probe's check fails", "check", name, "reason", reason(err))
+	}
+	return err == nil
 }
 
 func (c *checks) add(name string, run check) error {
@@ -56,11 +74,11 @@ func (c *checks) route(mux *http.ServeMux, probe string) {
 }
 
 func (c *checks) serveOne(w http.ResponseWriter, r *http.Request) {
-	run := c.snapshot()[r.PathValue("name")]
-	if run == nil {
+	name := r.PathValue("name")
+	if run := c.snapshot()[name]; run == nil {
 		http.NotFound(w, r)
-	} else if err := run(r); err != nil {
-		writeText(w, http.StatusInternalServerError, "failed: "+reason(err)+"\n")
+	} else if !c.passes(name, run, r) {
+		writeText(w, http.StatusInternalServerError, "failed: reason withheld\n")
 	} else {
 		writeText(w, http.StatusOK, "ok")
 	}
@@ -79,8 +97,8 @@ func (c *checks) serveAll(w http.ResponseWriter, r *http.Request, probe string) 
 	for _, name := range slices.Sorted(maps.Keys(byName)) {
 		if excluded.Has(name) {
 			fmt.Fprintf(&page, "[+]%s excluded: ok\n", name)
-		} else if err := byName[name](r); err != nil {
-			fmt.Fprintf(&page, "[-]%s failed: %s\n", name, reason(err))
+		} else if !c.passes(name, byName[name], r) {
+			fmt.Fprintf(&page, "[-]%s failed: reason withheld\n", name)
 			failed = true
 		} else {
 			fmt.Fprintf(&page, "[+]%s ok\n", name)

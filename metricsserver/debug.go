@@ -82,12 +82,16 @@ func (p lifecyclePage) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if format == "" && strings.Contains(r.Header.Get("Accept"), "application/json") {
 		format = "json"
 	}
+	view := p.view()
+	if !neededCredentials(r) {
+		view.withholdDetails()
+	}
 	switch format {
 	case "", "text":
-		writeText(w, http.StatusOK, p.view().text())
+		writeText(w, http.StatusOK, view.text())
 	case "json":
 		setContentType(w, "application/json")
-		_ = json.NewEncoder(w).Encode(p.view()) // it fails only if the client has gone
+		_ = json.NewEncoder(w).Encode(view) // it fails only if the client has gone
 	default:
 		writeText(w, http.StatusBadRequest, fmt.Sprintf("the format %q is unknown: use text or json\n", format))
 	}
@@ -132,6 +136,29 @@ func (p lifecyclePage) view() processView {
 		view.CacheProblems = append(view.CacheProblems, shown)
 	}
 	return view
+}
+
+// withholdDetails hides all text that comes from an error or names an item of work. An
+// error can hold a token, as part of a URL.
+func (v *processView) withholdDetails() {
+	details := []*string{&v.Unready, &v.Wedged}
+	for i := range v.Terms {
+		details = append(details, &v.Terms[i].Outcome)
+	}
+	for i := range v.Groups {
+		details = append(details, &v.Groups[i].Reason)
+	}
+	for i := range v.StuckWork {
+		details = append(details, &v.StuckWork[i].Item)
+	}
+	for i := range v.CacheProblems {
+		details = append(details, &v.CacheProblems[i].Message)
+	}
+	for _, text := range details {
+		if *text != "" {
+			*text = "(see the log)"
+		}
+	}
 }
 
 func (v processView) text() string {

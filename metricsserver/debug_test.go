@@ -27,12 +27,13 @@ func (e fixedElector) Status() lease.Status { return e.status }
 // reportingOn returns the pages and probes of a process in the given state.
 func reportingOn(t *testing.T, runner lifecycle.Status, elector lease.Status) (get func(target, accept string) (int, string)) {
 	gauge := prometheus.NewGauge(prometheus.GaugeOpts{Name: "of_the_elector"})
-	s, err := newServer(func() lifecycle.Status { return runner }, fixedElector{gauge, elector}, Options{ProbeAddress: defaultMetricsAddress})
+	s, err := newServer(func() lifecycle.Status { return runner }, fixedElector{gauge, elector}, Options{ProbeAddress: defaultMetricsAddress, Filter: askPassword})
 	must(t, err)
 	return func(target, accept string) (int, string) {
 		w, r := httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, target, nil)
 		r.Header.Set("Accept", accept)
-		s.pages.ServeHTTP(w, r)
+		r.Header.Set("Test-Password", password)
+		s.protectedPages().ServeHTTP(w, r)
 		return w.Code, w.Body.String()
 	}
 }
@@ -83,8 +84,8 @@ func TestAWedgeFailsLivenessAndIsShown(t *testing.T) {
 		"elector": reportingOn(t, lifecycle.Status{}, lease.Status{Wedged: wedged}),
 	} {
 		for path, want := range map[string]int{"/healthz": 500, "/livez": 500, "/debug/lifecycle": 200} {
-			if code, body := get(path, ""); code != want || !strings.Contains(body, wedged.Error()) {
-				t.Errorf("%s, %s: got %d %q, want %d and the cause", name, path, code, body, want)
+			if code, body := get(path, ""); code != want || strings.Contains(body, wedged.Error()) != (want == 200) {
+				t.Errorf("%s, %s: got %d %q, want %d, and the cause only on the page", name, path, code, body, want)
 			}
 		}
 	}
@@ -92,7 +93,7 @@ func TestAWedgeFailsLivenessAndIsShown(t *testing.T) {
 
 func TestProblemsAppearOnThePageAndInTheMetrics(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p := newProcess(t, Options{})
+		p := newProcess(t, Options{Filter: askPassword})
 		p.runner.Lead("loop", lifecycle.Task(func(ctx context.Context) error {
 			problem := scope.CacheProblem{Resource: "widgets", Reason: "Forbidden", Err: errors.New("no\nway")}
 			defer scope.ReportCache(ctx, problem)()
@@ -113,4 +114,43 @@ func TestProblemsAppearOnThePageAndInTheMetrics(t *testing.T) {
 			t.Errorf("the problems outlived their causes:\n%s", page)
 		}
 	})
+}
+
+func TestAPortThatAsksForNoCredentialsShowsNoErrorOrItem(t *testing.T) {
+	const secret = "s3cr3t"
+	admitAll := func(next http.Handler) http.Handler { return next }
+	for name, c := range map[string]struct {
+		filter func(http.Handler) http.Handler
+		shown  bool
+	}{"no filter": {nil, false}, "a filter that admits all": {admitAll, false}, "a password": {askPassword, true}} {
+		inBubble(t, name, func(t *testing.T) {
+			p := newProcess(t, Options{Filter: c.filter, Pprof: true})
+			errSecret := errors.New("https://example.com/?token=" + secret)
+			must(t, p.AddLiveCheck("own", func(*http.Request) error { return errSecret }))
+			must(t, p.runner.Group("group", func(ctx context.Context, report func(error)) error {
+				report(errSecret)
+				<-ctx.Done()
+				return nil
+			}, func(context.Context, *lifecycle.Group) error { return nil }))
+			p.runner.Lead("drains", func(ctx context.Context) error {
+				defer scope.ReportCache(ctx, scope.CacheProblem{Resource: "widgets", Reason: "Forbidden", Err: errSecret})()
+				defer lifecycle.Track(ctx, secret)()
+				time.Sleep(3 * time.Minute)
+				return nil
+			})
+			p.runner.Lead("fails", func(context.Context) error { time.Sleep(2 * time.Minute); return errSecret })
+			p.start()
+			time.Sleep(2*time.Minute + time.Second)
+
+			for url, mayShow := range map[string]bool{
+				probesURL + "/readyz": false, probesURL + "/readyz/lifecycle": false, probesURL + "/livez?verbose": false,
+				metricsURL + "/metrics": false, metricsURL + "/debug/pprof/goroutine?debug=1": false,
+				metricsURL + "/debug/lifecycle": true, metricsURL + "/debug/lifecycle?format=json": true,
+			} {
+				if code, body := p.get(url, nil); code == 0 || strings.Contains(body, secret) != (mayShow && c.shown) {
+					t.Errorf("%s: got %d:\n%.2000s", url, code, body)
+				}
+			}
+		})
+	}
 }

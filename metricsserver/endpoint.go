@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"sync"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -22,10 +23,6 @@ const (
 	readTimeout       = 30 * time.Second
 	idleTimeout       = 90 * time.Second
 )
-
-// ownDrainTimeout is how long the metrics and probe servers wait for requests when
-// they stop. A stalled scraper must not hold up the exit.
-const ownDrainTimeout = 5 * time.Second
 
 // HTTP adapts an HTTP server, such as a webhook server, to
 // [lifecycle.Runner.Serve]. It listens on server.Addr, and uses TLS if
@@ -63,9 +60,6 @@ type endpoint struct {
 	server    *http.Server
 	listener  net.Listener
 	finishing context.Context
-
-	// drainTimeout, if set, ends the wait for requests before finishing does.
-	drainTimeout time.Duration
 }
 
 type listenFunc func(network, address string) (net.Listener, error)
@@ -88,6 +82,7 @@ func listen(ctx context.Context, server *http.Server, bind listenFunc) (*endpoin
 		server.ReadHeaderTimeout = cmp.Or(server.ReadHeaderTimeout, readHeaderTimeout)
 		server.IdleTimeout = cmp.Or(server.IdleTimeout, idleTimeout)
 	}
+	closeUnusedAtShutdown(server)
 	logger.Info("Listening", "address", listener.Addr().String(), "tls", server.TLSConfig != nil)
 	return &endpoint{server: server, listener: listener, finishing: finishing}, nil
 }
@@ -110,7 +105,7 @@ func (e *endpoint) serve(stop context.Context) error {
 	case err = <-accepting:
 		_ = e.server.Close()
 	case <-stop.Done():
-		if e.drain() != nil {
+		if e.server.Shutdown(e.finishing) != nil {
 			klog.FromContext(e.finishing).Info("Warning: cutting off requests that did not finish in time")
 			_ = e.server.Close()
 		}
@@ -121,13 +116,24 @@ func (e *endpoint) serve(stop context.Context) error {
 	return fmt.Errorf("serving on %v: %w", e.listener.Addr(), err)
 }
 
-func (e *endpoint) drain() error {
-	if e.drainTimeout == 0 {
-		return e.server.Shutdown(e.finishing)
+// closeUnusedAtShutdown keeps a connection that has sent no request, or only a part of
+// one, from holding up the shutdown. net/http would wait five seconds for it.
+func closeUnusedAtShutdown(server *http.Server) {
+	stopping, stop := context.WithCancel(context.Background())
+	server.RegisterOnShutdown(stop)
+
+	var unused sync.Map // from a connection to the function that spares it
+	theirs := server.ConnState
+	server.ConnState = func(conn net.Conn, state http.ConnState) {
+		if state == http.StateNew {
+			unused.Store(conn, context.AfterFunc(stopping, func() { _ = conn.Close() }))
+		} else if spare, ok := unused.LoadAndDelete(conn); ok {
+			spare.(func() bool)()
+		}
+		if theirs != nil {
+			theirs(conn, state)
+		}
 	}
-	ctx, cancel := context.WithTimeout(e.finishing, e.drainTimeout)
-	defer cancel()
-	return e.server.Shutdown(ctx)
 }
 
 // errorLog forwards net/http's log lines to a structured logger. The lines can

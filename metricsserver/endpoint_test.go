@@ -22,7 +22,7 @@ func TestARequestInProgressIsFinished(t *testing.T) {
 		must(t, p.Handle("/slow", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			p.runner.Stop("test")
 			select {
-			case <-time.After(ownDrainTimeout - time.Second):
+			case <-time.After(100 * time.Second):
 				_, _ = io.WriteString(w, "finished")
 			case <-r.Context().Done():
 			}
@@ -32,18 +32,32 @@ func TestARequestInProgressIsFinished(t *testing.T) {
 	})
 }
 
-func TestAStalledClientCannotHoldTheExit(t *testing.T) {
+func TestAStalledClientIsCutOffAtTheShutdownTimeout(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p, began := newProcess(t, Options{}).start(), time.Now()
 		conn := p.send(scrape + "\r\n")
 		p.stop()
-		if err := p.wait(); err != nil || time.Since(began) != ownDrainTimeout {
-			t.Errorf("got %v after %v, want nil after %v", err, time.Since(began), ownDrainTimeout)
+		if err := p.wait(); err != nil || time.Since(began).Truncate(time.Second) != 118*time.Second {
+			t.Errorf("got %v after %v, want nil just before the timeout", err, time.Since(began))
 		}
 		if n, _ := io.Copy(io.Discard, conn); n > 0 || strings.Contains(p.log.String(), "ERROR") {
 			t.Errorf("want the client cut off quietly, but it read %d bytes, and the log is:\n%s", n, p.log)
 		}
 	})
+}
+
+func TestAConnectionWithNoRequestHoldsNothingUp(t *testing.T) {
+	for name, sent := range map[string]string{"silent": "", "in the header": scrape, "between requests": scrape + "\r\n"} {
+		inBubble(t, name, func(t *testing.T) {
+			p, began := newProcess(t, Options{}).start(), time.Now()
+			go io.Copy(io.Discard, p.send(sent)) //nolint:errcheck // only the request matters
+			synctest.Wait()
+			p.stop()
+			if err := p.wait(); err != nil || time.Since(began) > time.Second {
+				t.Errorf("got %v after %v, want nil at once", err, time.Since(began))
+			}
+		})
+	}
 }
 
 func TestSilentConnectionsAreClosed(t *testing.T) {

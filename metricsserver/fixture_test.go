@@ -117,7 +117,9 @@ func (p *process) stop() {
 // get returns the code 0 and the error if there is no answer.
 func (p *process) get(url string, config *tls.Config) (code int, body string) {
 	client := http.Client{Transport: &http.Transport{DialContext: p.dial, TLSClientConfig: config, DisableKeepAlives: true}}
-	resp, err := client.Get(url)
+	req, _ := http.NewRequest(http.MethodGet, url, nil)
+	req.Header.Set("Test-Password", password)
+	resp, err := client.Do(req)
 	if err != nil {
 		return 0, err.Error()
 	}
@@ -164,4 +166,17 @@ func must(t *testing.T, err error) {
 // inBubble is t.Run under synctest.
 func inBubble(t *testing.T, name string, test func(*testing.T)) {
 	t.Run(name, func(t *testing.T) { synctest.Test(t, test) })
+}
+
+// password is sent with every request, and askPassword is a Filter that needs it.
+const password = "sesame"
+
+func askPassword(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Test-Password") != password {
+			w.WriteHeader(http.StatusUnauthorized)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
 }

@@ -74,7 +74,7 @@ func (slowCache) CatchUp(ctx context.Context) error {
 
 func startElected(t *testing.T) (*process, *scriptedElector) {
 	e := &scriptedElector{predecessors: make(chan handover.Predecessor)}
-	p := newProcessOn(t, lifecycle.New(lifecycle.Options{Elector: e, Rejoin: true}), Options{})
+	p := newProcessOn(t, lifecycle.New(lifecycle.Options{Elector: e, Rejoin: true}), Options{Filter: askPassword})
 	p.runner.Cache("cache", slowCache{})
 	return p.start(), e
 }

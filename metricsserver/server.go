@@ -82,14 +82,14 @@ func newServer(status func() lifecycle.Status, elector elector, opts Options) (*
 }
 
 // AddReadyCheck adds a check to /readyz. The check must not depend on leadership,
-// because that would deadlock a rolling update. Anyone who can reach the probe
-// address can read its error.
+// because that would deadlock a rolling update. Its error goes to the log, and not
+// into the answer.
 func (s *Server) AddReadyCheck(name string, check func(*http.Request) error) error {
 	return s.ready.add(name, check)
 }
 
-// AddLiveCheck adds a check to /livez and /healthz. Anyone who can reach the
-// probe address can read its error.
+// AddLiveCheck adds a check to /livez and /healthz. Its error goes to the log, and not
+// into the answer.
 func (s *Server) AddLiveCheck(name string, check func(*http.Request) error) error {
 	return s.live.add(name, check)
 }
@@ -120,9 +120,8 @@ func (s *Server) Register(collector prometheus.Collector) error {
 
 // Run listens on both addresses, calls report with nil, and serves until ctx
 // ends. It then waits for the final scrape, if one is configured, and for the
-// requests in progress. Requests that are still running after five seconds, or
-// when [lifecycle.Finishing] ends, are disconnected. Run does not treat that as
-// an error.
+// requests in progress. Requests that are still running when [lifecycle.Finishing]
+// ends are disconnected. Run does not treat that as an error.
 func (s *Server) Run(ctx context.Context, report func(error)) error {
 	s.handovers.follow(scope.From(ctx).Terms())
 
@@ -154,7 +153,6 @@ func (s *Server) Run(ctx context.Context, report func(error)) error {
 			return fmt.Errorf("%s address: %w", named.name, err)
 		}
 		defer endpoint.listener.Close() // in case the next address cannot be bound
-		endpoint.drainTimeout = ownDrainTimeout
 		add(func() { errs[i] = endpoint.serve(serving) })
 	}
 
@@ -197,21 +195,6 @@ func (s *Server) httpServers(tlsConfig *tls.Config) []namedServer {
 		servers = append(servers, namedServer{"probes", newHTTPServer(s.opts.ProbeAddress, probes)})
 	}
 	return servers
-}
-
-// protectedPages wraps the metrics address's handlers in the configured
-// authentication.
-func (s *Server) protectedPages() http.Handler {
-	var handler http.Handler = s.pages
-	if s.opts.Filter != nil {
-		handler = s.opts.Filter(handler)
-	}
-	if s.opts.ReviewClientCerts {
-		handler = reviewCertificates(handler)
-	} else if s.opts.ClientCAFile != "" {
-		handler = requireClientCertificate(handler)
-	}
-	return handler
 }
 
 func (s *Server) routeProbes(mux *http.ServeMux) {

@@ -35,7 +35,7 @@ func TestServesFromFirstToLast(t *testing.T) {
 		})
 
 		p.start()
-		p.expect(probesURL+"/readyz", 500, "slow: warming up")
+		p.expect(probesURL+"/readyz", 500, "[-]lifecycle failed")
 		p.expect(probesURL+"/livez", 200)
 		p.expect(metricsURL+"/metrics", 200, `stepdown_phase{phase="starting"} 1`, `version="v1.2.3"} 1`, "go_goroutines")
 
@@ -46,7 +46,7 @@ func TestServesFromFirstToLast(t *testing.T) {
 
 		p.stop()
 		time.Sleep(59 * time.Second)
-		p.expect(probesURL+"/readyz", 500, "shutting down")
+		p.expect(probesURL+"/readyz", 500, "[-]lifecycle failed")
 		p.expect(probesURL+"/healthz", 200)
 		p.expect(metricsURL+"/metrics", 200, `{phase="stopping"} 1`, `{role="write-loop"} 1`)
 

@@ -1,7 +1,6 @@
 package integration
 
 import (
-	"context"
 	"net/http"
 	"slices"
 	"strings"
@@ -10,7 +9,6 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/internal/drill/replica"
@@ -249,14 +247,9 @@ func TestForbiddenCacheSaysWhy(t *testing.T) {
 		a.Spec.Config.BearerToken = powerless.BearerToken
 		a.Start().Says("configmaps", "forbidden")
 
-		var page string
-		err = wait.PollUntilContextCancel(s.Context(), 100*time.Millisecond, true, func(ctx context.Context) (_ bool, err error) {
-			var status int
-			status, page, err = a.Get(ctx, replica.Probes, "/readyz?verbose")
-			return status != http.StatusOK && strings.Contains(page, "configmaps") && strings.Contains(page, "forbidden"), err
-		})
-		if err != nil {
-			t.Errorf("/readyz does not fail with the resource and the cause: %v\n%s", err, page)
+		status, page, err := a.Get(s.Context(), replica.Probes, "/readyz?verbose")
+		if s.Must(err); status == http.StatusOK || strings.Contains(page, "forbidden") {
+			t.Errorf("want /readyz to fail and to keep the cause to itself, but it says %d:\n%s", status, page)
 		}
 		a.Send(syscall.SIGTERM)
 		a.Exits(0)

@@ -115,6 +115,7 @@ func TestAWedgedElectorFailsLiveness(t *testing.T) {
 		code, _, _ := a.Get(ctx, replica.Probes, "/healthz")
 		return code == http.StatusInternalServerError
 	})
-	contains(t, fetch(t, a, replica.Probes, "/livez", 500), "[-]elector failed", "ignored its timeout", "[+]lifecycle ok")
+	contains(t, fetch(t, a, replica.Probes, "/livez", 500), "[-]elector failed", "[+]lifecycle ok")
+	a.Says("elector", "ignored its timeout")
 	contains(t, page(t, a, "/debug/lifecycle"), "Wedged:")
 }

@@ -14,7 +14,7 @@ func TestStuckWorkIsNamedWhileItIsStuck(t *testing.T) {
 	s.Edit("blocked", s.Target)
 
 	contains(t, a.Logs("Work is stuck", "item", s.Target+"/blocked").Fields["stack"], "cmd/demo-operator")
-	contains(t, page(t, a, "/debug/lifecycle"), "STUCK WORK", s.Target+"/blocked")
+	contains(t, page(t, a, "/debug/lifecycle"), "STUCK WORK", "mirror/worker-")
 	contains(t, page(t, a, "/metrics"), "\nstepdown_stuck_work_items 1\n")
 	lift()
 	a.Logs("Stuck work has finished", "item", s.Target+"/blocked")
