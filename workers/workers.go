@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"reflect"
 
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
@@ -18,8 +19,8 @@ import (
 //
 // handle receives the [lifecycle.Finishing] context, so the items in progress are
 // completed during a shutdown. Run does not wait for items that are still queued,
-// because the next leader queues them again from its own cache. If handle fails,
-// Run logs the error and requeues the item with backoff.
+// because the next leader queues them again from its own cache. If handle fails or
+// panics, Run logs that with the item, and requeues the item with backoff.
 // An item that takes too long is reported as stuck: see [lifecycle.Track].
 //
 // Run shuts queue down, and returns when every worker has stopped. A loop that
@@ -63,17 +64,33 @@ func processNext[T comparable](ctx context.Context, queue workqueue.TypedRateLim
 		return false
 	}
 
-	defer lifecycle.Track(ctx, describe(item))()
-	switch err := handle(lifecycle.Finishing(ctx), item); {
+	name := describe(item)
+	ctx = klog.NewContext(ctx, klog.FromContext(ctx).WithValues("item", name))
+	defer lifecycle.Track(ctx, name)()
+	switch err := callHandler(lifecycle.Finishing(ctx), handle, item); {
 	case err == nil:
 		queue.Forget(item)
 	case ctx.Err() != nil:
-		klog.FromContext(ctx).Info("Leaving an item unfinished", "item", item, "err", err)
+		klog.FromContext(ctx).Info("Leaving an item unfinished", "err", err)
 	default:
-		klog.FromContext(ctx).Error(err, "Item failed and is queued again", "item", item)
+		klog.FromContext(ctx).Error(err, "Item failed and is queued again")
 		queue.AddRateLimited(item)
 	}
 	return true
+}
+
+// callHandler turns a panic into an error. An item that causes one would otherwise end
+// each replica in turn, as soon as it became the leader.
+func callHandler[T comparable](ctx context.Context, handle func(context.Context, T) error, item T) (err error) {
+	defer func() {
+		if value := recover(); value != nil {
+			err = fmt.Errorf("panic: %v", value)
+			for _, report := range utilruntime.PanicHandlers { // the default one logs the stack
+				report(ctx, value)
+			}
+		}
+	}()
+	return handle(ctx, item)
 }
 
 // describe names an item. It does not print what a pointer points to, which may

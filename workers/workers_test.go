@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -14,6 +15,7 @@ import (
 	"go.uber.org/goleak"
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
+	"k8s.io/klog/v2/ktesting"
 
 	"github.com/stepdown/stepdown/lifecycle"
 	"github.com/stepdown/stepdown/workers"
@@ -78,9 +80,15 @@ func TestRun(t *testing.T) {
 				return ctx
 			},
 		},
-		"names the worker that panics": {
-			workers: 1, items: "a", handle: func(context.Context, queue) error { panic("boom") },
-			want: []string{"returned at 0s"}, err: "mirror/worker-0: panic: boom",
+		"retries an item that panics, and goes on with the others": {
+			workers: 1, items: "a b",
+			handle: func(_ context.Context, q queue) error {
+				if q.Len() > 0 {
+					panic("boom")
+				}
+				return nil
+			},
+			want: []string{"a at 1s: <nil>", "b at 0s: <nil>", "returned at 10s"},
 		},
 		"fails if the queue is shut down under it": {
 			workers: 1, items: "a", handle: func(_ context.Context, q queue) error { q.ShutDown(); return nil },
@@ -158,6 +166,25 @@ func TestStuckItemsAreNamed(t *testing.T) {
 		})
 		if err := r.Run(klog.NewContext(t.Context(), klog.Logger{})); err != nil {
 			t.Error(err)
+		}
+	})
+}
+
+func TestAPanicIsLoggedWithItsItem(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q := workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[string]())
+		q.Add("ns/bad")
+		r := lifecycle.New(lifecycle.Options{})
+		r.Lead("mirror", func(ctx context.Context) error {
+			return workers.Run(ctx, q, 1, func(context.Context, string) error { r.Stop("done"); panic("boom") })
+		})
+		logger := ktesting.NewLogger(ktesting.NopTL{}, ktesting.NewConfig(ktesting.BufferLogs(true)))
+		if err := r.Run(klog.NewContext(t.Context(), logger)); err != nil {
+			t.Error(err)
+		}
+		log := logger.GetSink().(ktesting.Underlier).GetBuffer().String()
+		if !regexp.MustCompile(`item="ns/bad".*panic="boom"`).MatchString(log) {
+			t.Errorf("the panic is not logged with its item:\n%s", log)
 		}
 	})
 }
