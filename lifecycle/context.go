@@ -16,7 +16,8 @@ func goroutineFrom(ctx context.Context) (*goroutine, bool) {
 }
 
 // Go starts run in a new goroutine named "parent/name", where parent is the
-// goroutine that received ctx. The child stops with its parent's stage, and may
+// goroutine that received ctx. If a goroutine of that name is running, a number is
+// added, as in "parent/name#2". The child stops with its parent's stage, and may
 // outlive the parent itself. As for any named goroutine, an error, a panic or an
 // early return begins a shutdown. If the stage is already stopping, Go does not
 // call run.

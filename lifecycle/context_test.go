@@ -113,11 +113,10 @@ func TestChildStartsOnlyUntilItsStageStops(t *testing.T) {
 
 func TestMistakesWithChildren(t *testing.T) {
 	for want, mistake := range map[string]func(context.Context){
-		`cannot start "x/a": duplicate name`: func(ctx context.Context) { lifecycle.Go(ctx, "a", idle); lifecycle.Go(ctx, "a", idle) },
-		"the name is empty":                  func(ctx context.Context) { lifecycle.Go(ctx, "", idle) },
-		"there is nothing to run":            func(ctx context.Context) { lifecycle.Go(ctx, "a", nil) },
-		"pass a context that a Runner gave":  func(context.Context) { lifecycle.Go(context.Background(), "a", idle) },
-		"x/a: " + unasked:                    func(ctx context.Context) { lifecycle.Go(ctx, "a", func(context.Context) error { return nil }) },
+		"the name is empty":                 func(ctx context.Context) { lifecycle.Go(ctx, "", idle) },
+		"there is nothing to run":           func(ctx context.Context) { lifecycle.Go(ctx, "a", nil) },
+		"pass a context that a Runner gave": func(context.Context) { lifecycle.Go(context.Background(), "a", idle) },
+		"x/a: " + unasked:                   func(ctx context.Context) { lifecycle.Go(ctx, "a", func(context.Context) error { return nil }) },
 	} {
 		bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
 			w.Lead("x", func(ctx context.Context) error { mistake(ctx); return idle(ctx) })
@@ -174,4 +173,24 @@ func TestFinishingLeavesAForeignContextAlone(t *testing.T) {
 	if ctx := t.Context(); lifecycle.Finishing(ctx) != ctx {
 		t.Error("got another context")
 	}
+}
+
+func TestChildrenOfOneNameBothRun(t *testing.T) {
+	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
+		w.Lead("x", func(ctx context.Context) error {
+			lifecycle.Go(ctx, "item", lifecycle.Task(w.job("first", time.Second)))
+			lifecycle.Go(ctx, "item", lifecycle.Task(w.job("second", 2*time.Second)))
+			return idle(ctx)
+		})
+		w.run()
+		w.pass(3 * time.Second)
+		w.stop()
+		w.ends()
+		w.expect(`
+			0s: won, open
+			1s: first done
+			2s: second done
+			3s: stop, release, close, returned`)
+		wantList(t, w.logged("Goroutine collected", "name"), "x/item", "x/item#2", "x")
+	})
 }

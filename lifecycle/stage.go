@@ -121,8 +121,8 @@ func (s *stage) shouldStop() bool {
 		s.term != nil && s.term.Err() != nil
 }
 
-// launch starts a goroutine. If the stage is stopping or the name is already in
-// use, it returns a goroutine that is done without having run.
+// launch starts a goroutine. If the stage is stopping, it returns a goroutine that is
+// done without having run.
 func (s *stage) launch(ctx context.Context, spec spec) *goroutine {
 	g := newGoroutine(s, spec)
 	// No write loop starts once shutdown has begun. The other stages may start
@@ -135,18 +135,18 @@ func (s *stage) launch(ctx context.Context, spec spec) *goroutine {
 
 	r := s.runner
 	r.mu.Lock()
-	active := s.ctx.Err() == nil
-	duplicate := active && r.running[g.name] != nil
-	admitted := active && !duplicate
+	admitted := s.ctx.Err() == nil
 	if admitted {
+		// Children may share a name, as they do with one for each item.
+		for r.running[g.name] != nil {
+			r.namesakes++
+			g.name = fmt.Sprint(spec.name, "#", r.namesakes+1)
+		}
 		r.running[g.name] = g
 		s.live++
 	}
 	r.mu.Unlock()
 
-	if duplicate {
-		r.fail(fmt.Errorf("cannot start %q: %w", g.name, errDuplicate))
-	}
 	if admitted {
 		go g.run(ctx, g.bindToStage(ctx))
 	} else {

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -22,6 +23,9 @@ type StuckError struct {
 func (e *StuckError) Error() string {
 	return "shutdown timed out waiting for " + strings.Join(truncateNames(e.Names), ", ")
 }
+
+// Unwrap makes the error a [context.DeadlineExceeded].
+func (e *StuckError) Unwrap() error { return context.DeadlineExceeded }
 
 func truncateNames(names []string) []string {
 	if len(names) <= maxListedNames {
