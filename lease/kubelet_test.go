@@ -120,12 +120,13 @@ func TestMisleadingStatusIsNoProof(t *testing.T) {
 		mislead func(*simPod)
 		reason  string
 	}{
-		"the kubelet has lost the container": {func(k *simPod) { k.invent(inventions[0]) }, "neither as running"},
-		"the runtime has lost the container": {func(k *simPod) { k.invent(inventions[1]) }, "lost track"},
-		"the runtime has guessed at an exit": {func(k *simPod) { k.invent(inventions[3]) }, "exit code 255"},
-		"the runtime has no exit code":       {func(k *simPod) { k.invent(inventions[4]) }, "exit code -1"},
-		"a higher restart count":             {func(k *simPod) { k.invent(inventions[2]) }, "neither as running"},
-		"a forced deletion":                  {(*simPod).replace, "has been deleted"},
+		"the kubelet has lost the container":   {func(k *simPod) { k.invent(inventions[0]) }, "neither as running"},
+		"the runtime has lost the container":   {func(k *simPod) { k.invent(inventions[1]) }, "lost track"},
+		"the runtime has guessed at an exit":   {func(k *simPod) { k.invent(inventions[3]) }, "exit code 255"},
+		"gVisor cannot wait for the container": {func(k *simPod) { k.invent(inventions[4]) }, "exit code 128"},
+		"the runtime has no exit code":         {func(k *simPod) { k.invent(inventions[5]) }, "exit code -1"},
+		"a higher restart count":               {func(k *simPod) { k.invent(inventions[2]) }, "neither as running"},
+		"a forced deletion":                    {(*simPod).replace, "has been deleted"},
 		"the exit of a second container": {func(k *simPod) {
 			k.invent(inventions[0])
 			replacementExits(k)

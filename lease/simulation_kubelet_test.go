@@ -143,6 +143,7 @@ var inventions = []func(*corev1.ContainerStatus){
 		s.State, s.RestartCount = corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{}}, s.RestartCount+1
 	},
 	inventedExit(255), // CRI-O's when it cannot query a container, and containerd's when a shim is gone
+	inventedExit(128), // gVisor's when it cannot wait for a container
 	inventedExit(-1),  // CRI-O's when it has no exit code
 }
 

@@ -47,10 +47,11 @@ const (
 // isInvented reports whether the node may have made a termination up, because it has lost
 // track of the container. The kubelet then gives no times. containerd and CRI-O give the
 // present time, often with the ordinary reason "Error", so only the exit code shows it.
-// A process that really exits with 255, as klog.Fatal does, looks the same.
+// So does gVisor, which reports 128 when it cannot wait for a container. A process that
+// really exits with one of these codes, as klog.Fatal does with 255, looks the same.
 func isInvented(ended *corev1.ContainerStateTerminated) bool {
 	return ended.FinishedAt.IsZero() || ended.Reason == "ContainerStatusUnknown" || ended.Reason == "Unknown" ||
-		ended.ExitCode == 255 || ended.ExitCode < 0
+		ended.ExitCode == 128 || ended.ExitCode == 255 || ended.ExitCode < 0
 }
 
 var (
