@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"path"
 	"slices"
 	"time"
 
@@ -22,8 +23,10 @@ import (
 const (
 	openShiftGroup = "config.openshift.io"
 
-	// detectTimeout limits each of the three reads that Auto may need.
+	// detectTimeout limits each attempt at one of the three reads that Auto may need, and
+	// detectPause is the time between two attempts.
 	detectTimeout = 5 * time.Second
+	detectPause   = time.Second
 )
 
 // inspectCluster finds out what the election needs to know before it can start:
@@ -69,7 +72,8 @@ func chooseTimings(ctx context.Context, opts Options, api rest.Interface) (pacin
 	return t, nil
 }
 
-// detectProfile always picks a profile. An error means that it had to guess.
+// detectProfile always picks a profile. An error means that the server would not tell, so
+// that it had to guess.
 func detectProfile(ctx context.Context, api rest.Interface) (_ Profile, reason string, _ error) {
 	// The server authorizes a request before it routes it, so a request to a missing
 	// group can get a 403. Only discovery can tell missing from forbidden.
@@ -106,20 +110,30 @@ func detectProfile(ctx context.Context, api rest.Interface) (_ Profile, reason s
 	return OpenShift, "the Infrastructure object could not be read, and the node count is not one", nil
 }
 
-// getJSON retries a GET until it succeeds, is forbidden, finds nothing or times out.
+// getJSON retries a GET until the server answers it, which includes a refusal. The profile
+// lasts for the life of the process, so an outage at the start must not choose it. The
+// election could not begin without the server in any case.
 func getJSON[T any](ctx context.Context, request *rest.Request) (answer T, err error) {
-	ctx, cancel := context.WithTimeout(ctx, detectTimeout)
-	defer cancel()
 	request.SetHeader("Accept", "application/json")
-	for {
-		result := request.Do(ctx)
+	for attempt := 0; ; attempt++ {
+		limited, cancel := context.WithTimeout(ctx, detectTimeout)
+		result := request.Do(limited)
+		cancel()
 		if err = result.Error(); err == nil {
 			body, _ := result.Raw()
-			err = json.Unmarshal(body, &answer)
+			if err = json.Unmarshal(body, &answer); err == nil {
+				return answer, nil
+			}
+		}
+		// A server that has just started forbids everything for a moment. Everybody may
+		// read the list of groups, so only there is a refusal worth a few more attempts.
+		starting := attempt < 5 && path.Base(request.URL().Path) == "apis"
+		if (apierrors.IsForbidden(err) || apierrors.IsNotFound(err)) && !starting || ctx.Err() != nil {
 			return answer, err
 		}
-		if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) || !sleep.For(ctx, detectTimeout/20) {
-			return answer, err
+		if attempt%60 == 0 {
+			klog.FromContext(ctx).Info("Waiting for the API server to say what kind of cluster this is", "err", clip.Error(err))
 		}
+		sleep.For(ctx, detectPause)
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/http"
 	"path"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -52,8 +53,8 @@ func TestAutoProfile(t *testing.T) {
 		"External":                    {answers{"apis": openShift, "cluster": topology("External"), "nodes": `{"items":[{}]}`}, OpenShift, false, 0},
 		"has one node":                {answers{"apis": openShift, "nodes": `{"items":[{}]}`}, SingleNode, false, 0},
 		"count is not one":            {answers{"apis": openShift, "nodes": `{"items":[{},{}]}`}, OpenShift, false, 0},
-		"nor the nodes":               {answers{"apis": openShift, "cluster": stall, "nodes": stall}, OpenShift, true, 2 * detectTimeout},
-		"discovery could not be read": {answers{"apis": stall}, OpenShift, true, detectTimeout},
+		"nor the nodes":               {answers{"apis": openShift}, OpenShift, true, 0},
+		"discovery could not be read": {answers{}, OpenShift, true, 5 * detectPause},
 	} {
 		t.Run(reason, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -100,4 +101,37 @@ func TestStopDuringDetectionIsNoGuess(t *testing.T) {
 		check.Equal(t, "is a cancellation", errors.Is(err, context.Canceled), true)
 		check.Equal(t, "warnings", len(log.Matching("Warning")), 0)
 	})
+}
+
+// A lateServer fails every request until it is up.
+type lateServer struct {
+	answers
+	up   time.Time
+	fail func(*http.Request) (*http.Response, error)
+}
+
+func (s lateServer) RoundTrip(req *http.Request) (*http.Response, error) {
+	if time.Now().Before(s.up) {
+		return s.fail(req)
+	}
+	return s.answers.RoundTrip(req)
+}
+
+func TestAnOutageAtTheStartDoesNotChooseTheProfile(t *testing.T) {
+	for name, fail := range map[string]func(*http.Request) (*http.Response, error){
+		"refused":          func(*http.Request) (*http.Response, error) { return nil, syscall.ECONNREFUSED },
+		"unavailable":      func(*http.Request) (*http.Response, error) { return respond(http.StatusServiceUnavailable, ""), nil },
+		"a sidecar's page": func(*http.Request) (*http.Response, error) { return respond(http.StatusOK, "<html>"), nil },
+		"stalled":          answers{"apis": stall}.RoundTrip,
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				server := lateServer{answers{"apis": "{}"}, time.Now().Add(time.Minute), fail}
+				cluster := store.NewCluster(&rest.Config{Host: nowhere, Transport: server}, store.Config{})
+				got, err := inspectCluster(new(check.Log).Into(t.Context()), cluster, Options{})
+				check.NoError(t, err)
+				check.Equal(t, "timings", got, Options{}.timings(Kubernetes))
+			})
+		})
+	}
 }

@@ -6,22 +6,13 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/stepdown/stepdown/internal/sleep"
-	"github.com/stepdown/stepdown/lease/internal/clip"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 	"github.com/stepdown/stepdown/lease/internal/election"
 	"github.com/stepdown/stepdown/lease/internal/statedir"
 )
 
-const (
-	// freeingTimeout is how long Close waits for a dead predecessor's locks to be freed.
-	freeingTimeout = time.Second
-
-	// Until the API server has answered, FreePredecessor reads the Lease this often, and
-	// gives each read this long.
-	serverProbePause   = 2 * time.Second
-	serverProbeTimeout = 5 * time.Second
-)
+// freeingTimeout is how long Close waits for a dead predecessor's locks to be freed.
+const freeingTimeout = time.Second
 
 // A preparation is the work that FreePredecessor has begun in the background.
 type preparation struct {
@@ -46,8 +37,7 @@ func (e *Elector) FreePredecessor(ctx context.Context) {
 	go func() {
 		defer close(p.done)
 		defer cancel()
-		logger := e.logger(ctx)
-		if e.openStateDir(logger); len(e.dead.Identities) > 0 && e.awaitServer(ctx, logger) {
+		if e.openStateDir(e.logger(ctx)); len(e.dead.Identities) > 0 {
 			_ = e.start(ctx) // Campaign tries again, and reports the error
 		}
 	}()
@@ -58,27 +48,6 @@ func (e *Elector) openStateDir(logger klog.Logger) {
 		e.stateDirOpened = true
 		e.stateDir = statedir.Open(logger, e.opts.StateDir, e.opts.Namespace, e.opts.Name)
 		e.dead = election.Dead{Identities: e.stateDir.Predecessors(), ProvedAt: time.Now()}
-	}
-}
-
-// awaitServer reports whether the Lease could be read before ctx ended. A container
-// often restarts because the API server is away, and choosing the timings then would
-// leave the process with a guess for the rest of its life.
-func (e *Elector) awaitServer(ctx context.Context, logger klog.Logger) bool {
-	for {
-		attempt, cancel := context.WithTimeout(ctx, serverProbeTimeout)
-		conn, err := e.connect(attempt)
-		if err == nil {
-			_, err = conn.Stores[0].Do(attempt, &election.Request{Verb: election.Read})
-		}
-		cancel()
-		if err == nil {
-			return true
-		}
-		logger.V(2).Info("Cannot read the Lease yet", "err", clip.Error(err))
-		if !sleep.For(ctx, serverProbePause) {
-			return false
-		}
 	}
 }
 

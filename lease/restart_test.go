@@ -10,7 +10,6 @@ import (
 	"github.com/stepdown/stepdown/internal/handover"
 	"github.com/stepdown/stepdown/lease/internal/check"
 	"github.com/stepdown/stepdown/lease/internal/election"
-	"github.com/stepdown/stepdown/lease/internal/pacing"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -159,22 +158,16 @@ func TestRestartThatCannotWriteTheLegacyLockStandsAside(t *testing.T) {
 	})
 }
 
-func TestRestartInAnOutageChoosesItsTimingsAfterwards(t *testing.T) {
+func TestRestartInAnOutageFreesTheLeaseAfterwards(t *testing.T) {
 	inWorld(t, Options{Profile: SingleNode}, func(t *testing.T, w *world) {
 		restart := w.inPlace("a")
 		restart().mustWin()
 		w.outage(outages["refused"])
-		p, inspected := restart(), make(chan time.Time, 1)
-		p.inspect = func(context.Context) (pacing.Timings, error) {
-			inspected <- time.Now()
-			return w.Timings, nil
-		}
+		p := restart()
 		p.FreePredecessor(p.ctx)
 		time.Sleep(time.Minute + hop)
 		w.heal()
-		healed := time.Now()
-		wantBetween(t, "the start after the outage", (<-inspected).Sub(healed), 0, serverProbePause+2*hop)
-		time.Sleep(10 * hop)
+		time.Sleep(w.RetryPeriod)
 		check.Equal(t, "the holder", w.holder(w.lease), "")
 	})
 }
