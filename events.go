@@ -25,7 +25,7 @@ func (op *Operator) EventRecorder(scheme *runtime.Scheme, component string) (rec
 	if scheme == nil {
 		return nil, fmt.Errorf("%w: the event recorder has no scheme: pass one that has your objects' types, such as client-go's scheme.Scheme", lifecycle.ErrUsage)
 	}
-	sender, err := (*op.eventSender)()
+	sender, err := op.eventSender()
 	if err != nil {
 		return nil, err
 	}

@@ -41,22 +41,18 @@ type Operator struct {
 	// Namespace is the namespace in which the operator runs.
 	Namespace string
 
-	// Elector is nil if leader election is off. Use its Guard method to guard the
-	// configuration of another cluster. That method also works on a nil Elector.
+	// Elector is nil if leader election is off, or if the program has supplied an
+	// elector that is not built on package lease.
 	Elector *lease.Elector
 
 	// Metrics is the metrics server. You can add checks, handlers and collectors to
 	// it.
 	Metrics *metricsserver.Server
 
-	wrappers wrapperCheck
-	// eventSender is a pointer so that an Operator stays comparable, as it was released.
-	eventSender *func() (*events.Sender, error)
-}
-
-// A guardingElector is a *lease.Elector, or a program's own type that embeds one.
-type guardingElector interface {
-	Guard(*rest.Config) *rest.Config
+	// elector is nil if leader election is off.
+	elector     lifecycle.Elector
+	wrappers    wrapperCheck
+	eventSender func() (*events.Sender, error)
 }
 
 // New validates opts and returns an Operator. It starts no goroutine and sends no
@@ -73,28 +69,20 @@ func New(opts Options) (*Operator, error) {
 		return nil, fmt.Errorf("%w: Options.Lease.Name is set, but --leader-elect-resource-name cannot override it: set Options.Name instead", lifecycle.ErrUsage)
 	}
 	op := &Operator{Config: opts.Config, UnguardedConfig: informers.Tap(opts.Config), Namespace: opts.Namespace}
-	op.eventSender = new(sync.OnceValues(op.startEventSender))
+	op.eventSender = sync.OnceValues(op.startEventSender)
 
-	switch {
-	case ptr.Deref(opts.LeaderElect, true):
-		var err error
-		if op.Elector, err = newElector(opts); err != nil {
+	if ptr.Deref(opts.LeaderElect, true) {
+		elector, err := newElector(opts)
+		if err != nil {
 			return nil, err
 		}
-		opts.Lifecycle.Elector = op.Elector
-	case opts.Lifecycle.Elector == nil:
-		klog.Background().Info("Leader election is off, so only one replica may run")
-	default:
-		op.Elector, _ = opts.Lifecycle.Elector.(*lease.Elector)
+		opts.Lifecycle.Elector = elector
 	}
-	if elector, ok := opts.Lifecycle.Elector.(guardingElector); ok {
-		op.Config = elector.Guard(op.Config)
-	}
+	op.elector, op.Elector = opts.Lifecycle.Elector, lease.Of(opts.Lifecycle.Elector)
 	opts.Metrics.Elector = cmp.Or(opts.Metrics.Elector, op.Elector)
-	op.Config = op.wrappers.mark(informers.Tap(op.Config))
-
 	opts.Lifecycle.Version = cmp.Or(opts.Lifecycle.Version, opts.Version)
 	op.Runner = lifecycle.New(opts.Lifecycle)
+	op.Config = op.wrappers.mark(informers.Tap(op.Guard(op.Config)))
 
 	if err := op.serveMetrics(opts); err != nil {
 		return nil, err
@@ -141,6 +129,7 @@ func (op *Operator) serveMetrics(opts Options) (err error) {
 		if err := op.wrappers.verify(op.Config); err != nil {
 			return err
 		}
+		op.logElection(klog.FromContext(ctx))
 		return op.Metrics.Run(ctx, report)
 	})
 	return nil

@@ -3,18 +3,24 @@ package stepdown
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
+	"weak"
 
 	"go.uber.org/goleak"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/lease"
 	"github.com/stepdown/stepdown/lifecycle"
@@ -154,7 +160,7 @@ func TestASuppliedElectorGuardsTheConfig(t *testing.T) {
 		if refused, ok := errors.AsType[*lease.RefusedError](err); !ok || refused.Lease != "shop/own" {
 			t.Errorf("%T: a write before the election got %v, want a refusal by shop/own", supplied, err)
 		}
-		if supplied == elector && (op.Elector != elector || op.Metrics.Register(elector) == nil) {
+		if op.Elector != elector || op.Metrics.Register(elector) == nil {
 			t.Error("the supplied elector is not the Operator's, or its metrics are not served")
 		}
 	}
@@ -186,4 +192,64 @@ func TestLosingTheTransportWrappersFailsTheStart(t *testing.T) {
 			t.Errorf("%s: the loop ran: %v, and Run returned %v", name, worked, err)
 		}
 	}
+}
+
+// A foreignElector has no guard, and never wins.
+type foreignElector struct{}
+
+func (foreignElector) Close(context.Context) error { return nil }
+
+func (foreignElector) Campaign(ctx context.Context) (lifecycle.Term, error) {
+	<-ctx.Done()
+	return nil, ctx.Err()
+}
+
+func TestAnElectorWithoutAGuardIsGivenOne(t *testing.T) {
+	opts := offline(t)
+	opts.Config.Transport = reached{}
+	opts.LeaderElect, opts.Lifecycle.Elector = new(false), foreignElector{}
+	op, err := New(opts)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, cfg := range []*rest.Config{op.Config, op.Guard(opts.Config)} {
+		pods := kubernetes.NewForConfigOrDie(cfg).CoreV1().Pods("shop")
+		if err := pods.Delete(t.Context(), "web", metav1.DeleteOptions{}); !strings.Contains(fmt.Sprint(err), "not leading") {
+			t.Errorf("a standby's write got %v, want a refusal", err)
+		}
+		if _, err := pods.Get(t.Context(), "web", metav1.GetOptions{}); !errors.Is(err, errReached) {
+			t.Errorf("a standby's read got %v, want it sent", err)
+		}
+	}
+}
+
+func TestAStoppedOperatorLeavesNothingInMemory(t *testing.T) {
+	asked := make(chan struct{})
+	notify := sync.OnceFunc(func() { close(asked) })
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		notify()
+		w.WriteHeader(http.StatusServiceUnavailable)
+	}))
+	defer server.Close()
+
+	runner := func() weak.Pointer[lifecycle.Runner] {
+		opts := offline(t)
+		opts.Config, opts.Lease.Profile = &rest.Config{Host: server.URL}, lease.Kubernetes
+		op, err := New(opts)
+		if err != nil {
+			t.Fatal(err)
+		}
+		go func() { <-asked; op.Stop("done") }()
+		if err := op.Run(klog.NewContext(t.Context(), klog.Logger{})); err != nil {
+			t.Fatal(err)
+		}
+		return weak.Make(op.Runner)
+	}()
+	for range 100 {
+		if runtime.GC(); runner.Value() == nil {
+			return
+		}
+		time.Sleep(10 * time.Millisecond) // for cleanups, and timers that were stopped
+	}
+	t.Error("the Operator is still in memory")
 }

@@ -46,8 +46,7 @@ type Options struct {
 	// write loops run without a Lease, and writes are not guarded.
 	//
 	// To use an Elector of your own, such as one for a Lease in another cluster, set
-	// this to false and set Lifecycle.Elector. If that is a *lease.Elector, or embeds
-	// one, it guards Operator.Config.
+	// this to false and set Lifecycle.Elector. Operator.Config is guarded either way.
 	LeaderElect *bool
 
 	// Lease, Lifecycle and Metrics are passed to their packages. New fills in their

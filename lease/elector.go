@@ -80,6 +80,16 @@ type Elector struct {
 
 var _ lifecycle.Elector = (*Elector)(nil)
 
+// Of returns the Elector that elector is or embeds, or nil if there is none.
+func Of(elector lifecycle.Elector) *Elector {
+	if embeds, ok := elector.(interface{ embedded() *Elector }); ok {
+		return embeds.embedded()
+	}
+	return nil
+}
+
+func (e *Elector) embedded() *Elector { return e }
+
 // New checks opts, and makes no request. Mistakes in opts wrap [lifecycle.ErrUsage].
 //
 // cfg must not be a guarded config. The Elector makes its own connection and

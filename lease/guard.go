@@ -6,7 +6,6 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"strings"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -63,10 +62,7 @@ func (e *Elector) Guard(cfg *rest.Config) *rest.Config {
 	if cfg = rest.CopyConfig(cfg); e == nil {
 		return cfg
 	}
-	var prefix string
-	if server, _, err := rest.DefaultServerUrlFor(cfg); err == nil { // on an error, no client can be made from cfg
-		prefix = strings.TrimSuffix(server.Path, "/")
-	}
+	prefix := apirequest.Prefix(cfg)
 	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper {
 		return &guard{elector: e, next: e.connections.Wrap(next), prefix: prefix}
 	})

@@ -16,6 +16,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/json"
+	"k8s.io/client-go/rest"
 )
 
 // An Effect is what a request can do to the cluster.
@@ -42,8 +43,16 @@ type Info struct {
 	group, resource, name, subresource string
 }
 
-// Parse describes req. prefix is the path in the server's own URL, which a server
-// behind a proxy can have.
+// Prefix returns the path in the URL of cfg's server, which a server behind a proxy can have.
+func Prefix(cfg *rest.Config) string {
+	server, _, err := rest.DefaultServerUrlFor(cfg)
+	if err != nil {
+		return "" // no client can be made from cfg
+	}
+	return strings.TrimSuffix(server.Path, "/")
+}
+
+// Parse describes req. prefix is the result of [Prefix].
 func Parse(req *http.Request, prefix string) Info {
 	info := Info{Method: cmp.Or(req.Method, http.MethodGet), Path: strings.TrimPrefix(req.URL.Path, prefix)}
 	info.parsePath()

@@ -92,16 +92,22 @@ func (c *Cluster) httpClient(lifetime context.Context) (*http.Client, error) {
 	if dial == nil {
 		dial = (&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 30 * time.Second}).DialContext
 	}
+	// client-go's cache of transports keeps Dial for as long as the transport is in use. If
+	// Dial held the values of lifetime, which lead back to the transport, that would be
+	// for ever.
+	open, closeAll := context.WithCancel(context.Background())
+	context.AfterFunc(lifetime, closeAll)
+
 	// Setting Dial also keeps client-go from sharing the transport with other clients.
 	cfg.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		defer context.AfterFunc(lifetime, cancel)()
+		defer context.AfterFunc(open, cancel)()
 		conn, err := dial(ctx, network, address)
 		if err != nil {
 			return nil, err
 		}
-		return &hookedConn{conn, context.AfterFunc(lifetime, func() { _ = conn.Close() })}, nil
+		return &hookedConn{conn, context.AfterFunc(open, func() { _ = conn.Close() })}, nil
 	}
 
 	client, err := rest.HTTPClientFor(cfg)
