@@ -3,6 +3,7 @@ package parity
 import (
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -24,6 +25,7 @@ var cacheFaults = []Fault{
 	{Name: "another kind's conversion webhook is dead", run: deadConversionWebhook},
 	{Name: "another kind is forbidden", run: refusedKind(http.StatusForbidden, "the role was withdrawn")},
 	{Name: "another kind's watch cache answers 429", run: refusedKind(http.StatusTooManyRequests, "storage is (re)initializing")},
+	{Name: "the owners' version is not served for 4 s", run: unservedOwners},
 	{Name: "consistent lists come from etcd", Heavy: true, Slow: true, run: listsFromEtcd(controlplane.ConsistentListsFromEtcd)},
 	{Name: "the server has no watch cache", Heavy: true, Slow: true, run: listsFromEtcd(controlplane.NoWatchCache)},
 }
@@ -159,6 +161,31 @@ func refusedKind(code int, reason string) func(*trial) time.Duration {
 		b.Proxy.Inject(proxy.Fail(code, reason), proxy.Resource("widgets"))
 		return tr.mirrorGoesOn(a, b, reason)
 	}
+}
+
+// In unservedOwners the program deletes children whose owner is missing. It returns the
+// time from the owners' return until it has deleted an orphan.
+func unservedOwners(tr *trial) time.Duration {
+	tr.Program = harness.Reaper
+	tr.Args = append(slices.Clone(tr.timings), "--form="+map[bool]string{true: "adapter", false: "stock"}[tr.adapter])
+	owners := tr.Owners()
+	a := tr.Start("a")
+	a.Awaits(ever, owners.Child("first-zombie"))
+	b := tr.standby("b")
+	letIn := b.Proxy.Inject(proxy.Stall(), proxy.Claim)
+	a.Send(syscall.SIGTERM)
+	a.Exits(0)
+
+	owners.Serve(false)
+	owners.Create("late")
+	owners.Child("late")
+	reaped := owners.Child("zombie")
+	letIn()
+	b.Awaits(ever, proxy.Claim, proxy.Succeeded)
+	tr.sleep(4 * time.Second)
+	owners.Serve(true)
+	served := time.Now()
+	return b.Awaits(ever, reaped).Answered.Sub(served)
 }
 
 // listsFromEtcd hands over a large, quiet cache on a server that cannot answer a

@@ -68,6 +68,7 @@ type trial struct {
 	t       harness.T
 	adapter bool
 	jitter  time.Duration
+	timings []string
 }
 
 // ever is the time since which everything has happened.
@@ -77,7 +78,7 @@ func newTrial(t harness.T, setup Setup) *trial {
 	args := append([]string{"--warm-up=false", fmt.Sprint("--adapter=", setup.Adapter)}, setup.Timings...)
 	s := harness.On(t, setup.ControlPlane, harness.DeploymentOptions{}, harness.StockManager, args...)
 	s.Unchecked = !setup.Adapter
-	return &trial{s, t, setup.Adapter, setup.Jitter}
+	return &trial{s, t, setup.Adapter, setup.Jitter, setup.Timings}
 }
 
 // with adds flags for the replicas that are started from now on.

@@ -65,6 +65,9 @@ func Throttle() Fault {
 func Fail(code int, message string) Fault {
 	status := apierrors.NewGenericServerResponse(code, "", schema.GroupResource{}, "", "", 0, false).ErrStatus
 	status.APIVersion, status.Kind, status.Message = "v1", "Status", message
+	if code == http.StatusGone {
+		status.Reason = metav1.StatusReasonExpired // as the API server has it, and as a pager needs it
+	}
 	return Fault{name: strconv.Itoa(code), failure: &status}
 }
 
