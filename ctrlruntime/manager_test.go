@@ -225,7 +225,7 @@ func TestAWarmedUpStandbyStopsWithoutReconciling(t *testing.T) {
 
 // The stock manager gives up after 30 s, and releases under the reconciler.
 func TestSlowReconcilerKeepsTheLease(t *testing.T) {
-	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+	inWorld(t, manager.Options{GracefulShutdownTimeout: new(2 * time.Minute)}, func(_ *testing.T, w *world) {
 		w.addController("web", func(ctx context.Context) {
 			<-ctx.Done()
 			time.Sleep(90 * time.Second)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/labels"
@@ -22,6 +23,9 @@ import (
 
 const (
 	addressOff = "0"
+
+	// stockShutdown is the stock manager's default GracefulShutdownTimeout.
+	stockShutdown = 30 * time.Second
 
 	// briefShutdown is the timeout for a program that asks for no graceful shutdown.
 	// With no time at all, the Lease could never be released.
@@ -98,6 +102,21 @@ func (t *translation) resourceLock() {
 		return
 	}
 	from.LeaderElectionID, from.LeaderElectionNamespace, from.LeaderElectionLabels = lock.LeaseMeta.Name, lock.LeaseMeta.Namespace, lock.Labels
+	t.identity(lock.Identity())
+}
+
+// identity carries over a lock's identity, by which others may find the leader's Pod.
+// The Lease cannot hold it as it is, because each term needs a name of its own and so
+// adds "_" and a UUID. That is harmless if the identity has this form already, as the
+// stock manager's has, since its readers then cut it at the first "_".
+func (t *translation) identity(identity string) {
+	to := &t.to.Lease
+	if identity == "" || to.Identity != "" {
+		return
+	}
+	t.refuse(!strings.Contains(identity, "_"), fmt.Sprintf("the LeaseLock has the identity %q, but stepdown adds \"_\" and a UUID to the holder's name in each term: "+
+		"set Lease.Identity to it in stepdown's options, once whatever reads the Lease allows for that", identity))
+	to.Identity = identity
 }
 
 // sameServer reports whether leases is known to talk to the server of cfg.
@@ -140,7 +159,11 @@ func (t *translation) leaseLabels() {
 }
 
 func (t *translation) shutdown() {
+	// The stock manager leaves HUP to the program, which may reload on it.
+	t.to.Lifecycle.IgnoreHangup = true
+
 	if t.from.GracefulShutdownTimeout == nil {
+		t.to.Lifecycle.ShutdownTimeout = cmp.Or(t.to.Lifecycle.ShutdownTimeout, stockShutdown)
 		return
 	}
 	timeout := *t.from.GracefulShutdownTimeout

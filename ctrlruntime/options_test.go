@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -16,6 +17,7 @@ import (
 	coordinationv1 "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
+	"sigs.k8s.io/controller-runtime/pkg/config"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
@@ -38,7 +40,7 @@ func TestManagersOptionsCarryOver(t *testing.T) {
 	want := stepdown.Options{
 		Name: "1a2b.example.com", LeaderElect: new(true),
 		Lease:     lease.Options{Namespace: "locks", Profile: lease.Kubernetes, LeaseDuration: 3 * time.Minute, RenewDeadline: 2 * time.Minute, RetryPeriod: time.Minute},
-		Lifecycle: lifecycle.Options{ShutdownTimeout: time.Second},
+		Lifecycle: lifecycle.Options{ShutdownTimeout: time.Second, IgnoreHangup: true},
 		Metrics:   metricsserver.Options{MetricsAddress: ":8443", ProbeAddress: ":8081", Gatherer: metrics.Registry},
 	}
 	if err != nil || !reflect.DeepEqual(got, want) {
@@ -146,4 +148,51 @@ func TestANegativeShutdownTimeoutWaitsForEver(t *testing.T) {
 		w.finish()
 		w.expect("release")
 	})
+}
+
+func TestTheManagersDefaultsHold(t *testing.T) {
+	defer func(before string) { ctrlmetrics.DefaultBindAddress = before }(ctrlmetrics.DefaultBindAddress)
+	ctrlmetrics.DefaultBindAddress = addressOff
+	var got stepdown.Options
+	if err := translate(manager.Options{}, &got); err != nil || got.Metrics.MetricsAddress != addressOff || got.Lifecycle.ShutdownTimeout != 30*time.Second {
+		t.Errorf("got the address %q and the shutdown timeout %v (%v)", got.Metrics.MetricsAddress, got.Lifecycle.ShutdownTimeout, err)
+	}
+}
+
+func TestALocksIdentityIsUsedOrRefused(t *testing.T) {
+	for _, c := range []struct{ ofLock, own, want string }{
+		{"web-0_1234", "", "web-0_1234"},
+		{"web-0", "web-0", "web-0"},
+		{"web-0", "", ""},
+	} {
+		lock := leaseLock("http://127.0.0.1")
+		lock.LockConfig.Identity = c.ofLock
+		got := stepdown.Options{Config: &rest.Config{Host: "http://127.0.0.1"}, Lease: lease.Options{Identity: c.own}}
+		err := translate(manager.Options{LeaderElection: true, LeaderElectionResourceLockInterface: lock}, &got)
+		if refused := errors.Is(err, lifecycle.ErrUsage) && strings.Contains(err.Error(), "Lease.Identity"); refused != (c.want == "") || !refused && got.Lease.Identity != c.want {
+			t.Errorf("%+v: got %q (%v)", c, got.Lease.Identity, err)
+		}
+	}
+}
+
+// This is the test that fails when controller-runtime adds an option. Make the adapter
+// honour it or refuse it, and then list it here.
+func TestEveryOptionIsKnown(t *testing.T) {
+	for options, known := range map[reflect.Type]string{
+		reflect.TypeFor[manager.Options](): `Scheme MapperProvider Cache NewCache Client NewClient Logger Controller
+			LeaderElection LeaderElectionResourceLock LeaderElectionNamespace LeaderElectionID LeaderElectionConfig
+			LeaderElectionReleaseOnCancel LeaderElectionLabels LeaderElectionResourceLockInterface LeaseDuration RenewDeadline RetryPeriod
+			Metrics HealthProbeBindAddress ReadinessEndpointName LivenessEndpointName PprofBindAddress WebhookServer
+			BaseContext EventBroadcaster GracefulShutdownTimeout`,
+		reflect.TypeFor[ctrlmetrics.Options](): `SecureServing BindAddress ExtraHandlers FilterProvider CertDir CertName KeyName
+			TLSOpts HandlerOpts ListenConfig`,
+		reflect.TypeFor[config.Controller](): `SkipNameValidation GroupKindConcurrency MaxConcurrentReconciles CacheSyncTimeout
+			RecoverPanic NeedLeaderElection EnableWarmup UsePriorityQueue Logger ReconciliationTimeout`,
+	} {
+		for field := range options.Fields() {
+			if field.IsExported() && !slices.Contains(strings.Fields(known), field.Name) {
+				t.Errorf("%s has the new option %s", options, field.Name)
+			}
+		}
+	}
 }

@@ -30,6 +30,7 @@ func (t *translation) servers() {
 	from, to := t.from.Metrics, &t.to.Metrics
 	carry(t, "Metrics.BindAddress", from.BindAddress, &to.MetricsAddress)
 	carry(t, "HealthProbeBindAddress", t.from.HealthProbeBindAddress, &to.ProbeAddress)
+	to.MetricsAddress = cmp.Or(to.MetricsAddress, ctrlmetrics.DefaultBindAddress)
 	to.ProbeAddress = cmp.Or(to.ProbeAddress, addressOff)
 
 	if to.Gatherer == nil {

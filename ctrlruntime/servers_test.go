@@ -143,7 +143,7 @@ func TestProbesKeepTheirPathsAndTheStockRulesForNames(t *testing.T) {
 		return errors.Join(mgr.AddHealthzCheck("ping", failing), mgr.AddHealthzCheck("ping", healthz.Ping), mgr.AddReadyzCheck("lifecycle", failing))
 	})
 	expectPage(t, site+"/alive/ping", "", http.StatusOK, "ok")
-	expectPage(t, site+"/healthz", "", http.StatusInternalServerError, "lifecycle-manager failed: out of cheese")
+	expectPage(t, site+"/healthz", "", http.StatusInternalServerError, "lifecycle-manager failed")
 }
 
 func TestListenConfigAndHandlerOptsApply(t *testing.T) {

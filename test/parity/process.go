@@ -12,10 +12,6 @@ import (
 var processFaults = []Fault{
 	{Name: "the winner's log is blocked", run: blockedLog},
 	{Name: "the leader's log is closed at TERM", run: closedLog},
-	{Name: "the leader is sent HUP", run: func(tr *trial) time.Duration {
-		a, _ := tr.pair()
-		return tr.stepsDown(a, syscall.SIGHUP)
-	}},
 }
 
 // In blockedLog either the winner works without its log, or a healthy replica
