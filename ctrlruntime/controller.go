@@ -11,9 +11,6 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
-	"sigs.k8s.io/controller-runtime/pkg/reconcile"
-
-	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // forever stands in for a timeout that should never end.
@@ -103,18 +100,17 @@ func (c *controller) sourceFor(kind kindFields) *kindSource {
 }
 
 // starting wraps the controller's Start.
-func (c *controller) starting(start func(context.Context) error) func(context.Context) error {
+func (c *controller) starting(start func(context.Context) error, policy *releasePolicy) func(context.Context) error {
 	return func(ctx context.Context) error {
-		run := start
-		if _, all := c.prepare(); !all { // another source may be fed by any informer
-			run = c.caches.afterHeld(start)
-		}
-		c.trackReconciles(ctx)
 		defer time.AfterFunc(c.originalTimeout, func() { c.logIfStillStarting(ctx) }).Stop()
-
 		returned := make(chan struct{})
 		defer close(returned)
 		defer context.AfterFunc(ctx, func() { c.drainQueue(returned) })()
+
+		run := func(ctx context.Context) error { return c.runGracefully(ctx, start, policy) }
+		if _, all := c.prepare(); !all { // another source may be fed by any informer
+			run = c.caches.afterHeld(run)
+		}
 		return run(ctx)
 	}
 }
@@ -150,19 +146,4 @@ func (c *controller) logIfStillStarting(ctx context.Context) {
 		return
 	}
 	klog.FromContext(ctx).Error(nil, "The controller has not started, because a source has not synced or its Start blocks", "waited", c.originalTimeout)
-}
-
-// trackReconciles has the Runner report a reconcile that takes too long. Go cannot
-// make a wrapper for a type that it learns of only at run time, so this leaves out
-// controllers with a request type of their own.
-func (c *controller) trackReconciles(ctx context.Context) {
-	reconciler := c.reconciler()
-	if reconciler == nil {
-		return
-	}
-	inner := *reconciler
-	*reconciler = reconcile.Func(func(reconcileCtx context.Context, req reconcile.Request) (reconcile.Result, error) {
-		defer lifecycle.Track(ctx, req.String())()
-		return inner.Reconcile(reconcileCtx, req)
-	})
 }

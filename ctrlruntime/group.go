@@ -64,14 +64,9 @@ func newGroupManager(ctx context.Context, m *adapter, g *lifecycle.Group) *group
 	view.cache = &groupCache{m.GetCache(), view}
 	view.webhooks = &groupWebhooks{m.webhooks, view, http.NewServeMux()}
 
-	// A group has no stage for servers. As children of its setup, they too start first
-	// and stop last.
-	serve := func(name string, run func(context.Context, func(error)) error) {
-		lifecycle.Go(ctx, name, func(ctx context.Context) error { return run(ctx, func(error) {}) })
-	}
-	view.runnables = newRunnables(g, serve, m.runnables.caches.forGroup(), m.GetScheme())
+	view.runnables = newRunnables(g, m, m.runnables.caches.forGroup(), func(name string) { view.onStop(controllerSeries.hold(name)) })
 	view.runnables.names.Insert(names.Condition, names.Setup, nameCleanup)
-	view.runnables.onController = func(name string) { view.onStop(controllerSeries.hold(name)) }
+	view.runnables.servers.open(ctx) // as children of the setup, they too start first and stop last
 
 	lifecycle.Go(ctx, nameCleanup, func(ctx context.Context) error {
 		<-ctx.Done()
@@ -112,7 +107,7 @@ func (m *groupManager) Start(context.Context) error {
 	return errors.New("a group cannot be started by its setup function: return from it, and the group starts")
 }
 
-func (m *groupManager) Elected() <-chan struct{}             { return m.runnables.elected }
+func (m *groupManager) Elected() <-chan struct{}             { return m.runnables.watchElected() }
 func (m *groupManager) GetFieldIndexer() client.FieldIndexer { return m.cache }
 func (m *groupManager) GetWebhookServer() webhook.Server     { return m.webhooks }
 

@@ -11,6 +11,7 @@ package ctrlruntime
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"reflect"
 	"strings"
@@ -58,6 +59,44 @@ func (c controllerFields) reconciler() *reconcile.Reconciler {
 // metricsName is the value of the label "controller" in the controller's metrics.
 func (c controllerFields) metricsName() string { return ptr.Deref(field[string](c.value, "Name"), "") }
 
+// beforeEachReconcile makes a worker call hook after it has taken an item, and before
+// it reconciles that. It reports false if it cannot.
+func (c controllerFields) beforeEachReconcile(hook func()) bool {
+	newLogger := c.value.FieldByName("LogConstructor") // func(*request) logr.Logger
+	if newLogger.Kind() != reflect.Func || newLogger.Type().NumIn() != 1 || newLogger.Type().In(0).Kind() != reflect.Pointer {
+		return false
+	}
+	newLogger = exported(newLogger)
+	inner := reflect.ValueOf(newLogger.Interface())
+	newLogger.Set(reflect.MakeFunc(inner.Type(), func(args []reflect.Value) []reflect.Value {
+		if !args[0].IsNil() { // the controller passes nil for its own log lines
+			hook()
+		}
+		return inner.Call(args)
+	}))
+	return true
+}
+
+// itemsInProgress returns the items that the controller's queue has handed out, and not
+// got back. seen is false unless that is controller-runtime's priority queue. The
+// controller must have started.
+func (c controllerFields) itemsInProgress() (items []string, seen bool) {
+	queue := indirect(c.value.FieldByName("Queue"))
+	if !isType(queue, "controller/priorityqueue", "priorityqueue") {
+		return nil, false
+	}
+	mu, locked := field[sync.Mutex](queue, "lockedLock"), queue.FieldByName("locked")
+	if mu == nil || locked.Kind() != reflect.Map {
+		return nil, false
+	}
+	mu.Lock()
+	defer mu.Unlock()
+	for item := range exported(locked).Seq() {
+		items = append(items, fmt.Sprint(item))
+	}
+	return items, true
+}
+
 // queueChannels returns two channels of the controller's priority queue: one that is
 // closed when the queue shuts down, and the one on which it hands items to workers.
 // ok is false if the controller has no queue yet, or one of another type.
@@ -72,7 +111,7 @@ func (c controllerFields) queueChannels() (shutDown <-chan struct{}, items refle
 	if done == nil || get.Kind() != reflect.Chan {
 		return nil, reflect.Value{}, false
 	}
-	return *done, reflect.NewAt(get.Type(), get.Addr().UnsafePointer()).Elem(), true
+	return *done, exported(get), true
 }
 
 // kindFields points into a source that source.Kind has made.
@@ -107,7 +146,7 @@ func asKind(source reflect.Value) (_ kindFields, ok bool) {
 	if !indirect(object).IsValid() || kindCache == nil || *kindCache == nil {
 		return kindFields{}, false
 	}
-	typed, ok := reflect.NewAt(object.Type(), object.Addr().UnsafePointer()).Elem().Interface().(client.Object)
+	typed, ok := exported(object).Interface().(client.Object)
 	return kindFields{typed, kindCache}, ok
 }
 
@@ -217,6 +256,12 @@ func indirect(v reflect.Value) reflect.Value {
 		v = v.Elem()
 	}
 	return v
+}
+
+// exported lifts the limits that package reflect puts on a value that was reached
+// through an unexported field.
+func exported(v reflect.Value) reflect.Value {
+	return reflect.NewAt(v.Type(), v.Addr().UnsafePointer()).Elem()
 }
 
 // field returns the address of a field of the struct v, exported or not. It

@@ -65,6 +65,7 @@ type adapter struct {
 
 	op          *stepdown.Operator
 	runnables   *runnables
+	release     *releasePolicy
 	base        manager.BaseContextFunc
 	unguarded   func() manager.Manager
 	ready, live *checks
@@ -121,24 +122,27 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 
 	m := &adapter{
 		stock: stock{inner}, Provider: newRecorders(inner.GetEventRecorder, sender, inner.GetScheme()),
-		op: op, runnables: newRunnables(op, op.Serve, caches, inner.GetScheme()), base: opts.BaseContext, webhooks: opts.WebhookServer,
+		op: op, base: opts.BaseContext, webhooks: opts.WebhookServer,
 		ready: newChecks(op.Metrics.AddReadyCheck), live: newChecks(op.Metrics.AddLiveCheck),
 	}
+	elects := *own.LeaderElect || own.Lifecycle.Elector != nil
+	m.release = &releasePolicy{grace: min(reconcileGrace, own.Lifecycle.ShutdownTimeout/2), cancelSuffices: opts.LeaderElectionReleaseOnCancel || !elects}
+	m.runnables = newRunnables(op, m, caches, func(name string) { controllerSeries.hold(name) })
+	op.Serve(nameServers, readyAfter(func(context.Context) {}, m.runnables.servers.run))
 	m.unguarded = sync.OnceValue(func() manager.Manager { return m.newUnguarded(op.UnguardedConfig, clients) })
 	if m.webhooks == nil {
 		m.webhooks = webhook.NewServer(webhook.Options{})
 	}
 	m.serveWebhooks = sync.OnceFunc(func() { m.runnables.add(m.webhooks) })
-	m.rejoins = own.Lifecycle.Rejoin && (*own.LeaderElect || own.Lifecycle.Elector != nil)
+	m.rejoins = own.Lifecycle.Rejoin && elects
 	m.shared = newSharedByGroups(m)
-	m.runnables.onController = func(name string) { controllerSeries.hold(name) }
 	return m, serveExtras(op, opts)
 }
 
 func (m *adapter) private()                     {}
 func (m *adapter) Operator() *stepdown.Operator { return m.op }
 func (m *adapter) Unguarded() manager.Manager   { return m.unguarded() }
-func (m *adapter) Elected() <-chan struct{}     { return m.runnables.elected }
+func (m *adapter) Elected() <-chan struct{}     { return m.runnables.watchElected() }
 
 func (m *adapter) Start(ctx context.Context) error {
 	ctx, done := m.prepare(ctx)

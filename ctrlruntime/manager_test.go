@@ -336,15 +336,3 @@ func TestBaseContextGivesItsValuesAndItsEnd(t *testing.T) {
 		w.must(<-w.result)
 	})
 }
-
-// The first release left these names to the program, so the adapter must not take them.
-func TestProgramMayNameItsLoopsEventsAndServers(t *testing.T) {
-	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
-		for _, name := range []string{"events", "servers"} {
-			w.Operator().Background(name, w.loop("loop"))
-		}
-		w.start()
-		w.expect("loop up", "loop up")
-		w.finish()
-	})
-}

@@ -6,13 +6,13 @@ import (
 	"fmt"
 	"sync"
 
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
+	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lifecycle"
 )
@@ -30,17 +30,13 @@ type registrar interface {
 	Lead(name string, run func(context.Context) error)
 }
 
-// A serveFunc registers a server before the start.
-type serveFunc func(name string, run func(context.Context, func(error)) error)
-
 // runnables gives each runnable a name, and the role that matches its place in
-// the stock manager's order.
+// the stock manager's order. The manager has one, and so has each run of a group.
 type runnables struct {
-	owner      registrar
-	serveEarly serveFunc
-	caches     *caches
-	scheme     *runtime.Scheme
-	elected    chan struct{}
+	owner   registrar
+	manager *adapter
+	caches  *caches
+	elected chan struct{}
 
 	// onController is told the name of each controller that is added.
 	onController func(name string)
@@ -54,25 +50,41 @@ type runnables struct {
 	names   sets.Set[string]
 }
 
-func newRunnables(owner registrar, serve serveFunc, caches *caches, scheme *runtime.Scheme) *runnables {
-	r := &runnables{owner: owner, serveEarly: serve, caches: caches, scheme: scheme, elected: make(chan struct{}), names: reservedNames()}
-	serve(nameServers, readyAfter(func(context.Context) {}, r.servers.run))
+// newRunnables leaves it to the caller to open the starter of the servers.
+func newRunnables(owner registrar, m *adapter, caches *caches, onController func(name string)) *runnables {
+	r := &runnables{owner: owner, manager: m, caches: caches, elected: make(chan struct{}), onController: onController, names: reservedNames()}
 	owner.Cache(nameCache, caches)
 	owner.Background(nameLate, r.background.run)
-	// Write loops start after leader init, so this one closes Elected after it.
-	elect := sync.OnceFunc(func() { close(r.elected) }) // with rejoin there are many terms
-	owner.Lead(nameElected, lifecycle.Task(func(ctx context.Context) error {
-		r.writers.open(ctx)
-		return caches.afterHeld(func(context.Context) error { elect(); return nil })(ctx)
-	}))
 	return r
 }
 
-// markStarted records that the manager is starting.
+// markStarted records that nothing more can be registered with the owner.
 func (r *runnables) markStarted() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if r.started {
+		return
+	}
 	r.started = true
+
+	// Write loops are launched in the order of their registration, after leader init. This
+	// one is the last, so a program that stops as soon as it is elected still sees every
+	// runnable start.
+	elect := sync.OnceFunc(func() { close(r.elected) }) // with rejoin there are many terms
+	r.owner.Lead(nameElected, func(ctx context.Context) error {
+		r.writers.open(ctx)
+		return r.caches.afterHeld(func(ctx context.Context) error {
+			elect()
+			r.manager.release.awaitStop(ctx)
+			return nil
+		})(ctx)
+	})
+}
+
+// watchElected is the Elected of a manager.
+func (r *runnables) watchElected() <-chan struct{} {
+	r.manager.release.electedIsUsed.Store(true)
+	return r.elected
 }
 
 // addOrExplain is the Add of a manager. owner is what to call it in an error.
@@ -125,11 +137,12 @@ func (r *runnables) add(runnable manager.Runnable) bool {
 }
 
 func (r *runnables) serve(name string, awaitReady func(context.Context), run func(context.Context) error) bool {
-	if r.started {
-		return r.servers.start(name, run)
+	// A group has no stage for servers.
+	if op, isManager := r.owner.(*stepdown.Operator); isManager && !r.started {
+		op.Serve(name, readyAfter(awaitReady, run))
+		return true
 	}
-	r.serveEarly(name, readyAfter(awaitReady, run))
-	return true
+	return r.servers.start(name, run)
 }
 
 func needsLease(runnable manager.Runnable) bool {
@@ -156,15 +169,20 @@ func startsBeforeSync(runnable manager.Runnable) bool {
 // startFunc returns the function that runs runnable, and arranges for what has to
 // happen on every replica before that.
 func (r *runnables) startFunc(name string, runnable manager.Runnable) func(context.Context) error {
-	start, controller := runnable.Start, asController(name, runnable, r.caches, r.scheme)
-	if controller != nil {
+	policy := r.manager.release
+	start, controller := runnable.Start, asController(name, runnable, r.caches, r.manager.GetScheme())
+	switch leads := needsLease(runnable); {
+	case controller != nil:
 		r.onController(controller.metricsName())
-		start = controller.starting(start)
+		start = controller.starting(start, policy)
 		if controller.wantsWarmInformers() {
 			r.caches.warm(controller)
 		}
-	} else if !startsBeforeSync(runnable) {
-		start = r.caches.afterHeld(start)
+	case leads:
+		policy.announce(r.manager.GetLogger(), name)
+		start = r.caches.afterHeld(policy.opaque(name, leads, start))
+	case !startsBeforeSync(runnable):
+		start = r.caches.afterHeld(policy.opaque(name, leads, start))
 	}
 
 	warm, ok := runnable.(hasWarmup)

@@ -43,6 +43,8 @@ func main() {
 				cache.AllNamespaces: {LabelSelector: labels.Set{fromKey: opts.Namespace}.AsSelector()},
 			}},
 		}},
+		// Only --drain-delay needs this, because it hides the controller from the adapter.
+		LeaderElectionReleaseOnCancel: *drainDelay > 0,
 	}, opts)
 	check(err)
 

@@ -35,19 +35,16 @@ type warmController interface {
 	Warmup(context.Context) error
 }
 
+// A slowController does not embed its controller. If it did, the adapter would recognise
+// that, and keep it from taking new items after a stop.
 type slowController struct {
-	warmController
+	inner warmController
 	Name  string
 	delay time.Duration
 }
 
-func (c *slowController) Start(ctx context.Context) error {
-	return c.warmController.Start(c.late(ctx))
-}
-
-func (c *slowController) Warmup(ctx context.Context) error {
-	return c.warmController.Warmup(c.late(ctx))
-}
+func (c *slowController) Start(ctx context.Context) error  { return c.inner.Start(c.late(ctx)) }
+func (c *slowController) Warmup(ctx context.Context) error { return c.inner.Warmup(c.late(ctx)) }
 
 // late returns a context that ends c.delay after ctx does, and has none of its values.
 func (c *slowController) late(ctx context.Context) context.Context {
