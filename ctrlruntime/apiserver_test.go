@@ -19,6 +19,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/rest"
+
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 var kinds = map[string]string{"configmaps": "ConfigMap", "secrets": "Secret"}
@@ -42,16 +44,20 @@ type apiServer struct {
 	unmapped map[string]bool
 	watches  map[string]int
 	writes   map[string]int
+	lists    map[string]int
+	listTime map[string]time.Duration
 }
 
 func newAPIServer() *apiServer {
 	mapper := meta.NewDefaultRESTMapper([]schema.GroupVersion{corev1.SchemeGroupVersion})
 	for _, kind := range kinds {
 		mapper.Add(corev1.SchemeGroupVersion.WithKind(kind), meta.RESTScopeNamespace)
+		mapper.Add(corev1.SchemeGroupVersion.WithKind(kind+"List"), meta.RESTScopeNamespace)
 	}
 	return &apiServer{
 		RESTMapper: mapper, changed: make(chan struct{}),
 		refusals: map[string]int{}, unmapped: map[string]bool{}, watches: map[string]int{}, writes: map[string]int{},
+		lists: map[string]int{}, listTime: map[string]time.Duration{},
 	}
 }
 
@@ -109,8 +115,24 @@ func (s *apiServer) RoundTrip(req *http.Request) (*http.Response, error) {
 		return respond(http.StatusCreated, req.Body), nil
 	}
 
+	if !query.Has("watch") {
+		s.mu.Lock()
+		takes := s.listTime[resource]
+		if query.Get("limit") != "1" { // which only asks for the server's version
+			s.lists[resource]++
+		}
+		s.mu.Unlock()
+		if takes > 0 && !sleep.For(req.Context(), takes) {
+			return nil, req.Context().Err()
+		}
+	}
+
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	// A refusal can also be for one namespace, as in "yard/secrets".
+	if status := s.refusals[path.Base(path.Dir(req.URL.Path))+"/"+resource]; status != 0 {
+		return refusal(status), nil
+	}
 	for s.refusals[resource] == noAnswer {
 		changed := s.changed
 		s.mu.Unlock()

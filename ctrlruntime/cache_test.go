@@ -2,14 +2,20 @@ package ctrlruntime
 
 import (
 	"context"
+	"errors"
 	"net/http"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
+	"github.com/go-logr/logr/funcr"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/cache/informertest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 )
@@ -146,9 +152,147 @@ func TestCachesThatHaveStoppedAreForgotten(t *testing.T) {
 			w.must(err)
 			w.must(w.Add(member{c, time.Millisecond}))
 		}
-		if kept := len(w.Manager.(*adapter).runnables.caches.list()); kept != 2 {
-			t.Errorf("%d caches are kept, want the manager's and the last", kept)
+		if kept := len(w.Manager.(*adapter).runnables.caches.addedCaches()); kept != 1 {
+			t.Errorf("%d caches are kept, want the last", kept)
 		}
+		w.finish()
+	})
+}
+
+func TestAForbiddenNamespaceFailsOnlyTheReadsThatTouchIt(t *testing.T) {
+	inWorld(t, manager.Options{Cache: cache.Options{DefaultNamespaces: map[string]cache.Config{"shop": {}, "yard": {}}}}, func(t *testing.T, w *world) {
+		w.watch("web", w.GetCache(), &corev1.Secret{})
+		w.start()
+		w.expect()
+		w.api.refuse("yard/secrets", http.StatusForbidden)
+		close(w.win)
+		time.Sleep(10 * time.Second)
+		for namespace, fails := range map[string]bool{"shop": false, "yard": true, "": true} {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+			if err := w.GetClient().List(ctx, &corev1.SecretList{}, client.InNamespace(namespace)); (err != nil) != fails || ctx.Err() != nil {
+				t.Errorf("a list of namespace %q gave %v", namespace, err)
+			}
+			cancel()
+		}
+		w.finish()
+	})
+}
+
+func TestAnInformerWithAnIndexCountsAsHeldIfTheProgramAsksForIt(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		w.api.refuse("configmaps", http.StatusForbidden)
+		_, err := w.GetCache().GetInformer(t.Context(), &corev1.ConfigMap{})
+		w.must(errors.Join(err, w.GetFieldIndexer().IndexField(t.Context(), &corev1.ConfigMap{}, "none", func(client.Object) []string { return nil })))
+		w.must(w.Add(w.loop("collector")))
+		close(w.win)
+		w.start()
+		time.Sleep(time.Minute)
+		w.expect()
+		w.finish()
+	})
+}
+
+func TestALoopOfTheOperatorWaitsForALargeInformerThatTheProgramHolds(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		_, err := w.GetCache().GetInformer(t.Context(), &corev1.ConfigMap{})
+		w.must(err)
+		w.watch("web", w.GetCache(), &corev1.Secret{})
+		w.Operator().Lead("collector", w.loop("collector"))
+		w.start()
+		w.expect()
+		w.api.change(func() { w.api.listTime["configmaps"] = 3 * time.Second })
+		close(w.win)
+		time.Sleep(2900 * time.Millisecond)
+		w.expectNow()
+		w.expect("collector up")
+		w.finish()
+	})
+}
+
+// A silentMapper is the discovery of a cluster that never answers.
+type silentMapper struct {
+	meta.RESTMapper
+	answers <-chan struct{}
+}
+
+func (m silentMapper) RESTMapping(kind schema.GroupKind, versions ...string) (*meta.RESTMapping, error) {
+	<-m.answers
+	return m.RESTMapper.RESTMapping(kind, versions...)
+}
+
+func TestAClusterThatNeverAnswersIsNamedAndLeftBehind(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		other, answers := newAPIServer(), make(chan struct{})
+		other.create("secrets", "remote")
+		cfg := other.config()
+		cfg.Host = "http://127.0.0.9"
+		// With a namespace, discovery is asked outside the cache's lock, on which the fake clock would stop.
+		c, err := cache.New(cfg, cache.Options{Mapper: silentMapper{other, answers}, DefaultNamespaces: map[string]cache.Config{"shop": {}}})
+		w.must(errors.Join(err, w.Add(c), w.Add(w.loop("leader"))))
+		w.watch("remote", c, &corev1.Secret{})
+		w.logger = funcr.New(func(_, line string) {
+			if strings.Contains(line, "127.0.0.9") {
+				w.note("named")
+			}
+		}, funcr.Options{})
+		close(w.win)
+		w.start()
+		time.Sleep(patience)
+		w.expect("named", "leader up")
+		close(answers)
+		w.expect("reconciled remote")
+		w.finish()
+	})
+}
+
+func TestAReplicaThatCouldNotProveItsCacheIsUnready(t *testing.T) {
+	other := newAPIServer()
+	opts := manager.Options{NewCache: func(_ *rest.Config, opts cache.Options) (cache.Cache, error) {
+		other.changed, opts.HTTPClient = make(chan struct{}), &http.Client{Transport: other}
+		c, err := cache.New(other.config(), opts)
+		return &opaqueCache{c, c, c}, err
+	}}
+	inWorld(t, opts, func(t *testing.T, w *world) {
+		_, err := w.GetCache().GetInformer(t.Context(), &corev1.Secret{})
+		w.must(err)
+		w.start()
+		time.Sleep(10 * time.Second)
+		if unready := w.Operator().Status().Unready; unready == nil || !strings.Contains(unready.Error(), "Tap") {
+			t.Errorf("got %v, want the cause and the fix", unready)
+		}
+		w.finish()
+	})
+}
+
+func TestAFakeCacheWhoseStartReturnsIsNoFailure(t *testing.T) {
+	opts := manager.Options{NewCache: func(*rest.Config, cache.Options) (cache.Cache, error) { return &informertest.FakeInformers{}, nil }}
+	inWorld(t, opts, func(_ *testing.T, w *world) {
+		w.must(w.Add(w.loop("leader")))
+		close(w.win)
+		w.start()
+		w.expect("leader up")
+		w.finish()
+	})
+}
+
+// A notingCache notes that it is asked to sync.
+type notingCache struct {
+	informertest.FakeInformers
+	w *world
+}
+
+func (c *notingCache) WaitForCacheSync(context.Context) bool { c.w.note("synced"); return true }
+
+func TestACacheThatIsAddedLateIsAskedToSync(t *testing.T) {
+	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+		w.start()
+		w.expect()
+		w.must(w.Add(secondCluster{w.loop("cluster"), &notingCache{w: w}}))
+		time.Sleep(time.Second)
+		w.mu.Lock()
+		slices.Sort(w.events)
+		w.mu.Unlock()
+		w.expect("cluster up", "synced")
 		w.finish()
 	})
 }

@@ -11,33 +11,33 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
 	"github.com/stepdown/stepdown"
-	"github.com/stepdown/stepdown/internal/catchup"
+	"github.com/stepdown/stepdown/informers"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
-// wrapTransport returns the transport of a finished HTTP client for the server of
-// cfg, inside what wrap adds to a config: the guard or the tap.
-func wrapTransport(cfg *rest.Config, httpClient *http.Client, wrap func(*rest.Config) *rest.Config) (http.RoundTripper, error) {
+// wrapClient returns a copy of a finished HTTP client for the server of cfg, inside what
+// wrap adds to a config: the guard or the tap. It returns nil for nil.
+func wrapClient(cfg *rest.Config, httpClient *http.Client, wrap func(*rest.Config) *rest.Config) (*http.Client, error) {
+	if httpClient == nil {
+		return nil, nil
+	}
 	server, _, err := rest.DefaultServerUrlFor(cfg)
 	if err != nil {
 		return nil, err
 	}
-	return rest.TransportFor(wrap(&rest.Config{Host: server.String(), UserAgent: cfg.UserAgent, Transport: cmp.Or(httpClient.Transport, http.DefaultTransport)}))
+	wrapped := *httpClient
+	wrapped.Transport, err = rest.TransportFor(wrap(&rest.Config{Host: server.String(), UserAgent: cfg.UserAgent, Transport: cmp.Or(httpClient.Transport, http.DefaultTransport)}))
+	return &wrapped, err
 }
 
 // wrapHTTPClients replaces the HTTP clients that the program has supplied with
 // copies that go through the guard and the tap, like those made from op.Config.
 func wrapHTTPClients(opts *manager.Options, op *stepdown.Operator) error {
-	for option, wrap := range map[**http.Client]func(*rest.Config) *rest.Config{&opts.Client.HTTPClient: op.Elector.Guard, &opts.Cache.HTTPClient: catchup.Tap} {
-		if *option == nil {
-			continue
-		}
-		wrapped := **option
-		var err error
-		if wrapped.Transport, err = wrapTransport(op.Config, *option, wrap); err != nil {
-			return fmt.Errorf("wrapping the manager's HTTP client: %w", err)
-		}
-		*option = &wrapped
+	var guardErr, tapErr error
+	opts.Client.HTTPClient, guardErr = wrapClient(op.Config, opts.Client.HTTPClient, op.Guard)
+	opts.Cache.HTTPClient, tapErr = wrapClient(op.Config, opts.Cache.HTTPClient, informers.Tap)
+	if err := cmp.Or(guardErr, tapErr); err != nil {
+		return fmt.Errorf("wrapping the manager's HTTP client: %w", err)
 	}
 	return nil
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/lease"
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 func TestOnlyTheUnguardedViewWritesOnAStandby(t *testing.T) {
@@ -42,6 +43,26 @@ func TestOnlyTheUnguardedViewWritesOnAStandby(t *testing.T) {
 				}
 			}
 		}
+	}
+}
+
+// An ownElector is a program's type around stepdown's.
+type ownElector struct{ *lease.Elector }
+
+func TestAnHTTPClientIsGuardedByAnElectorOfTheProgramsOwn(t *testing.T) {
+	api := newAPIServer()
+	elector, err := lease.New(api.config(), lease.Options{Name: "web", Namespace: "shop"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	mgr, err := NewManager(api.config(), manager.Options{MapperProvider: api.mapper, Client: client.Options{HTTPClient: &http.Client{Transport: api}}},
+		stepdown.Options{Lifecycle: lifecycle.Options{Elector: ownElector{elector}}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	err = mgr.GetClient().Create(t.Context(), &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "certificate"}})
+	if _, refused := errors.AsType[*lease.RefusedError](err); !refused {
+		t.Errorf("got %v, want a refusal", err)
 	}
 }
 

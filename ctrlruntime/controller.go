@@ -3,13 +3,10 @@ package ctrlruntime
 import (
 	"context"
 	"reflect"
-	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
-	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 )
 
@@ -25,21 +22,19 @@ const forever = 100 * 365 * 24 * time.Hour
 type controller struct {
 	controllerFields
 	name   string
-	leads  bool
 	caches *caches
-	scheme *runtime.Scheme
 
 	// originalTimeout is the controller's CacheSyncTimeout before prepare lifts it.
 	originalTimeout time.Duration
 }
 
 // asController returns nil if runnable is not a controller.
-func asController(name string, runnable manager.Runnable, caches *caches, scheme *runtime.Scheme) *controller {
+func asController(name string, runnable manager.Runnable, caches *caches) *controller {
 	fields, ok := findController(runnable)
 	if !ok {
 		return nil
 	}
-	return &controller{fields, name, needsLease(runnable), caches, scheme, *fields.syncTimeout}
+	return &controller{fields, name, caches, *fields.syncTimeout}
 }
 
 // wantsWarmInformers is false if the program has turned EnableWarmup off, which
@@ -76,27 +71,22 @@ func (c *controller) prepare() (sources []*kindSource, all bool) {
 	return sources, len(sources) == c.sourceCount()
 }
 
-// sourcesToWarm leaves out a cache whose informers might not be caught up. They are
-// better started after the win, when their first list is current.
-func (c *controller) sourcesToWarm() []*kindSource {
-	sources, _ := c.prepare()
-	return slices.DeleteFunc(sources, func(s *kindSource) bool { return !s.owner.followed.Load() })
-}
-
 // sourceFor returns nil for a source that is best left to controller-runtime.
 func (c *controller) sourceFor(kind kindFields) *kindSource {
 	if source, prepared := (*kind.cache).(*kindSource); prepared {
 		return source
 	}
+	// Informers that might not be caught up are better started after the win, when their
+	// first list is current.
 	owner := c.caches.ownerOf(*kind.cache)
-	if owner == nil {
+	if owner == nil || !owner.followed.Load() {
 		return nil
 	}
-	gvk, err := apiutil.GVKForObject(kind.object, c.scheme)
-	if err != nil && owner.primary {
+	key := keyOf(kind.object, owner.scheme)
+	if key.kind.Empty() {
 		return nil // a mistake in the program, which waiting would only hide
 	}
-	return &kindSource{*kind.cache, owner, kind.object, gvk, c.leads && !c.warmsUp()}
+	return &kindSource{*kind.cache, owner, c.caches, kind.object, key}
 }
 
 // starting wraps the controller's Start.

@@ -2,6 +2,7 @@ package ctrlruntime
 
 import (
 	"context"
+	"maps"
 	"net/http"
 	"slices"
 	"strconv"
@@ -12,6 +13,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	toolscache "k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/cluster"
@@ -244,12 +246,18 @@ func TestTheProgramCanInstallItsOwnDefinition(t *testing.T) {
 }
 
 func TestAKindThatIsBehindCannotBeRead(t *testing.T) {
+	for _, status := range []int{http.StatusForbidden, http.StatusNotFound} {
+		t.Run(http.StatusText(status), func(t *testing.T) { testAKindThatIsBehindCannotBeRead(t, status) })
+	}
+}
+
+func testAKindThatIsBehindCannotBeRead(t *testing.T, status int) {
 	withEachCache(t, func(t *testing.T, w *world, c cache.Cache) {
 		w.watch("first", c, &corev1.ConfigMap{})
 		w.watch("second", c, &corev1.Secret{})
 		w.start()
 		w.expect()
-		w.api.refuse("configmaps", http.StatusForbidden)
+		w.api.refuse("configmaps", status)
 		w.api.create("configmaps", "missed")
 		w.api.create("secrets", "healthy")
 		close(w.win)
@@ -266,7 +274,7 @@ func TestAKindThatIsBehindCannotBeRead(t *testing.T) {
 			for _, err := range []error{client.IgnoreNotFound(getErr), reader.List(ctx, &corev1.ConfigMapList{})} {
 				if err == nil {
 					t.Errorf("%T gave a stale answer", reader)
-				} else if c == w.GetCache() && !strings.Contains(err.Error(), "the test says Forbidden") {
+				} else if c == w.GetCache() && !strings.Contains(err.Error(), "the test says "+http.StatusText(status)) {
 					t.Errorf("got %v, want the server's reason", err)
 				}
 			}
@@ -295,7 +303,7 @@ func TestASecondClusterThatIsDownDoesNotHoldUpTheLeader(t *testing.T) {
 
 		other.refuse("secrets", http.StatusServiceUnavailable)
 		close(w.win)
-		time.Sleep(secondaryCatchUpTimeout)
+		time.Sleep(slowProof)
 		w.expect("leader up")
 		other.refuse("secrets", 0)
 		time.Sleep(time.Minute)
@@ -325,22 +333,26 @@ func TestASecondClusterThatIsDownAtTheStartDoesNotHoldUpTheReplica(t *testing.T)
 	})
 }
 
-func TestWriteLoopsWaitForASlowHandler(t *testing.T) {
+// The handler cannot go on until the leader's controller reads its channel.
+func TestABlockedHandlerHoldsNothingUp(t *testing.T) {
 	withEachCache(t, func(t *testing.T, w *world, c cache.Cache) {
+		changes := make(chan event.GenericEvent)
 		informer, err := c.GetInformer(t.Context(), &corev1.ConfigMap{})
 		w.must(err)
-		_, err = informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{AddFunc: func(any) {
-			time.Sleep(500 * time.Millisecond)
-			w.note("handled")
-		}})
+		_, err = informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{AddFunc: func(obj any) { changes <- event.GenericEvent{Object: obj.(client.Object)} }})
 		w.must(err)
-		w.must(w.Add(w.loop("leader")))
+		w.must(builder.ControllerManagedBy(w).Named("web").WithOptions(ctrlcontroller.Options{SkipNameValidation: new(true)}).
+			WatchesRawSource(source.Channel(changes, &handler.EnqueueRequestForObject{})).
+			Complete(reconcile.Func(func(_ context.Context, req reconcile.Request) (reconcile.Result, error) {
+				w.note("reconciled " + req.Name)
+				return reconcile.Result{}, nil
+			})))
+		w.api.create("configmaps", "new")
 		w.start()
 		w.expect()
-		w.api.create("configmaps", "new")
-		synctest.Wait()
 		close(w.win)
-		w.expect("handled", "leader up")
+		time.Sleep(10 * time.Millisecond)
+		w.expectNow("reconciled new")
 		w.finish()
 	})
 }
@@ -387,7 +399,7 @@ func TestControllerRuntimesLayoutIsRecognised(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if _, err := c.GetInformer(t.Context(), &corev1.Secret{}); err != nil || len(findInformerMaps(c)[0].informers()) != 1 {
+	if _, err := c.GetInformer(t.Context(), &corev1.Secret{}); err != nil || len(maps.Collect(findInformerMaps(c)[0].informers)) != 1 {
 		t.Errorf("the cache's informer was not found (%v)", err)
 	}
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/http"
 	"sync"
+	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
@@ -26,20 +27,35 @@ import (
 // function, which covers at most one term. A groupManager holds them.
 //
 // Its informers, indexes, webhooks and checks last until the group becomes idle, which
-// is when it stops for any reason other than the end of a term. So a replica that has
-// lost the Lease still has warm informers, and its webhooks have no gap. sharedByGroups
-// holds those under the group's name.
+// is when its condition fails or it is removed. So a replica that has lost the Lease still
+// has warm informers, its webhooks have no gap, and a setup that fails does not list
+// again at each attempt. sharedByGroups holds those under the group's name.
 
 func (m *adapter) Group(name string, while lifecycle.Condition, setup func(manager.Manager) error) error {
 	if setup == nil {
 		return m.op.Group(name, while, nil) // which explains the mistake
 	}
+	var hasRun atomic.Bool // since the group was last idle
 	return m.op.Group(name, while, func(ctx context.Context, g *lifecycle.Group) error {
 		m.shared.users.addGroup(name)
-		scope.GroupOf(ctx).SetUpEachTerm(func() { m.shared.release(ctx, name) })
+		scope.GroupOf(ctx).SetUpEachTerm(func() {
+			hasRun.Store(false)
+			m.shared.release(ctx, name)
+		})
 		view := newGroupManager(ctx, m, g)
-		defer view.runnables.markStarted()
-		return setup(view)
+		defer func() { // also after a panic
+			view.runnables.markStarted()
+			if !hasRun.Load() {
+				// The informers stay for the next attempt. But a group that has never got
+				// through its setup must not answer webhooks, or fail a probe.
+				m.shared.withdraw(name)
+			}
+		}()
+		if err := setup(view); err != nil {
+			return err
+		}
+		hasRun.Store(true)
+		return nil
 	})
 }
 
@@ -61,10 +77,11 @@ type groupManager struct {
 // of the group has stopped.
 func newGroupManager(ctx context.Context, m *adapter, g *lifecycle.Group) *groupManager {
 	view := &groupManager{Manager: m, shared: m.shared, group: scope.GroupOf(ctx)}
-	view.cache = &groupCache{m.GetCache(), view}
+	caches := newCaches(view.group.Name(), m.runnables.caches)
+	view.cache = &groupCache{&cacheView{caches.own.inner, caches}, view}
 	view.webhooks = &groupWebhooks{m.webhooks, view, http.NewServeMux()}
 
-	view.runnables = newRunnables(g, m, m.runnables.caches.forGroup(), func(name string) { view.onStop(controllerSeries.hold(name)) })
+	view.runnables = newRunnables(g, m, caches, func(name string) { view.onStop(controllerSeries.hold(name)) })
 	view.runnables.names.Insert(names.Condition, names.Setup, nameCleanup)
 	view.runnables.servers.open(ctx) // as children of the setup, they too start first and stop last
 
@@ -131,15 +148,15 @@ func (m *groupManager) GetConverterRegistry() conversion.Registry {
 }
 
 func (m *groupManager) AddHealthzCheck(name string, check healthz.Checker) error {
-	return m.shared.live.set(m.group.Name(), name, check)
+	return addCheck(m.shared.manager.live, &m.shared.live, m.group, name, check)
 }
 
 func (m *groupManager) AddReadyzCheck(name string, check healthz.Checker) error {
-	return m.shared.ready.set(m.group.Name(), name, check)
+	return addCheck(m.shared.manager.ready, &m.shared.ready, m.group, name, check)
 }
 
 func (m *groupManager) AddMetricsServerExtraHandler(path string, handler http.Handler) error {
-	return m.shared.pages.set(m.group, path, handler)
+	return m.shared.addRoute(&m.shared.pages, m.group, path, handler, m.shared.manager.op.Metrics.Handle)
 }
 
 // keepFirstConverter lets a setup function run again, although a converter can be

@@ -52,7 +52,7 @@ func (w *world) setUpController(mgr manager.Manager) error {
 func (w *world) expectInformers(want int) {
 	w.t.Helper()
 	time.Sleep(time.Second)
-	if got := w.Manager.(*adapter).runnables.caches.primary.set.Informers(); len(got) != want {
+	if got := w.Manager.(*adapter).runnables.caches.own.informers(); len(got) != want {
 		w.t.Errorf("the informers are %v, want %d", got, want)
 	}
 }
@@ -204,22 +204,86 @@ func TestAGroupsWebhooksAnswerWhileItRuns(t *testing.T) {
 	}, rejoining)
 }
 
-func TestAGroupThatStartsDuringATermWaitsForItsHandlers(t *testing.T) {
+func TestAGroupsRunnablesWaitForTheInformersThatItHolds(t *testing.T) {
 	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
-		w.api.create("secrets", "old")
-		_, err := w.GetCache().GetInformer(t.Context(), &corev1.Secret{})
-		w.must(err)
+		w.api.refuse("secrets", http.StatusForbidden)
 		w.start()
 		close(w.win)
-		w.expect()
 		w.must(w.Group("g", nil, func(mgr manager.Manager) error {
-			informer, err := mgr.GetCache().GetInformer(t.Context(), &corev1.Secret{})
-			if err == nil {
-				_, err = informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{AddFunc: func(any) { time.Sleep(500 * time.Millisecond); w.note("handled") }})
-			}
-			return errors.Join(err, mgr.Add(w.loop("loop")))
+			_, err := mgr.GetCache().GetInformer(t.Context(), &corev1.Secret{})
+			return errors.Join(err, mgr.Add(w.loop("holder")))
 		}))
-		w.expect("handled", "loop up")
+		w.must(w.Group("h", nil, func(mgr manager.Manager) error { return mgr.Add(w.loop("other")) }))
+		time.Sleep(time.Minute)
+		w.expect("other up")
+		w.api.refuse("secrets", 0)
+		time.Sleep(time.Minute)
+		w.expect("holder up")
+		w.finish()
+	})
+}
+
+// watching is the setup of a group with one controller.
+func (w *world) watching(kind client.Object) func(manager.Manager) error {
+	return func(mgr manager.Manager) error {
+		return builder.ControllerManagedBy(mgr).For(kind).Complete(reconcile.Func(func(_ context.Context, req reconcile.Request) (reconcile.Result, error) {
+			w.note("reconciled " + req.Name)
+			return reconcile.Result{}, nil
+		}))
+	}
+}
+
+func always(ctx context.Context, report func(error)) error {
+	report(nil)
+	<-ctx.Done()
+	return nil
+}
+
+func TestAGroupThatStartsMakesNobodyProveAnythingAgain(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		w.watch("web", w.GetCache(), &corev1.Secret{})
+		w.start()
+		w.expect()
+		close(w.win)
+		w.expect()
+		lists := w.api.count(w.api.lists, "secrets")
+
+		w.api.change(func() { w.api.listTime["secrets"] = time.Minute })
+		for n := range 20 {
+			w.must(w.Group(fmt.Sprint("group-", n), always, w.watching([]client.Object{&corev1.ConfigMap{}, &corev1.Secret{}}[n%2])))
+			time.Sleep(500 * time.Millisecond)
+			began := time.Now()
+			if w.must(w.GetClient().List(t.Context(), &corev1.SecretList{})); time.Since(began) > 0 {
+				t.Fatalf("a read waited for %v", time.Since(began))
+			}
+		}
+		if secrets, configMaps := w.api.count(w.api.lists, "secrets")-lists, w.api.count(w.api.lists, "configmaps"); secrets != 0 || configMaps > 2 {
+			t.Errorf("the groups caused %d lists of Secrets and %d of ConfigMaps, want none, and one with its proof", secrets, configMaps)
+		}
+		w.finish()
+	})
+}
+
+func TestASlowGroupHoldsUpNeitherReadinessNorTheTerm(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		w.api.listTime["configmaps"] = 40 * time.Second
+		w.api.create("configmaps", "slow")
+		w.api.create("secrets", "quick")
+		w.must(w.Group("slow", always, w.watching(&corev1.ConfigMap{})))
+		w.must(w.Group("required", nil, func(mgr manager.Manager) error {
+			time.Sleep(100 * time.Millisecond) // so that the other's informer exists
+			return w.watching(&corev1.Secret{})(mgr)
+		}))
+		close(w.win)
+		w.start()
+		time.Sleep(500 * time.Millisecond)
+		w.expectNow("reconciled quick")
+		w.expectReady()
+		if began := time.Now(); !w.GetCache().WaitForCacheSync(t.Context()) || time.Since(began) > 0 {
+			t.Errorf("WaitForCacheSync took %v", time.Since(began))
+		}
+		time.Sleep(5 * time.Minute)
+		w.expect("reconciled slow")
 		w.finish()
 	})
 }

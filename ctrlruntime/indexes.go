@@ -76,7 +76,7 @@ func (u *informerUsers) agree(key informerKey, a, b toolscache.IndexFunc) bool {
 		ofB, errB := b(obj)
 		return errA != nil || errB != nil || !sets.New(ofA...).Equal(sets.New(ofB...))
 	}
-	return !slices.ContainsFunc(u.cache.informersOf(key.kind), func(i *informer) bool {
-		return i.form == key.form && slices.ContainsFunc(i.GetStore().List(), differs)
+	return !slices.ContainsFunc(u.cache.informersOf(key), func(i *informer) bool {
+		return slices.ContainsFunc(i.GetStore().List(), differs)
 	})
 }

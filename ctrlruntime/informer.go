@@ -2,12 +2,13 @@ package ctrlruntime
 
 import (
 	"context"
+	"runtime/pprof"
 	"sync/atomic"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	toolscache "k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/catchup"
 )
@@ -17,33 +18,34 @@ import (
 type informer struct {
 	*catchup.Informer
 	cache *followedCache
-	kind  schema.GroupVersionKind // empty in a cache whose reads the adapter does not see
+	key   informerKey
 
-	form form
-
-	// early is true if the program asked for the informer before the manager started.
-	early      bool
-	hasHandler atomic.Bool
+	// hasEarlyHandler is true if the program has added a handler before the start.
+	hasEarlyHandler atomic.Bool
 }
 
-// RunWithContext lists the informer under its kind for as long as it runs.
+// RunWithContext lists the informer under its key for as long as it runs.
+//
+// controller-runtime passes a context that can only end, on a goroutine that has the
+// pprof labels of whoever first read the kind. The informer belongs to the cache, and
+// needs the Runner to know of terms, so it takes values and labels from the cache.
 func (i *informer) RunWithContext(ctx context.Context) {
-	defer i.cache.index(i)()
+	if ofCache := i.cache.ctx.Load(); ofCache != nil {
+		ctx = klog.NewContext(withBase{ctx, context.WithoutCancel(*ofCache)}, klog.FromContext(*ofCache))
+	}
+	pprof.SetGoroutineLabels(ctx)
+	defer i.cache.list(i)()
 	i.Informer.RunWithContext(ctx)
 }
 
-// HasSynced is also false while the informer is known to be behind the server.
-// Every read of a controller-runtime cache first waits for HasSynced, so no read
-// returns stale objects, even from a cache that the program holds directly.
-func (i *informer) HasSynced() bool { return i.Informer.HasSynced() && i.Current() }
-
-// isHeld reports whether the program seems to use the informer directly, through a
-// handler or its store, where nothing can make a read wait. The alternative is that
-// the informer is there only because of an index. Every informer has one for
-// namespaces.
-func (i *informer) isHeld() bool {
-	return i.early && (i.hasHandler.Load() || len(i.GetIndexer().GetIndexers()) <= 1)
+// HasSynced is also false while the informer is not proved current. That is for a cache
+// that the program reads without the adapter in between: controller-runtime waits for
+// HasSynced before each read, and offers no other hook. [checkUpstream] makes sure of it.
+func (i *informer) HasSynced() bool {
+	return i.Current() || i.IsStopped() && i.hasListed()
 }
+
+func (i *informer) hasListed() bool { return i.Informer.HasSynced() }
 
 func (i *informer) AddEventHandler(handler toolscache.ResourceEventHandler) (toolscache.ResourceEventHandlerRegistration, error) {
 	return i.AddEventHandlerWithOptions(handler, toolscache.HandlerOptions{})
@@ -53,33 +55,30 @@ func (i *informer) AddEventHandlerWithResyncPeriod(handler toolscache.ResourceEv
 	return i.AddEventHandlerWithOptions(handler, toolscache.HandlerOptions{ResyncPeriod: &period})
 }
 
-// A termHandler is a handler that is added after the catch-up and removed when the
-// term ends. No catch-up will ever wait for it, so it is spared the memory that
-// tracking its progress would cost.
-type termHandler struct {
-	toolscache.ResourceEventHandler
+func (i *informer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, opts toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
+	if ofSource, ok := handler.(sourceHandler); ok {
+		ofSource.informer = i.Informer
+		handler = ofSource
+	} else if i.cache.inSetup.Load() {
+		i.hasEarlyHandler.Store(true)
+	}
+	return i.Informer.AddEventHandlerWithOptions(handler, opts)
 }
 
-// A recentFirstHandler marks the objects that have changed since the win as not being
-// in the initial list. controller-runtime queues that list at low priority, so a change
-// made during the catch-up would otherwise wait behind objects that need no work.
-type recentFirstHandler struct {
+// A sourceHandler is the handler of a controller's source. It marks the objects that have
+// changed since the win as not being in the initial list. controller-runtime queues that
+// list at low priority, so a change made during the catch-up would otherwise wait behind
+// objects that need no work.
+type sourceHandler struct {
 	toolscache.ResourceEventHandler
+
+	// informer is set by each informer that gets the handler: a kind may have one for each
+	// namespace. It stays nil if the program's own cache wraps the handler on the way.
 	informer *catchup.Informer
 }
 
-func (h recentFirstHandler) OnAdd(item any, isInInitialList bool) {
+func (h sourceHandler) OnAdd(item any, isInInitialList bool) {
 	object, ok := item.(metav1.Object)
-	isRecent := isInInitialList && ok && h.informer.IsRecent(object.GetResourceVersion())
+	isRecent := isInInitialList && ok && h.informer != nil && h.informer.IsRecent(object.GetResourceVersion())
 	h.ResourceEventHandler.OnAdd(item, isInInitialList && !isRecent)
-}
-
-func (i *informer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, opts toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
-	if term, ok := handler.(termHandler); ok {
-		return i.SharedIndexInformer.AddEventHandlerWithOptions(recentFirstHandler{term.ResourceEventHandler, i.Informer}, opts)
-	}
-	if !i.cache.managerStarted.Load() {
-		i.hasHandler.Store(true)
-	}
-	return i.Informer.AddEventHandlerWithOptions(handler, opts)
 }

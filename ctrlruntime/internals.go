@@ -1,16 +1,8 @@
 package ctrlruntime
 
-// controller-runtime has no API that says which kinds a controller will watch, or
-// which informers a cache holds. This file reads both from its structs by
-// reflection, and is the only one that knows their layout.
-//
-// Every field is checked by name and type. If a later release moves one, the
-// adapter treats the controller or cache like any that it does not recognise: the
-// controller starts cold, as on the stock manager, and the cache is reported in
-// the log as one that cannot be caught up.
-
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"reflect"
@@ -19,6 +11,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/rest"
 	toolscache "k8s.io/client-go/tools/cache"
 	"k8s.io/utils/ptr"
@@ -26,7 +19,17 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/stepdown/stepdown/informers"
 )
+
+// controller-runtime has no API that says which kinds a controller will watch, or
+// which informers a cache holds. This file finds both in its structs by reflection, and is
+// the only one that knows their layout. Every field is checked by name and type, and
+// checkUpstream tries the whole of it when a manager is made.
+//
+// The adapter sets exported fields of a controller and of its Kind sources. It sets
+// unexported ones only in takeOver, for a cache that was made without its options.
 
 const packagePrefix = "sigs.k8s.io/controller-runtime/pkg/"
 
@@ -160,10 +163,13 @@ type informerMapFields struct {
 	started, stopped *bool
 	onWatchError     *toolscache.WatchErrorHandlerWithContext
 	newInformer      *newInformerFunc
+	scheme           **runtime.Scheme
 	config           **rest.Config
 	httpClient       **http.Client
 	tracker          reflect.Value
 }
+
+func (m informerMapFields) is(other informerMapFields) bool { return m.mu == other.mu }
 
 // findInformerMaps returns the informer maps of c, or nil if it is not a cache
 // from cache.New and does not embed one.
@@ -173,10 +179,10 @@ func findInformerMaps(c cache.Cache) []informerMapFields {
 		m := informerMapFields{
 			field[sync.RWMutex](v, "mu"), field[bool](v, "started"), field[bool](v, "stopped"),
 			field[toolscache.WatchErrorHandlerWithContext](v, "watchErrorHandler"), field[newInformerFunc](v, "newInformer"),
-			field[*rest.Config](v, "config"), field[*http.Client](v, "httpClient"), v.FieldByName("tracker"),
+			field[*runtime.Scheme](v, "scheme"), field[*rest.Config](v, "config"), field[*http.Client](v, "httpClient"), v.FieldByName("tracker"),
 		}
 		if m.mu == nil || m.started == nil || m.stopped == nil || m.onWatchError == nil ||
-			m.newInformer == nil || m.config == nil || m.httpClient == nil || m.tracker.Kind() != reflect.Struct {
+			m.newInformer == nil || m.scheme == nil || m.config == nil || m.httpClient == nil || m.tracker.Kind() != reflect.Struct {
 			return nil
 		}
 		found = append(found, m)
@@ -193,20 +199,76 @@ func (m informerMapFields) hasStopped() bool {
 	return *m.stopped
 }
 
-// informers points to the informers that the map holds now.
-func (m informerMapFields) informers() []*toolscache.SharedIndexInformer {
-	var informers []*toolscache.SharedIndexInformer
-	for _, byKind := range m.tracker.Fields() {
+// informers yields the informers that the map holds now.
+func (m informerMapFields) informers(yield func(informerKey, *toolscache.SharedIndexInformer) bool) {
+	for name, form := range map[string]form{"Structured": typed, "Unstructured": untyped, "Metadata": metadataOnly} {
+		byKind := m.tracker.FieldByName(name)
 		if byKind.Kind() != reflect.Map {
 			continue
 		}
-		for _, entry := range byKind.Seq2() {
-			if informer := field[toolscache.SharedIndexInformer](indirect(entry), "Informer"); informer != nil {
-				informers = append(informers, informer)
+		for key, entry := range exported(byKind).Seq2() {
+			kind, _ := reflect.TypeAssert[schema.GroupVersionKind](key)
+			if informer := field[toolscache.SharedIndexInformer](indirect(entry), "Informer"); informer != nil && !yield(informerKey{kind, form}, informer) {
+				return
 			}
 		}
 	}
-	return informers
+}
+
+// server names the API server of a cache, if the adapter can see into it.
+func (c *followedCache) server() string {
+	if len(c.maps) == 0 {
+		return ""
+	}
+	return (*c.maps[0].config).Host // which never changes, and so needs no lock
+}
+
+// takeOver follows the present and future informers of a cache that the program has made
+// without the adapter's options. That is the only way to keep a new leader from reading
+// such a cache unproved. It taps the cache's HTTP client, unless that is the manager's.
+func (c *followedCache) takeOver(managers *http.Client) error {
+	if len(c.maps) == 0 {
+		return errors.New("it was not made by cache.New")
+	}
+	c.scheme = *c.maps[0].scheme
+	tapped := map[*http.Client]*http.Client{managers: managers}
+	for _, m := range c.maps {
+		if err := c.takeOverMap(m, tapped); err != nil {
+			return err
+		}
+	}
+	c.followed.Store(true)
+	return nil
+}
+
+// takeOverMap keeps in tapped the tapped copy of each client that it has seen.
+func (c *followedCache) takeOverMap(m informerMapFields, tapped map[*http.Client]*http.Client) (err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if *m.started {
+		return errors.New("it was started before it was added to the manager")
+	}
+
+	client := *m.httpClient
+	if tapped[client] == nil {
+		if tapped[client], err = wrapClient(*m.config, client, informers.Tap); err != nil {
+			return err
+		}
+	}
+	*m.httpClient, *m.newInformer = tapped[client], c.following(*m.newInformer)
+
+	for key, informer := range m.informers {
+		*informer = c.follow(*informer, key)
+		if *m.onWatchError != nil {
+			err = errors.Join(err, (*informer).SetWatchErrorHandlerWithContext(*m.onWatchError))
+		}
+		// This informer holds the original client, so that has to change in place. The tap
+		// leaves its other users alone.
+		if tapped[client] != client {
+			client.Transport = tapped[client].Transport
+		}
+	}
+	return err
 }
 
 // find returns the structs of one controller-runtime type that v is made of. It

@@ -97,6 +97,9 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 		return nil, err
 	}
 	log.SetLogger(klog.Background()) // which does nothing if the program has set one
+	if err := checkUpstream(log.Log); err != nil {
+		return nil, err
+	}
 	if err := translateFilter(opts.Metrics, &own); err != nil {
 		return nil, err
 	}
@@ -105,7 +108,7 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 		return nil, err
 	}
 
-	caches, clients := newCaches(), newClientFactory(opts)
+	caches, clients := newCaches(theManager, nil), newClientFactory(opts)
 	opts.NewCache, opts.NewClient = caches.newPrimary(opts.NewCache), clients.newPrimary
 	if err := wrapHTTPClients(&opts, op); err != nil {
 		return nil, err

@@ -37,6 +37,7 @@ type world struct {
 	Manager
 	t      *testing.T
 	api    *apiServer
+	logger logr.Logger // which discards unless it is set
 	win    chan struct{}
 	stop   context.CancelFunc
 	result chan error
@@ -91,7 +92,7 @@ func (w *world) must(err error) {
 
 func (w *world) start() {
 	var ctx context.Context
-	ctx, w.stop = context.WithCancel(logr.NewContext(w.t.Context(), logr.Discard()))
+	ctx, w.stop = context.WithCancel(logr.NewContext(w.t.Context(), w.logger))
 	go func() { w.result <- w.Start(ctx) }()
 }
 
@@ -223,9 +224,8 @@ func TestAWarmedUpStandbyStopsWithoutReconciling(t *testing.T) {
 	})
 }
 
-// The stock manager gives up after 30 s, and releases under the reconciler.
 func TestSlowReconcilerKeepsTheLease(t *testing.T) {
-	inWorld(t, manager.Options{GracefulShutdownTimeout: new(2 * time.Minute)}, func(_ *testing.T, w *world) {
+	inWorld(t, manager.Options{GracefulShutdownTimeout: new(2 * time.Minute), LeaderElectionReleaseOnCancel: true}, func(_ *testing.T, w *world) {
 		w.addController("web", func(ctx context.Context) {
 			<-ctx.Done()
 			time.Sleep(90 * time.Second)

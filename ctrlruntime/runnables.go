@@ -122,9 +122,9 @@ func (r *runnables) add(runnable manager.Runnable) bool {
 	case *manager.Server:
 		return r.serve(name, func(context.Context) {}, run)
 	case hasCache:
-		return r.caches.add(name, runnable.GetCache(), runCache)
+		return r.caches.add(r.manager.GetLogger(), name, runnable.GetCache(), runCache)
 	case cache.Cache:
-		return r.caches.add(name, runnable, runCache)
+		return r.caches.add(r.manager.GetLogger(), name, runnable, runCache)
 	case webhook.Server:
 		return r.serve(name, func(ctx context.Context) { awaitListening(ctx, runnable) }, run)
 	}
@@ -170,7 +170,7 @@ func startsBeforeSync(runnable manager.Runnable) bool {
 // happen on every replica before that.
 func (r *runnables) startFunc(name string, runnable manager.Runnable) func(context.Context) error {
 	policy := r.manager.release
-	start, controller := runnable.Start, asController(name, runnable, r.caches, r.manager.GetScheme())
+	start, controller := runnable.Start, asController(name, runnable, r.caches)
 	switch leads := needsLease(runnable); {
 	case controller != nil:
 		r.onController(controller.metricsName())

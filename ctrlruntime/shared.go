@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/healthz"
 
@@ -20,32 +21,40 @@ import (
 const conversionPath = "/convert"
 
 // sharedByGroups holds what groups add to the parts of the manager that outlive them.
+// None of those parts can remove anything, so each gets one entry that leads here.
 type sharedByGroups struct {
 	manager         *adapter
 	users           *informerUsers
-	webhooks, pages *routes
-	ready, live     *groupChecks
+	webhooks, pages routes
+	ready, live     slots[healthz.Checker]
 
-	// registering is held while a webhook is added.
+	// registering is held while a path is added to a server.
 	registering sync.Mutex
 }
 
-func newSharedByGroups(m *adapter) *sharedByGroups {
-	return &sharedByGroups{
-		manager: m, users: m.runnables.caches.users,
-		webhooks: newRoutes(func(path string, hook http.Handler) error { m.webhooks.Register(path, hook); return nil }),
-		pages:    newRoutes(m.op.Metrics.Handle),
-		ready:    &groupChecks{probe: m.ready, byGroup: map[string]map[string]healthz.Checker{}},
-		live:     &groupChecks{probe: m.live, byGroup: map[string]map[string]healthz.Checker{}},
-	}
+// routes are the groups' handlers on one server.
+type routes struct {
+	slots[http.Handler]
+	registered sets.Set[string] // guarded by registering
 }
 
-// release withdraws everything that a group has added. ctx supplies only the logger.
-func (s *sharedByGroups) release(ctx context.Context, group string) {
+func newSharedByGroups(m *adapter) *sharedByGroups {
+	s := &sharedByGroups{manager: m, users: m.runnables.caches.users}
+	s.webhooks.registered, s.pages.registered = sets.New[string](), sets.New[string]()
+	return s
+}
+
+// withdraw takes back a group's handlers and checks.
+func (s *sharedByGroups) withdraw(group string) {
 	s.webhooks.withdraw(group)
 	s.pages.withdraw(group)
 	s.ready.withdraw(group)
 	s.live.withdraw(group)
+}
+
+// release takes back everything of a group that has become idle. ctx supplies only values.
+func (s *sharedByGroups) release(ctx context.Context, group string) {
+	s.withdraw(group)
 	if err := s.users.removeGroup(context.WithoutCancel(ctx), group); err != nil {
 		klog.FromContext(ctx).Error(err, "Cannot stop the informers of a group", "group", group)
 	}
@@ -53,14 +62,15 @@ func (s *sharedByGroups) release(ctx context.Context, group string) {
 
 // addWebhook also starts the webhook server, if this is its first use.
 func (s *sharedByGroups) addWebhook(group scope.Group, path string, hook http.Handler) error {
+	defer s.manager.serveWebhooks()
+	server := s.manager.webhooks
+	if path != conversionPath {
+		return s.addRoute(&s.webhooks, group, path, hook, func(path string, hook http.Handler) error { server.Register(path, hook); return nil })
+	}
+
+	// This handler belongs to no one group, so it is added once and stays.
 	s.registering.Lock()
 	defer s.registering.Unlock()
-	defer s.manager.serveWebhooks()
-	if path != conversionPath {
-		return s.webhooks.set(group, path, hook)
-	}
-	// This handler belongs to no one group, so it is added once and stays.
-	server := s.manager.webhooks
 	if mux := server.WebhookMux(); mux != nil {
 		if _, pattern := mux.Handler(&http.Request{URL: &url.URL{Path: path}}); pattern == path {
 			return nil
@@ -70,105 +80,89 @@ func (s *sharedByGroups) addWebhook(group scope.Group, path string, hook http.Ha
 	return nil
 }
 
-// routes lets groups add handlers to a server that can neither remove nor replace one.
-// Each path is registered once, and leads to the handler that a group has set last.
-type routes struct {
-	register func(path string, handler http.Handler) error
+// addRoute makes path lead to a group's handler. It calls register the first time only.
+func (s *sharedByGroups) addRoute(routes *routes, group scope.Group, path string, handler http.Handler, register func(string, http.Handler) error) error {
+	s.registering.Lock()
+	defer s.registering.Unlock()
+	dispatch := func(w http.ResponseWriter, req *http.Request) {
+		current := routes.get(path)
+		if current.group == nil {
+			http.Error(w, "the group that serves this path is not running", http.StatusServiceUnavailable)
+			return
+		}
+		// The group in the context makes the handler's reads count as the group's.
+		current.value.ServeHTTP(w, req.WithContext(scope.WithGroup(req.Context(), current.group)))
+	}
 
-	mu     sync.RWMutex
-	byPath map[string]route
-}
-
-// A route is the zero value while no group serves its path.
-type route struct {
-	group   scope.Group
-	handler http.Handler
-}
-
-func newRoutes(register func(string, http.Handler) error) *routes {
-	return &routes{register: register, byPath: map[string]route{}}
-}
-
-func (r *routes) set(group scope.Group, path string, handler http.Handler) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	switch current, registered := r.byPath[path]; {
+	switch current := routes.get(path); {
 	case handler == nil:
 		return fmt.Errorf("cannot serve %s: pass a handler that is not nil", path)
 	case current.group != nil && current.group.Name() != group.Name():
 		return fmt.Errorf("cannot serve %s, because group %q does: choose another path", path, current.group.Name())
-	case !registered:
-		if err := r.register(path, r.dispatcher(path)); err != nil {
+	case !routes.registered.Has(path):
+		if err := register(path, http.HandlerFunc(dispatch)); err != nil {
 			return err
 		}
+		routes.registered.Insert(path)
 	}
-	r.byPath[path] = route{group, handler}
+	routes.set(path, group, handler)
 	return nil
 }
 
-func (r *routes) dispatcher(path string) http.HandlerFunc {
-	return func(w http.ResponseWriter, req *http.Request) {
-		r.mu.RLock()
-		current := r.byPath[path]
-		r.mu.RUnlock()
-		if current.handler == nil {
-			http.Error(w, "the group that serves this path is not running", http.StatusServiceUnavailable)
-			return
-		}
-		current.handler.ServeHTTP(w, req.WithContext(scope.WithGroup(req.Context(), current.group)))
-	}
-}
-
-func (r *routes) withdraw(group string) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for path, current := range r.byPath {
-		if current.group != nil && current.group.Name() == group {
-			r.byPath[path] = route{}
-		}
-	}
-}
-
-// groupChecks presents the checks of all groups to one probe as a single check.
-type groupChecks struct {
-	probe *checks
-
-	mu      sync.Mutex
-	byGroup map[string]map[string]healthz.Checker
-}
-
-func (c *groupChecks) set(group, name string, check healthz.Checker) error {
+// addCheck adds a group's check. The probe sees the checks of all groups as a single one.
+func addCheck(probe *checks, ofGroups *slots[healthz.Checker], group scope.Group, name string, check healthz.Checker) error {
 	if check == nil {
-		return c.probe.set(name, nil) // which explains the mistake
+		return probe.set(name, nil) // which explains the mistake
 	}
-	c.mu.Lock()
-	if c.byGroup[group] == nil {
-		c.byGroup[group] = map[string]healthz.Checker{}
-	}
-	c.byGroup[group][group+"/"+name] = check
-	c.mu.Unlock()
-	return c.probe.set("stepdown-groups", c.check)
-}
-
-func (c *groupChecks) withdraw(group string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	delete(c.byGroup, group)
-}
-
-func (c *groupChecks) check(req *http.Request) error {
-	all := map[string]healthz.Checker{}
-	c.mu.Lock()
-	for _, checks := range c.byGroup {
-		maps.Copy(all, checks)
-	}
-	c.mu.Unlock()
-
-	var errs []error
-	for _, name := range slices.Sorted(maps.Keys(all)) {
-		if err := all[name](req); err != nil {
-			errs = append(errs, fmt.Errorf("%s: %w", name, err))
+	ofGroups.set(group.Name()+"/"+name, group, check)
+	return probe.set("stepdown-groups", func(req *http.Request) error {
+		var errs []error
+		for _, name := range ofGroups.names() {
+			if current := ofGroups.get(name); current.group != nil {
+				if err := current.value(req); err != nil {
+					errs = append(errs, fmt.Errorf("%s: %w", name, err))
+				}
+			}
 		}
+		return errors.Join(errs...)
+	})
+}
+
+// slots holds values that groups have set, by name. The zero value is ready to use.
+type slots[T any] struct {
+	mu     sync.RWMutex
+	byName map[string]slot[T]
+}
+
+type slot[T any] struct {
+	group scope.Group
+	value T
+}
+
+func (s *slots[T]) set(name string, group scope.Group, value T) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.byName == nil {
+		s.byName = map[string]slot[T]{}
 	}
-	return errors.Join(errs...)
+	s.byName[name] = slot[T]{group, value}
+}
+
+// get returns a slot with no group if there is none of that name.
+func (s *slots[T]) get(name string) slot[T] {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.byName[name]
+}
+
+func (s *slots[T]) names() []string {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return slices.Sorted(maps.Keys(s.byName))
+}
+
+func (s *slots[T]) withdraw(group string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	maps.DeleteFunc(s.byName, func(_ string, current slot[T]) bool { return current.group.Name() == group })
 }

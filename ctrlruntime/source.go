@@ -4,54 +4,32 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/util/wait"
 	toolscache "k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
-	"github.com/stepdown/stepdown/internal/scope"
+	"github.com/stepdown/stepdown/internal/retry"
 	"github.com/stepdown/stepdown/internal/sleep"
 )
 
-const (
-	// A controller that is waiting to start asks for a missing kind every
-	// firstRetry to lastRetry. Otherwise a replica asks every idleRetry.
-	firstRetry = 50 * time.Millisecond
-	lastRetry  = 1500 * time.Millisecond
-	idleRetry  = 10 * time.Second
+// outageRetry is the longest pause between discovery requests that keep the replica unready.
+const outageRetry = time.Second
 
-	// currentPoll is how often a controller that is waiting to start looks at an
-	// informer that is behind.
-	currentPoll = 100 * time.Millisecond
-)
-
-// A kindSource takes the place of the cache in one source.Kind. Left alone, that
-// source waits for every informer of the cache, asks for a missing kind only every
-// ten seconds, and polls its handler every 100 ms. A kindSource waits for its own
-// kind only, and does all of the waiting before the source gets to poll.
+// A kindSource takes the place of the cache in one source.Kind. Left alone, that source
+// waits for every informer of the cache, asks for a missing kind only every ten seconds,
+// and polls its handler every 100 ms. A kindSource waits for its own kind only, until
+// that is proved current, and does all of the waiting before the source gets to poll.
 type kindSource struct {
 	cache.Cache
 	owner  *followedCache
+	caches *caches // those of the controller
 	object client.Object
-	kind   schema.GroupVersionKind // empty if the manager's scheme lacks the type
-
-	// withinTerm is true if the source starts only after the catch-up.
-	withinTerm bool
-}
-
-func (s *kindSource) String() string {
-	if s.kind.Empty() {
-		return fmt.Sprintf("%T", s.object)
-	}
-	return s.kind.GroupKind().String()
+	key    informerKey
 }
 
 // WaitForCacheSync has nothing to wait for, since GetInformer has returned.
@@ -59,133 +37,102 @@ func (*kindSource) WaitForCacheSync(ctx context.Context) bool { return ctx.Err()
 
 // GetInformer returns once the kind is served and its informer is current.
 func (s *kindSource) GetInformer(ctx context.Context, _ client.Object, _ ...cache.InformerGetOption) (cache.Informer, error) {
-	backoff := wait.Backoff{Duration: firstRetry, Factor: 2, Cap: lastRetry, Steps: math.MaxInt}
-	for {
-		began := time.Now()
-		informer, err := s.request(ctx)
-		// The cache blocks every read during a discovery request, so slow ones must be rare.
-		pause := max(backoff.Step(), min(10*time.Since(began), idleRetry))
-		if err == nil && s.awaitCurrent(ctx, informer) {
-			return &sourceInformer{informer, ctx, s.withinTerm}, nil
+	var informer cache.Informer
+	err := retry.Until(ctx, func() (err error) {
+		if informer, err = s.request(ctx); err != nil {
+			return err
 		}
-		if !sleep.For(ctx, pause) {
-			return nil, ctx.Err()
-		}
+		return s.await(ctx, informer)
+	})
+	if err != nil {
+		return nil, err
 	}
+	return &sourceInformer{informer, ctx}, nil
 }
 
-// awaitCurrent reports false if ctx ends, or if the informer is removed.
-func (s *kindSource) awaitCurrent(ctx context.Context, informer cache.Informer) bool {
-	if informer.HasSynced() {
-		return true
+// request starts the source's informer if need be, and does not wait for it. It fails
+// if the kind cannot be mapped to a resource.
+func (s *kindSource) request(ctx context.Context) (informer cache.Informer, err error) {
+	get := func() (cache.Informer, error) {
+		return s.Cache.GetInformer(ctx, s.object, cache.BlockUntilSynced(false))
 	}
-	klog.FromContext(ctx).Info("The controller is waiting for a kind", "kind", s.String())
-	// Leader init may just have put right what kept the informer from listing.
-	for _, i := range s.owner.set.Informers() {
+	if s.owner == s.caches.own {
+		informer, err = s.caches.users.request(ctx, s.caches.user, s.key, get)
+	} else {
+		informer, err = get()
+	}
+	if ctx.Err() != nil {
+		return nil, ctx.Err()
+	}
+	s.owner.reportUnmapped(ctx, s.key, err)
+	return informer, err
+}
+
+// await waits for the informers behind informer, of which each namespace has one.
+func (s *kindSource) await(ctx context.Context, informer cache.Informer) error {
+	// Leader init may just have put right what kept one from listing.
+	for _, i := range s.owner.informersOf(s.key) {
 		if i.Problem() != nil {
 			i.Hurry()
 		}
 	}
-	for synced := informer.HasSyncedChecker().Done(); !informer.HasSynced(); {
-		select {
-		case <-synced:
-			synced = nil
-		case <-time.After(currentPoll):
-		case <-ctx.Done():
-			return false
-		}
+	// They are listed only once they run, so the last round must come after their sync.
+	for listed := toolscache.IsDone(informer.HasSyncedChecker()); ctx.Err() == nil; listed = awaitListed(ctx, informer) {
+		err := awaitCurrent(ctx, s.owner.informersOf(s.key))
 		if informer.IsStopped() {
-			return false
+			return errors.New("the informer was removed")
+		}
+		if err != nil || listed {
+			return err
 		}
 	}
-	return true
+	return ctx.Err()
 }
 
-// request starts the source's informer if need be, and does not wait for it. It
-// fails if the kind cannot be mapped to a resource. The log and the status show
-// that failure once for all sources, until a request succeeds.
-func (s *kindSource) request(ctx context.Context) (cache.Informer, error) {
-	informer, err := s.Cache.GetInformer(ctx, s.object, cache.BlockUntilSynced(false))
-	if ctx.Err() != nil {
-		return nil, ctx.Err()
-	}
-	problem := scope.CacheProblem{Resource: s.String(), Reason: "Unavailable", Err: err}
-	switch {
-	case meta.IsNoMatchError(err):
-		problem.Reason, problem.Err = "NotFound", fmt.Errorf("%w: install its CustomResourceDefinition", err)
-	case runtime.IsNotRegisteredError(err):
-		problem.Reason, problem.Err = "NotRegistered", fmt.Errorf("%w: add it to the manager's scheme", err)
-	}
-
-	c := s.owner
-	c.mu.Lock()
-	clearReport, reported := c.unmapped[problem.Resource]
-	switch {
-	case err == nil && reported:
-		clearReport()
-		delete(c.unmapped, problem.Resource)
-	case err != nil && !reported:
-		c.unmapped[problem.Resource] = scope.ReportCache(ctx, problem)
-	}
-	c.mu.Unlock()
-
-	if err != nil && !reported {
-		klog.FromContext(ctx).Error(problem.Err, "Cannot watch a kind, so its controllers will wait", "kind", problem.Resource)
-	}
-	return informer, err
-}
-
-// startInformers requests the informers of sources until all exist. It calls
-// progress with the error each time that discovery fails as a whole, and with nil
-// each time that only single kinds are left to retry.
+// startInformers requests the informers of sources until all exist. After each round it
+// calls progress: with the error if discovery has failed as a whole, and with nil if only
+// single kinds are left to retry.
 func startInformers(ctx context.Context, sources []*kindSource, progress func(outage error)) {
-	for {
-		var missing []*kindSource
-		for _, source := range sources {
+	for backoff := (retry.Backoff{}); ; {
+		var outage error
+		sources = slices.DeleteFunc(sources, func(source *kindSource) (started bool) {
+			if outage != nil { // the others would fail in the same way
+				return false
+			}
 			_, err := source.request(ctx)
-			for ; err != nil && !concernsOneKind(err); _, err = source.request(ctx) {
-				if progress(fmt.Errorf("cannot sync %s: %w", source, err)); !sleep.For(ctx, lastRetry) {
-					return
-				}
+			_, groupFailed := errors.AsType[*apiutil.ErrResourceDiscoveryFailed](err)
+			if err != nil && !groupFailed && !meta.IsNoMatchError(err) {
+				outage = fmt.Errorf("cannot sync %s: %w", source.key.kind.GroupKind(), err)
 			}
-			if err != nil {
-				missing = append(missing, source)
-			}
+			return err == nil
+		})
+		progress(outage)
+
+		pause := backoff.Next()
+		if outage != nil {
+			pause = min(pause, outageRetry)
 		}
-		if progress(nil); len(missing) == 0 || !sleep.For(ctx, idleRetry) {
+		if len(sources) == 0 || !sleep.For(ctx, pause) {
 			return
 		}
-		sources = missing
 	}
-}
-
-func concernsOneKind(err error) bool {
-	_, groupFailed := errors.AsType[*apiutil.ErrResourceDiscoveryFailed](err)
-	return groupFailed || meta.IsNoMatchError(err) || runtime.IsNotRegisteredError(err)
 }
 
 // A sourceInformer ties the handler of a source to the source's context.
 type sourceInformer struct {
 	cache.Informer
-	ctx        context.Context
-	withinTerm bool
+	ctx context.Context
 }
 
 // AddEventHandlerWithOptions returns once the handler has been given the existing
 // objects. The handler is removed when the controller stops, which source.Kind
 // does not see to.
 func (i *sourceInformer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, opts toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
-	if i.withinTerm {
-		handler = termHandler{handler}
-	}
-	registration, err := i.Informer.AddEventHandlerWithOptions(handler, opts)
+	registration, err := i.Informer.AddEventHandlerWithOptions(sourceHandler{ResourceEventHandler: handler}, opts)
 	if err != nil {
 		return nil, err
 	}
 	context.AfterFunc(i.ctx, func() { _ = i.RemoveEventHandler(registration) }) // fails only for another informer's registration
-	select {
-	case <-registration.HasSyncedChecker().Done():
-	case <-i.ctx.Done():
-	}
+	toolscache.WaitFor(i.ctx, "", registration.HasSyncedChecker())
 	return registration, nil
 }

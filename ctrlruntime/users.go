@@ -4,92 +4,64 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"sync"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/util/sets"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 )
 
-// theManager stands for every user of an informer that is not a group.
+// theManager stands for every user of an informer that is not a group. Its uses never end.
 const theManager = ""
 
-// A form is one of the ways in which a cache can hold a kind. Each has its own informer.
-type form int
-
-const (
-	typed form = iota
-	untyped
-	metadataOnly
-)
-
-func formOf(obj runtime.Object) form {
-	switch obj.(type) {
-	case runtime.Unstructured:
-		return untyped
-	case *metav1.PartialObjectMetadata, *metav1.PartialObjectMetadataList:
-		return metadataOnly
-	}
-	return typed
-}
-
-type informerKey struct {
-	kind schema.GroupVersionKind
-	form form
-}
-
-// informerUsers knows which groups use each informer of the manager's cache, and stops
-// an informer when the last of them has gone, unless anything else has ever used it.
+// informerUsers knows who uses each informer of the manager's cache. Each user waits only
+// for its own, and an informer stops when its last user has gone.
 type informerUsers struct {
-	cache  *followedCache
-	scheme *runtime.Scheme
+	cache *followedCache
 
 	// seesAll is false for a cache of the program's own type. The adapter does not see
 	// who reads that, so it stops none of its informers.
 	seesAll bool
 
-	mu     sync.RWMutex
-	byKey  map[informerKey]sets.Set[string]
-	groups sets.Set[string] // those that are not idle
+	mu sync.RWMutex
+	// byUser has the manager and each group that is not idle. The informer is nil for a
+	// key that the user has only read, because a read does its own waiting.
+	byUser map[string]map[informerKey]cache.Informer
+	count  map[informerKey]int
 
-	// indexing is held while an index is added, which can take a discovery request.
-	// Take it before mu.
+	// indexing is held while an index is added. Take it before mu.
 	indexing sync.Mutex
 	indexes  map[informerKey]map[string]*index
 }
 
-func newInformerUsers(c *followedCache, scheme *runtime.Scheme) *informerUsers {
+func newInformerUsers(c *followedCache) *informerUsers {
 	return &informerUsers{
-		cache: c, scheme: scheme, seesAll: isStock(c.inner),
-		byKey: map[informerKey]sets.Set[string]{}, groups: sets.New[string](), indexes: map[informerKey]map[string]*index{},
+		cache: c, seesAll: isStock(c.inner),
+		byUser: map[string]map[informerKey]cache.Informer{theManager: {}}, count: map[informerKey]int{}, indexes: map[informerKey]map[string]*index{},
 	}
-}
-
-func (u *informerUsers) keyOf(obj client.Object) informerKey {
-	kind, _ := apiutil.GVKForObject(obj, u.scheme) // the cache reports a type that is not registered
-	return informerKey{kind, formOf(obj)}
 }
 
 func (u *informerUsers) addGroup(name string) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	u.groups.Insert(name)
+	if u.byUser[name] == nil {
+		u.byUser[name] = map[informerKey]cache.Informer{}
+	}
 }
 
-// keep records a use that never ends.
-func (u *informerUsers) keep(key informerKey) {
-	_ = u.use(context.Background(), theManager, key) // fails only for a group
+func (u *informerUsers) of(user string) map[informerKey]cache.Informer {
+	u.mu.RLock()
+	defer u.mu.RUnlock()
+	return maps.Clone(u.byUser[user])
 }
 
 // use must be called before the informer is asked for. It fails for a request that a
 // stopped group has left behind, which would otherwise start the informer again.
-func (u *informerUsers) use(ctx context.Context, group string, key informerKey) error {
+func (u *informerUsers) use(ctx context.Context, user string, key informerKey) error {
 	u.mu.RLock()
-	known := u.byKey[key].HasAny(theManager, group)
+	_, known := u.byUser[user][key]
 	u.mu.RUnlock()
 	if known {
 		return nil
@@ -97,56 +69,78 @@ func (u *informerUsers) use(ctx context.Context, group string, key informerKey) 
 
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if group != theManager && !u.groups.Has(group) {
+	if u.byUser[user] == nil {
 		if ctx.Err() != nil {
 			return ctx.Err()
 		}
-		group = theManager
+		user = theManager // this is no leftover, so it outlives the group on purpose
 	}
-	if u.byKey[key] == nil {
-		u.byKey[key] = sets.New[string]()
+	if _, known := u.byUser[user][key]; !known {
+		u.byUser[user][key] = nil
+		u.count[key]++
 	}
-	u.byKey[key].Insert(group)
 	return nil
+}
+
+// request is use for an informer that the user is going to wait for. get must not block.
+func (u *informerUsers) request(ctx context.Context, user string, key informerKey, get func() (cache.Informer, error)) (cache.Informer, error) {
+	if err := u.use(ctx, user, key); err != nil {
+		return nil, err
+	}
+	informer, err := get()
+	if err != nil {
+		return nil, err
+	}
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if _, stillUses := u.byUser[user][key]; stillUses {
+		u.byUser[user][key] = informer
+	}
+	return informer, nil
 }
 
 // remove is the cache's RemoveInformer.
 func (u *informerUsers) remove(ctx context.Context, obj client.Object) error {
 	u.indexing.Lock()
 	defer u.indexing.Unlock()
-	return u.removeLocked(ctx, obj)
-}
-
-func (u *informerUsers) removeLocked(ctx context.Context, obj client.Object) error {
+	u.mu.Lock()
+	defer u.mu.Unlock()
 	if err := u.cache.inner.RemoveInformer(ctx, obj); err != nil {
 		return err
 	}
-	delete(u.indexes, u.keyOf(obj))
+	key := keyOf(obj, u.cache.scheme)
+	delete(u.indexes, key)
+	for _, uses := range u.byUser {
+		if uses[key] != nil {
+			uses[key] = nil
+		}
+	}
 	return nil
 }
 
-// removeGroup stops the informers that only this group has used.
+// removeGroup gives up the group's indexes, and stops the informers that only it has used.
 func (u *informerUsers) removeGroup(ctx context.Context, name string) error {
 	u.indexing.Lock()
 	defer u.indexing.Unlock()
 	u.mu.Lock() // held throughout, so that nobody gets an informer that is about to stop
 	defer u.mu.Unlock()
-	u.groups.Delete(name)
+	defer delete(u.byUser, name)
 
 	var errs []error
-	for key, users := range u.byKey {
+	for key := range u.byUser[name] {
 		for _, i := range u.indexes[key] {
 			if i.owner != nil && i.owner.group.Name() == name {
 				i.owner = nil
 			}
 		}
-		if users.Delete(name).Len() > 0 || !u.seesAll {
+		if u.count[key]--; u.count[key] > 0 {
 			continue
 		}
-		delete(u.byKey, key)
-		u.cache.clearUnmapped(key.kind.GroupKind().String())
-		if obj := u.exampleOf(key); obj != nil {
-			if err := u.removeLocked(ctx, obj); err != nil {
+		delete(u.count, key)
+		u.cache.reportUnmapped(ctx, key, nil)
+		if obj := u.exampleOf(key); obj != nil && u.seesAll {
+			delete(u.indexes, key)
+			if err := u.cache.inner.RemoveInformer(ctx, obj); err != nil {
 				errs = append(errs, fmt.Errorf("%s: %w", key.kind.GroupKind(), err))
 			}
 		}
@@ -163,7 +157,7 @@ func (u *informerUsers) exampleOf(key informerKey) client.Object {
 	case metadataOnly:
 		obj = &metav1.PartialObjectMetadata{}
 	case typed:
-		made, _ := u.scheme.New(key.kind)
+		made, _ := u.cache.scheme.New(key.kind)
 		obj, _ = made.(client.Object)
 	}
 	if obj == nil || key.kind.Empty() {

@@ -1,0 +1,299 @@
+package ctrlruntime
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+	toolscache "k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+
+	"github.com/stepdown/stepdown/internal/catchup"
+	"github.com/stepdown/stepdown/internal/sleep"
+)
+
+// This file decides how long the replica, a new leader and a runnable wait for informers.
+//
+// Only afterHeld is there for safety. The other waits may end early, because each
+// controller waits for its own kinds, and each read passes a gate. They have to end early
+// for a kind that is in trouble: a runnable that has yet to start may install its CRD, and
+// its conversion webhook may be reachable only once this replica is ready.
+
+const (
+	// waitPoll is how often a wait looks for a reason to give up. It notices success at once.
+	waitPoll = 100 * time.Millisecond
+
+	// patience is how long the replica waits for trouble that may pass by itself, and how
+	// long any wait may take without being logged.
+	patience = 5 * time.Second
+
+	// slowProof is how long a kind that is slow to be proved holds up the others at a win.
+	slowProof = time.Second
+)
+
+// Run starts the informers that the controllers will use, and reports that the caches
+// are ready once each informer has synced or is in trouble.
+func (c *caches) Run(ctx context.Context, report func(error)) error {
+	c.mu.Lock()
+	controllers, added := c.waiting, slices.Clone(c.added)
+	c.waiting = nil
+	c.inSetup.Store(false)
+	c.mu.Unlock()
+	c.starter.open(ctx)
+
+	sources := map[*followedCache][]*kindSource{}
+	for _, controller := range controllers {
+		ofController, _ := controller.prepare()
+		for _, source := range ofController {
+			sources[source.owner] = append(sources[source.owner], source)
+		}
+	}
+
+	// Each cache has a goroutine of its own for this, since a cluster that never answers
+	// blocks a discovery request for good. It goes on asking for kinds that are missing.
+	var asking, syncing sync.WaitGroup
+	defer asking.Wait()
+	asked := map[*followedCache]chan struct{}{}
+	for followed, sources := range sources {
+		done := make(chan struct{})
+		asked[followed] = done
+		closeDone := sync.OnceFunc(func() { close(done) })
+		asking.Go(func() {
+			defer closeDone()
+			startInformers(ctx, sources, func(outage error) {
+				if outage != nil {
+					report(outage)
+				} else {
+					closeDone()
+				}
+			})
+		})
+	}
+
+	for _, followed := range added {
+		syncing.Go(func() { followed.awaitAdded(ctx, asked[followed]) })
+	}
+	if done := asked[c.own]; done != nil {
+		<-done
+	}
+	if c.parent != nil {
+		c.awaitUsed(ctx, report)
+	} else {
+		if !c.own.followed.Load() {
+			warnNotFollowed(klog.FromContext(ctx), nameCache, errors.New("NewCache returned a type that does not embed the result of cache.New"))
+		}
+		c.own.awaitAll(ctx, report) // no group has started yet
+		close(c.synced)
+		c.requireProvable(ctx, report)
+	}
+	syncing.Wait()
+
+	if ctx.Err() == nil {
+		report(nil)
+	}
+	<-ctx.Done()
+	return nil
+}
+
+// requireProvable blocks if an informer's requests do not pass the tap, which nothing will
+// change. A replica that could never lead must not look ready, or a rollout would replace
+// the good replicas with it.
+func (c *caches) requireProvable(ctx context.Context, report func(error)) {
+	listed := slices.DeleteFunc(c.own.informers(), func(i *informer) bool { return !i.hasListed() })
+	if err := awaitCurrent(ctx, listed); err != nil && ctx.Err() == nil {
+		report(err)
+		klog.FromContext(ctx).Error(err, "This replica could not lead, so it stays unready")
+		<-ctx.Done()
+	}
+}
+
+// awaitAdded is awaitAll for a cache other than the manager's. It may be of a cluster
+// that is down, or its Start may be waiting for a win, so it gets only a short time.
+// asked is closed once the informers of its controllers exist. It may be nil.
+func (c *followedCache) awaitAdded(ctx context.Context, asked <-chan struct{}) {
+	limited, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	if asked != nil {
+		select {
+		case <-asked:
+		case <-limited.Done():
+		}
+	}
+	if limited.Err() == nil {
+		c.awaitAll(limited, func(error) {})
+	}
+	if limited.Err() != nil && ctx.Err() == nil {
+		klog.FromContext(ctx).Info("Warning: going on without a cache that has not synced. Its controllers and reads will wait for it",
+			"name", c.name, "server", c.server(), "reason", unsynced(c.informers()))
+	}
+}
+
+// awaitAll returns once the cache says that it has synced, or only informers in trouble are left.
+func (c *followedCache) awaitAll(ctx context.Context, report func(error)) {
+	waitUnless(ctx, func(ctx context.Context) {
+		// Only the cache itself knows whether it has started.
+		for !c.inner.WaitForCacheSync(ctx) && sleep.For(ctx, waitPoll) {
+		}
+	}, func(waited time.Duration) bool { return onlyTroubleLeft(c.informers(), waited, report) })
+}
+
+// awaitUsed is like awaitAll for those informers of the manager's cache that this user
+// has asked for. So no user waits for another's.
+func (c *caches) awaitUsed(ctx context.Context, report func(error)) {
+	var awaited []cache.Informer
+	for _, informer := range c.users.of(c.user) {
+		if informer != nil {
+			awaited = append(awaited, informer)
+		}
+	}
+	waitUnless(ctx, func(ctx context.Context) {
+		for _, informer := range awaited {
+			for !awaitListed(ctx, informer) && !informer.IsStopped() && ctx.Err() == nil {
+			}
+		}
+	}, func(waited time.Duration) bool { return onlyTroubleLeft(c.used(), waited, report) })
+}
+
+// awaitListed reports whether informer has its first list, and waits briefly for that.
+// It cannot wait for longer, because nothing announces that an informer was removed.
+func awaitListed(ctx context.Context, informer cache.Informer) bool {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	return toolscache.WaitFor(ctx, "", informer.HasSyncedChecker())
+}
+
+// used returns the running informers of the manager's cache that this user uses.
+func (c *caches) used() (used []*informer) {
+	if c.parent == nil && !c.users.seesAll {
+		return c.own.informers()
+	}
+	for key := range c.users.of(c.user) {
+		used = append(used, c.own.informersOf(key)...)
+	}
+	return used
+}
+
+// onlyTroubleLeft reports whether some informers have not synced, and waiting is
+// unlikely to help any of them. It passes their reasons to report.
+func onlyTroubleLeft(informers []*informer, waited time.Duration, report func(error)) bool {
+	reasons := unsynced(informers)
+	if reasons == nil {
+		return false
+	}
+	report(reasons)
+
+	// Unless the server blames the kind, it may be out of reach altogether. The replica
+	// could then not lead, and must not look ready.
+	serverWorks := slices.ContainsFunc(informers, (*informer).hasListed)
+	return !slices.ContainsFunc(informers, func(i *informer) bool {
+		inTrouble := i.HasOwnProblem() || i.Problem() != nil && serverWorks && waited >= patience
+		return !i.hasListed() && !inTrouble
+	})
+}
+
+func unsynced(informers []*informer) error {
+	var all []*catchup.Informer
+	for _, i := range informers {
+		all = append(all, i.Informer)
+	}
+	return catchup.Unsynced(all)
+}
+
+// CatchUp starts the proofs of the user's informers. The manager then waits for them,
+// and fails if the server proves none, so that a replica that can work may lead.
+func (c *caches) CatchUp(ctx context.Context) error {
+	own := c.used()
+	all := slices.Clone(own)
+	for _, added := range c.addedCaches() {
+		all = append(all, added.informers()...)
+	}
+	all = slices.DeleteFunc(all, (*informer).Current) // which starts each proof
+	if c.parent != nil {
+		return nil // all that a group runs waits for its own informers
+	}
+
+	held := sets.New(c.heldOf(c.own)...)
+	var err error
+	gaveUp := waitUnless(ctx, func(ctx context.Context) { err = awaitCurrent(ctx, all) }, func(waited time.Duration) bool {
+		serverWorks := slices.ContainsFunc(own, (*informer).Current)
+		return !slices.ContainsFunc(all, func(i *informer) bool {
+			switch {
+			case i.Current() || i.IsStopped() || i.HasOwnProblem():
+				return false
+			case waited < slowProof:
+				return true
+			case i.cache != c.own: // its cluster may be down
+				return false
+			case held.Has(i) && i.Problem() == nil:
+				// It is only large. Leader init and the loops that are registered with the
+				// Operator may read its store, and nothing else would make them wait.
+				return true
+			}
+			return !serverWorks
+		})
+	})
+	if !gaveUp {
+		return err
+	}
+	for _, i := range all {
+		if problem := i.Problem(); problem != nil && i.hasListed() && !i.Current() {
+			klog.FromContext(ctx).Info("Warning: going on without a cache that has not caught up", "resource", i.String(), "reason", problem)
+		}
+	}
+	return nil
+}
+
+// afterHeld delays run until the informers that the program uses directly are current.
+//
+// The stock manager starts no runnable before those have synced, and programs rely on
+// it: to one that cleans up orphans, an empty store says that everything is one. Their
+// handlers are not waited for, as one may be blocked on the very runnable that is waiting.
+func (c *caches) afterHeld(run func(context.Context) error) func(context.Context) error {
+	return func(ctx context.Context) error {
+		for _, followed := range append(c.addedCaches(), c.own) {
+			if err := awaitCurrent(ctx, c.heldOf(followed)); err != nil {
+				return err
+			}
+		}
+		return run(ctx)
+	}
+}
+
+// awaitCurrent returns nil once each informer is current or has been removed.
+func awaitCurrent(ctx context.Context, informers []*informer) error {
+	for _, i := range informers {
+		slow := time.AfterFunc(patience, func() {
+			klog.FromContext(ctx).Info("Waiting for an informer", "resource", i.String(), "reason", i.Problem())
+		})
+		err := i.Await(ctx)
+		slow.Stop()
+		// If the proof and a stop come together, the proof counts. Elected may have closed
+		// on it, and the program may have stopped in response.
+		if err != nil && !i.IsStopped() && (ctx.Err() == nil || !i.Current()) {
+			return fmt.Errorf("cannot catch up on %s: %w", i, err)
+		}
+	}
+	return nil
+}
+
+// waitUnless calls wait, and ends its context once hopeless returns true. It reports
+// whether that has happened.
+func waitUnless(ctx context.Context, wait func(context.Context), hopeless func(waited time.Duration) bool) (gaveUp bool) {
+	ctx, cancel := context.WithCancel(ctx)
+	var watching sync.WaitGroup
+	watching.Go(func() {
+		defer cancel()
+		for began := time.Now(); !gaveUp && sleep.For(ctx, waitPoll); {
+			gaveUp = hopeless(time.Since(began))
+		}
+	})
+	wait(ctx)
+	cancel()
+	watching.Wait()
+	return gaveUp
+}
