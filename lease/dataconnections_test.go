@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"maps"
@@ -234,7 +235,7 @@ func TestAThrottledCheckIsNoReasonToReconnect(t *testing.T) {
 	})
 }
 
-func TestWithoutTheWatchVerbConnectionsAreCheckedByReads(t *testing.T) {
+func TestWithoutTheWatchVerbChecksAreNotRepeated(t *testing.T) {
 	withDataPlane(t, plain, func(t *testing.T, p *dataPlane) {
 		p.answerWith(func(req *http.Request) int {
 			if strings.HasSuffix(req.URL.Path, "/leases") && req.URL.Query().Has("watch") {
@@ -242,15 +243,37 @@ func TestWithoutTheWatchVerbConnectionsAreCheckedByReads(t *testing.T) {
 			}
 			return 0
 		})
+		p.informer(t.Context())
+		p.lead()
+		time.Sleep(10 * time.Minute)
+		check.Equal(t, "checks", p.checksOn(p.connections()[0]), 1)
+		check.Equal(t, "healthy connections replaced", p.replaced(), 0)
+	})
+}
+
+// The frozen check stands for one whose events are queued behind the list, on a slow link.
+func TestAConnectionThatDeliversIsSlowAndNotBroken(t *testing.T) {
+	withDataPlane(t, plain, func(t *testing.T, p *dataPlane) {
+		const pieces = 600
+		p.Intercept = func(w http.ResponseWriter, req *http.Request) bool {
+			if !req.URL.Query().Has("limit") {
+				return p.intercept(w, req)
+			}
+			w.Header().Set("Content-Type", "application/json")
+			for n := 0; n < pieces && sleep.For(req.Context(), 100*ms); n++ {
+				_, _ = w.Write(bytes.Repeat([]byte(" "), 1000))
+				_ = http.NewResponseController(w).Flush()
+			}
+			_, _ = w.Write([]byte(`{"kind":"ConfigMapList","apiVersion":"v1"}`))
+			return true
+		}
 		seen := p.informer(t.Context())
 		p.lead()
-		time.Sleep(10*15*time.Second - time.Second)
-		first := p.connections()[0]
-		check.Equal(t, "checks in ten lease durations", p.checksOn(first), 10)
-		check.Equal(t, "healthy connections replaced", p.replaced(), 0)
-
-		p.Freeze(first)
-		p.wantRecovery(22*time.Second, seen)
+		time.AfterFunc(time.Second, func() { p.Freeze(p.connections()[0]) })
+		_, err := p.client.List(t.Context(), metav1.ListOptions{Limit: 500})
+		check.NoError(t, err)
+		check.Equal(t, "connections replaced during the list", p.replaced(), 0)
+		p.wantRecovery(8*time.Second, seen)
 	})
 }
 

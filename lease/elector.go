@@ -15,9 +15,9 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/conn"
 	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/internal/scope"
-	"github.com/stepdown/stepdown/lease/internal/conncheck"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 	"github.com/stepdown/stepdown/lease/internal/election"
 	"github.com/stepdown/stepdown/lease/internal/logqueue"
@@ -67,7 +67,7 @@ type Elector struct {
 
 	logs        logqueue.Queue
 	refusals    refusalLog
-	connections *conncheck.Checker
+	connections *conn.Checker
 
 	// driver holds the election's state, and the mutex that guards it.
 	driver *driver.Driver
@@ -124,7 +124,7 @@ func New(cfg *rest.Config, opts Options) (*Elector, error) {
 		}
 	}
 	if server, _, err := rest.DefaultServerUrlFor(cfg); err == nil { // on an error, Campaign fails
-		e.connections = conncheck.New(conncheck.Config{Server: server, Lease: cluster.LeaseOver, Replaced: e.metrics.replacedConnections.Inc})
+		e.connections = conn.NewChecker(conn.Config{Server: server, WatchLease: cluster.WatchLeaseOver, Replaced: e.metrics.replacedConnections.Inc})
 	}
 	return e, nil
 }
@@ -133,9 +133,8 @@ func newElector(opts Options, host string) *Elector {
 	e := &Elector{opts: opts, host: host, metrics: newMetrics(opts.Name), random: rand.Float64, standbyWrites: map[*write]struct{}{}}
 	e.runner.Store(new(scope.Runner(scope.NoRunner{})))
 	e.closing, e.beginClosing = context.WithCancelCause(context.Background())
-	e.connections = conncheck.New(conncheck.Config{})
+	e.connections = conn.NewChecker(conn.Config{})
 	e.driver = driver.New(driver.Hooks{
-		Answered:     func() { e.connections.Answered() },
 		LeaseWatched: func(version string) { e.connections.Watched(version) },
 		Renewed:      e.metrics.observeRenewal,
 		Updated: func(s driver.State) {
@@ -216,7 +215,7 @@ func (e *Elector) start(ctx context.Context) error {
 		return err
 	}
 	e.openStateDir(logger)
-	e.connections.Start(logger, timings)
+	e.connections.Start(logger, timings.LeaseDuration)
 	e.driver.Start(ctx, driver.Config{
 		Timings: timings, Locks: e.opts.locks(), Dead: e.dead, Self: e.self,
 		Connect: e.connect, Random: e.random,

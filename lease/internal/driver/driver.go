@@ -28,8 +28,6 @@ type Hooks struct {
 	Updated func(State)
 	// Renewed reports the result of each attempt to renew a lock.
 	Renewed func(took time.Duration, err error)
-	// Answered reports each request that succeeded.
-	Answered func()
 	// LeaseWatched reports each version of the Lease that the watch delivers.
 	LeaseWatched func(version string)
 }

@@ -88,7 +88,6 @@ func (d *Driver) handleResult(s State, l *lock, req *election.Request, r electio
 	l.lastErr = nil
 	if err == nil {
 		l.pacer.Succeeded(s.Now, req, r)
-		d.hooks.Answered()
 		if req.Verb == election.Release && req.Note.Dead {
 			d.logger.Info("Released the lock of a process that ran here before and is dead", "lock", l.Name(), "holder", clip.Name(req.Note.Holder))
 		}

@@ -24,6 +24,7 @@ import (
 
 	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lease/internal/clip"
+	"github.com/stepdown/stepdown/lease/internal/election"
 	"github.com/stepdown/stepdown/lease/internal/pacing"
 )
 
@@ -163,26 +164,26 @@ func (c *Cluster) Connect(lifetime context.Context) (*Connection, error) {
 // Connection has no sockets of its own.
 func (c *Cluster) SharesTransport() bool { return c.rest.Transport != nil }
 
-// LeaseOver returns the Lease as seen through one of the program's own transports. It
+// WatchLeaseOver watches the Lease through one of the program's own transports. It
 // adds the election's credentials, so use it only for the election's server.
-func (c *Cluster) LeaseOver(transport http.RoundTripper) (Store, error) {
+func (c *Cluster) WatchLeaseOver(ctx context.Context, transport http.RoundTripper, seen func(version string)) error {
 	cfg := rest.CopyConfig(c.rest)
 	cfg.UserAgent = c.userAgent + "/connection-check"
 	cfg.WrapTransport = nil // transport has the program's wrappers already
 	cfg.RateLimiter, cfg.QPS = nil, -1
 	transport, err := rest.HTTPWrappersForConfig(cfg, transport)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	client, err := coordinationclient.NewForConfigAndClient(cfg, &http.Client{Transport: transport})
 	if err != nil {
-		return nil, err
+		return err
 	}
 	lease := newLeaseStore(client.RESTClient(), c.config)
 	// The watch should last as long as its connection, because a second one may not get
 	// a stream on the same connection.
 	lease.watchSeconds = new(int64(365 * 24 * time.Hour / time.Second))
-	return lease, nil
+	return lease.Watch(ctx, func(r election.Record) { seen(r.Version) })
 }
 
 // CoreClient returns a client for the requests that come before the election. Its

@@ -7,12 +7,14 @@ import (
 	"net/http"
 	"net/http/httptrace"
 	"sync/atomic"
+
+	"github.com/stepdown/stepdown/internal/conn"
 )
 
 // A sharedTransport stands in for a connection of the election's own when the config
 // has a custom Transport, which cannot be copied in general. All Connections then use
 // the same pool of sockets, so a new Connection would get the same broken socket as
-// the one that it replaces. sharedTransport closes that socket instead.
+// the one that it replaces. sharedTransport has that socket closed instead.
 type sharedTransport struct {
 	next http.RoundTripper
 	// suspect is the socket of the latest request, until the server answers one.
@@ -25,7 +27,7 @@ func shareTransport(lifetime context.Context, next http.RoundTripper) http.Round
 	t := &sharedTransport{next: next}
 	context.AfterFunc(lifetime, func() {
 		if socket := t.suspect.Load(); socket != nil && errors.Is(context.Cause(lifetime), errReplaced) {
-			_ = (*socket).Close()
+			conn.Close(*socket, 0) // the Lease matters more than any write
 		}
 	})
 	return t
