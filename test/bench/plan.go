@@ -31,6 +31,10 @@ type plan struct {
 	replicas      []int
 	replicaRounds int
 
+	// kinds are the numbers of conditional groups to start, in rising order.
+	kinds       []int
+	groupRounds int
+
 	guardedWrites, reapings int
 }
 
@@ -44,6 +48,7 @@ var (
 		slowFaults: true, outageLength: 2 * time.Minute,
 		sizes: []size{{1, 3, 3}, {10_000, 3, 7}, {100_000, 3, 7}}, peerSamples: 3, backlogSamples: 5,
 		replicas: []int{5, 10, 20}, replicaRounds: 3,
+		kinds: []int{20, 200, 1_000}, groupRounds: 3,
 		guardedWrites: 5_000, reapings: 21,
 	}
 	quickPlan = plan{
@@ -51,6 +56,7 @@ var (
 		outageLength: 90 * time.Second,
 		sizes:        []size{{1_000, 1, 1}, {10_000, 1, 1}}, peerSamples: 1, backlogSamples: 1,
 		replicas: []int{20}, replicaRounds: 1,
+		kinds: []int{20, 200}, groupRounds: 1,
 		guardedWrites: 500, reapings: 5,
 	}
 )

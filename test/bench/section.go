@@ -47,7 +47,7 @@ type step func(*bench, context.Context) error
 var sections = []section{
 	handoverSection, openShiftSection, takeoverSection, kubeletSection, restartSection, rejoinSection,
 	faultSection, idleSection, outageSection, backlogSection, growthSection, informerSection,
-	guardSection, reapingSection, childrenSection, changesSection, replicaSection, paritySection,
+	guardSection, reapingSection, childrenSection, changesSection, replicaSection, groupSection, paritySection,
 }
 
 func sectionNames() string {
