@@ -11,15 +11,16 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/pflag"
 
 	"github.com/stepdown/stepdown/internal/drill"
 	"github.com/stepdown/stepdown/internal/drill/manifest"
+	"github.com/stepdown/stepdown/internal/drill/plain"
 )
 
-const synopsis = `Usage: stepdown-drill [--apply FILE_OR_DIR]... [--churn FILE] [--kubeconfig FILE]
-                      [--only DRILL,...] [--json] [--report FILE.html] -- BINARY ARGS...`
+const synopsis = "Usage: stepdown-drill [--apply FILE_OR_DIR]... --churn FILE [FLAGS] -- BINARY ARGS..."
 
 // A command is what the command line asks for.
 type command struct {
@@ -33,8 +34,13 @@ func (c *command) flags() *pflag.FlagSet {
 	flags := pflag.NewFlagSet("stepdown-drill", pflag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	flags.SetInterspersed(false)
-	flags.StringArrayVar(&c.apply, "apply", nil, "Install the CRDs and other objects in `FILE_OR_DIR` first. May be repeated.")
-	flags.StringArrayVar(&c.churn, "churn", nil, "Give the operator work: apply `FILE` five times a second, with a counter in place of {n}.")
+	flags.StringArrayVar(&c.apply, "apply", nil, "Install the CRDs and other objects in `FILE_OR_DIR` first. May be repeated. - is standard input.")
+	flags.StringArrayVar(&c.churn, "churn", nil, "Give the operator work: apply `FILE` again and again, with a counter in place of {n}.")
+	// The default leaves room for four writes per change, within the 20 requests a second to
+	// which many operators limit themselves.
+	flags.DurationVar(&c.ChurnPeriod, "churn-period", 200*time.Millisecond, "The `time` between two changes. Make it longer than one reconcile takes.")
+	flags.StringArrayVar(&c.Env, "env", nil, "Add `NAME=VALUE` to the operator's environment. May be repeated.")
+	flags.StringVar(&c.Logs, "logs", "", "Keep the output of each replica in `DIR`.")
 	flags.StringVar(&c.Kubeconfig, "kubeconfig", "", "Use the test cluster in `FILE`. By default the drill starts etcd and kube-apiserver, from KUBEBUILDER_ASSETS or PATH.")
 	flags.StringSliceVar(&c.only, "only", nil, "Run only the drills that `DRILL,...` names.")
 	flags.BoolVar(&c.json, "json", false, "Print the results as JSON.")
@@ -55,8 +61,9 @@ Flags:
 %s
 Drills:
 %s
-Each replica gets its own KUBECONFIG and POD_NAME. In ARGS, each {port} becomes a free port,
-{name} the replica's name, and {kubeconfig} the path of its kubeconfig.
+Each replica gets its own KUBECONFIG and POD_NAME. In ARGS and --env, each {port} becomes a free
+port, {name} the replica's name, and {kubeconfig} the path of its kubeconfig. {file:PATH} becomes
+the path of a copy of that file, in which those three are filled in too.
 
 The exit code is 0 if every drill passes, 1 if one has findings or is inconclusive, and 2 if the
 drills cannot be run.
@@ -89,6 +96,10 @@ func parse(args []string) (c command, err error) {
 		return c, fmt.Errorf("unexpected argument %q before --. Repeat --apply for each file, and separate drills with commas", flags.Arg(0))
 	case len(c.churn) > 1:
 		return c, errors.New("--churn takes one file: put the objects in it as separate documents")
+	case c.ChurnPeriod <= 0:
+		return c, errors.New("--churn-period must be positive, such as 2s")
+	case slices.ContainsFunc(c.Env, func(v string) bool { return strings.Index(v, "=") < 1 }):
+		return c, errors.New("--env takes NAME=VALUE")
 	case runtime.GOOS == "windows":
 		return c, errors.New("the drills need Unix signals: run them on Linux, on macOS or in WSL")
 	}
@@ -100,16 +111,21 @@ func parse(args []string) (c command, err error) {
 		return c, err
 	}
 	c.Args = flags.Args()[1:]
-	for _, path := range c.apply {
-		objects, err := manifest.Load(path)
-		if err != nil {
-			return c, fmt.Errorf("--apply: %w", err)
-		}
-		c.Apply = append(c.Apply, objects...)
+	var skipped []string
+	if c.Apply, skipped, err = manifest.Load(c.apply...); err != nil {
+		return c, fmt.Errorf("--apply: %w", err)
+	}
+	for _, file := range skipped {
+		fmt.Fprintf(os.Stderr, "Skipping %s. To apply it, name it with --apply.\n", plain.Line(file))
 	}
 	if len(c.churn) > 0 {
 		if c.Churn, err = manifest.LoadTemplate(c.churn[0]); err != nil {
 			return c, fmt.Errorf("--churn: %w", err)
+		}
+	}
+	if c.Logs != "" {
+		if err := os.MkdirAll(c.Logs, 0o750); err != nil {
+			return c, fmt.Errorf("--logs: %w", err)
 		}
 	}
 	if c.page != "" {

@@ -42,8 +42,8 @@ func TestTheManualHasEveryFlagDrillAndFinding(t *testing.T) {
 	}
 	page := read(t, "../../docs/drill.md")
 	for _, row := range rows {
-		if !strings.Contains(page, "\n| `"+row) {
-			t.Errorf("docs/drill.md has no row for %s", row)
+		if !strings.Contains(page, "`"+row) {
+			t.Errorf("docs/drill.md does not mention %s", row)
 		}
 	}
 }

@@ -3,45 +3,68 @@ package drill
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"time"
 
+	"github.com/stepdown/stepdown/internal/drill/judge"
 	"github.com/stepdown/stepdown/internal/drill/manifest"
 	"github.com/stepdown/stepdown/internal/sleep"
 )
 
-// churnPeriod leaves room for four writes per change within the 20 requests a
-// second to which many operators limit themselves.
-const churnPeriod = 200 * time.Millisecond
+// distinctive is where the counter starts if it is only ever text. The judge can then
+// recognize it in the operator's writes: no date, port or version is likely to be in this range.
+const distinctive = 61000
 
 // A churner applies a template again and again. Without a template it does nothing.
 type churner struct {
 	template *manifest.Template
-	applier  *manifest.Applier
-	n        int
-	// failure is the last error in the background. Read it only after stop.
-	failure error
+	period   time.Duration
+	cluster  *cluster
+	// versions has the last resource version of each object that the counter changes.
+	versions map[manifest.Place]string
 
 	cancel  context.CancelFunc
 	running sync.WaitGroup
+
+	mu   sync.Mutex
+	done judge.Churn
 }
 
-// begin applies the template twice, which shows that the server accepts both the
-// object and a change to it, and then starts.
-func (c *churner) begin(ctx context.Context) error {
-	if c.template == nil {
-		return nil
+func newChurner(opts Options, c *cluster) *churner {
+	churn := &churner{template: opts.Churn, period: opts.ChurnPeriod, cluster: c, versions: map[manifest.Place]string{}}
+	if opts.Churn != nil && !opts.Churn.Numeric {
+		churn.done.Distinctive, churn.done.Counter = distinctive, distinctive
 	}
-	c.failure = nil
+	return churn
+}
+
+// record returns what has been applied so far.
+func (c *churner) record() judge.Churn {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.done
+}
+
+func (c *churner) note(change func(*judge.Churn)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	change(&c.done)
+}
+
+// prime applies the template twice, which shows that the server accepts both the
+// object and a change to it.
+func (c *churner) prime(ctx context.Context) error {
+	c.note(func(done *judge.Churn) { done.Failure = nil })
+	c.cluster.applier.ExpectNewKinds() // The operator may install its own CRD.
 	for range 2 {
-		if err := c.applyNext(ctx); err != nil && strings.Contains(err.Error(), "expected string") {
+		if err := c.applyNext(ctx); err != nil && c.template.Numeric && strings.Contains(err.Error(), "string") {
 			return fmt.Errorf(`%w. Where a field takes a string, write "{n}" in quotes`, err)
 		} else if err != nil {
 			return err
 		}
 	}
-	c.start(ctx)
 	return nil
 }
 
@@ -51,9 +74,9 @@ func (c *churner) start(ctx context.Context) {
 	}
 	ctx, c.cancel = context.WithCancel(ctx)
 	c.running.Go(func() {
-		for sleep.For(ctx, churnPeriod); ctx.Err() == nil; sleep.For(ctx, churnPeriod) {
+		for sleep.For(ctx, c.period) {
 			if err := c.applyNext(ctx); err != nil && ctx.Err() == nil {
-				c.failure = err
+				c.note(func(done *judge.Churn) { done.Failure = err })
 			}
 		}
 	})
@@ -67,15 +90,29 @@ func (c *churner) stop() {
 }
 
 func (c *churner) applyNext(ctx context.Context) error {
-	c.n++
-	objects, err := c.template.Objects(c.n)
+	c.note(func(done *judge.Churn) { done.Counter++ })
+	objects, err := c.template.Objects(c.record().Counter)
 	if err != nil {
 		return err
 	}
-	for _, object := range manifest.InOrder(objects) {
-		if err := c.applier.Apply(ctx, object); err != nil {
+	changed := false
+	for _, o := range manifest.InOrder(objects) {
+		stored, err := c.cluster.apply(ctx, o)
+		if err != nil {
 			return err
 		}
+		if !c.template.Varies[slices.Index(objects, o)] {
+			continue
+		}
+		changed = changed || c.versions[stored.Place] != stored.GetResourceVersion()
+		c.versions[stored.Place] = stored.GetResourceVersion()
+		churned := judge.Churned{Resource: stored.Place.GroupResource, Name: stored.Place.NamespacedName, UID: stored.GetUID()}
+		if !slices.Contains(c.record().Objects, churned) {
+			c.note(func(done *judge.Churn) { done.Objects = append(done.Objects, churned) })
+		}
+	}
+	if !changed {
+		return fmt.Errorf("%s: the server ignores the field that has {n}, as it does a status: put {n} in a field that the operator acts on", c.template.File)
 	}
 	return nil
 }

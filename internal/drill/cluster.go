@@ -32,12 +32,14 @@ type cluster struct {
 	progress  io.Writer
 	// own is nil in the cluster of --kubeconfig.
 	own *controlplane.ControlPlane
+	// provided has the namespaces that are known to exist there.
+	provided map[string]bool
 	// written names the resources that the operator has changed.
 	written map[string]bool
 }
 
 func connect(ctx context.Context, opts Options) (_ *cluster, err error) {
-	c := &cluster{progress: opts.Progress, written: map[string]bool{}}
+	c := &cluster{progress: opts.Progress, provided: map[string]bool{}, written: map[string]bool{}}
 	if opts.Kubeconfig == "" {
 		err = c.startControlPlane(ctx)
 	} else if err = c.join(ctx, opts.Kubeconfig); err != nil {
@@ -121,18 +123,4 @@ func (c *cluster) join(ctx context.Context, kubeconfig string) error {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
 	return c.client.Discovery().RESTClient().Get().AbsPath("/api").Do(ctx).Error()
-}
-
-func (c *cluster) install(ctx context.Context, objects []manifest.Object) error {
-	if len(objects) > 0 {
-		fmt.Fprintf(c.progress, "Applying %s.\n", plain.Count(len(objects), "object"))
-	}
-	for _, object := range manifest.InOrder(objects) {
-		if err := c.applier.Apply(ctx, object); errors.Is(err, manifest.ErrExists) {
-			fmt.Fprintf(c.progress, "%s is in the cluster already, and is left as it is.\n", object)
-		} else if err != nil {
-			return err
-		}
-	}
-	return nil
 }

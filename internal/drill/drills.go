@@ -2,7 +2,6 @@ package drill
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/stepdown/stepdown/internal/drill/judge"
@@ -53,17 +52,17 @@ func freeze(ctx context.Context, r *round) error {
 	r.awaitQuiet(ctx, r.leader, 300*time.Millisecond, 2*time.Second)
 	// client-go exits as it wakes if it was frozen during a renewal. Between two renewals,
 	// where it spends most of its time, it goes on for a whole renew deadline.
-	r.awaitRequest(ctx, r.leaseDuration, r.leader.Sent, judge.Claim, proxy.After(time.Now()))
+	r.awaitRequest(ctx, r.leaseDuration(), r.leader.sent, judge.Claim, proxy.After(time.Now()))
 	sleep.For(ctx, 400*time.Millisecond)
 	r.beginFault(judge.Freeze)
 	if err := r.leader.Freeze(); err != nil {
 		return err
 	}
-	r.say("froze %s", r.leader.Name)
+	r.say("froze %s", r.leader.name)
 	r.churn.start(ctx)
 	r.awaitSuccessor(ctx)
 
-	r.endFault("woke " + r.leader.Name)
+	r.endFault("woke " + r.leader.name)
 	if err := r.leader.Thaw(); err != nil {
 		return err
 	}
@@ -75,8 +74,8 @@ func freeze(ctx context.Context, r *round) error {
 // that is cut off from everything cannot write.
 func partition(ctx context.Context, r *round) error {
 	r.beginFault(judge.Partition)
-	lift := r.leader.Proxy.Inject(proxy.Stall(), judge.OnLease)
-	r.say("cut %s off from the Lease", r.leader.Name)
+	lift := r.leader.proxy.Inject(proxy.Stall(), judge.OnLease)
+	r.say("cut %s off from the Lease", r.leader.name)
 	r.awaitSuccessor(ctx)
 	r.endFault("ended the partition")
 	lift()
@@ -90,7 +89,7 @@ func slowWrite(ctx context.Context, r *round) error {
 
 func secondTerm(ctx context.Context, r *round) error {
 	return terminateDuringWrite(ctx, r, func() {
-		if !await(ctx, time.Second, r.leader.Exited) {
+		if !await(ctx, time.Second, r.leader.exited) {
 			r.terminate()
 		}
 	})
@@ -99,19 +98,19 @@ func secondTerm(ctx context.Context, r *round) error {
 // terminateDuringWrite holds up a write, sends TERM and calls next. The write goes on
 // well before the Lease could expire, so it is late only if the leader releases.
 func terminateDuringWrite(ctx context.Context, r *round, next func()) error {
-	lift := r.leader.Proxy.Inject(proxy.Delay(proxy.UntilLifted).Once(), judge.Work)
-	held := r.awaitRequest(ctx, r.workWait(), r.leader.Sent, proxy.Faulted)
+	lift := r.leader.proxy.Inject(proxy.Delay(proxy.UntilLifted).Once(), judge.Work)
+	held := r.awaitRequest(ctx, r.workWait(), r.leader.sent, proxy.Faulted)
 	r.beginFault(judge.SlowWrite)
 	if held {
-		r.say("held up a write of %s", r.leader.Name)
+		r.say("held up a write of %s", r.leader.name)
 	}
 	r.terminate()
 	next()
-	sleep.For(ctx, min(r.leaseDuration*2/5, 6*time.Second)-time.Since(r.fault.Began))
+	sleep.For(ctx, min(r.leaseDuration()*2/5, 6*time.Second)-time.Since(r.fault.Began))
 	r.endFault("let the write go on")
 	lift()
 	if held {
-		r.awaitRequest(ctx, patience, r.leader.Sent, proxy.Faulted, proxy.Answered)
+		r.awaitRequest(ctx, patience, r.leader.sent, proxy.Faulted, proxy.Answered)
 	}
 	r.awaitExit(ctx)
 	r.awaitSuccessor(ctx)
@@ -124,10 +123,10 @@ func terminateDuringWrite(ctx context.Context, r *round, next func()) error {
 func lag(ctx context.Context, r *round) error {
 	r.beginFault(judge.Lag)
 	watches := []proxy.Match{proxy.Not(judge.OnLease), proxy.Before(r.fault.Began)}
-	play := r.standby.Proxy.Inject(proxy.Lag(proxy.UntilLifted), watches...)
-	r.say("held back the watches of %s", r.standby.Name)
+	play := r.standby.proxy.Inject(proxy.Lag(proxy.UntilLifted), watches...)
+	r.say("held back the watches of %s", r.standby.name)
 	sleep.For(ctx, 2*time.Second)
-	r.awaitRequest(ctx, r.workWait(), r.leader.Sent, judge.Work, proxy.Succeeded, proxy.After(r.fault.Began))
+	r.awaitChurnWork(ctx, r.workWait(), r.leader.name, r.fault.Began)
 	missed := time.Since(r.fault.Began)
 	r.terminate()
 	r.awaitExit(ctx)
@@ -137,7 +136,7 @@ func lag(ctx context.Context, r *round) error {
 	}
 
 	r.fault.Behind = time.Since(r.fault.Began)
-	lift := r.standby.Proxy.Inject(proxy.Lag(r.fault.Behind), watches...)
+	lift := r.standby.proxy.Inject(proxy.Lag(r.fault.Behind), watches...)
 	play()
 	sleep.For(ctx, missed)
 	r.endFault("let the watches catch up")
@@ -148,27 +147,26 @@ func lag(ctx context.Context, r *round) error {
 
 func outage(ctx context.Context, r *round) error {
 	r.beginFault(judge.Outage)
-	replicas := slices.Clone(r.replicas)
-	for _, replica := range replicas {
-		replica.Proxy.Refuse()
+	for _, replica := range r.replicas {
+		replica.proxy.Refuse()
 	}
 	r.say("took the API server away")
-	sleep.For(ctx, r.leaseDuration+time.Second)
+	sleep.For(ctx, r.leaseDuration()+time.Second)
 	r.endFault("brought the API server back")
-	for _, replica := range replicas {
-		if err := replica.Proxy.Heal(); err != nil {
+	for _, replica := range r.replicas {
+		if err := replica.proxy.Heal(); err != nil {
 			return err
 		}
 	}
 	// To exit in an outage is no fault, since the kubelet starts the container again.
-	if r.standby.Exited() {
+	if r.standby.exited() {
 		var err error
 		if r.standby, err = r.start("c"); err != nil {
 			return err
 		}
 	}
 	r.awaitSuccessor(ctx)
-	if won, _ := r.takeover(); won.Client != r.leader.Name {
+	if won, _ := r.takeover(); won.Client != r.leader.name {
 		r.watchDeposed(ctx)
 	}
 	return nil

@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"github.com/stepdown/stepdown/internal/drill/plain"
-	"github.com/stepdown/stepdown/internal/drill/replica"
 )
 
 // loggedBody matches the body of a request or a response, which client-go logs at high
@@ -15,8 +14,8 @@ import (
 var loggedBody = regexp.MustCompile(`(?m)^.*(Request|Response) Body.*(\n([ \t]|[0-9a-f]{8}  ).*)*`)
 
 // withLog returns an error that ends with an excerpt of a replica's output.
-func withLog(of *replica.Replica, format string, args ...any) error {
-	return fmt.Errorf("%s\n%s", fmt.Sprintf(format, args...), excerpt(of.Output(), of.Spec.Config.BearerToken))
+func withLog(of *replica, format string, args ...any) error {
+	return fmt.Errorf("%s\n%s", fmt.Sprintf(format, args...), excerpt(of.output(), of.proxy.Config().BearerToken))
 }
 
 // excerpt quotes the last lines of a replica's output, without its token or any body.

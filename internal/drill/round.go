@@ -7,11 +7,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/drill/history"
 	"github.com/stepdown/stepdown/internal/drill/judge"
 	"github.com/stepdown/stepdown/internal/drill/plain"
 	"github.com/stepdown/stepdown/internal/drill/proxy"
-	"github.com/stepdown/stepdown/internal/drill/replica"
 	"github.com/stepdown/stepdown/internal/sleep"
 )
 
@@ -27,28 +25,33 @@ const (
 // A round is one run of one drill. Its waits all end at once when the context does.
 type round struct {
 	opts    Options
+	drill   Drill
 	cluster *cluster
 	churn   *churner
 	began   time.Time
 
 	recorder        proxy.Recorder
-	replicas        []*replica.Replica
-	started         []time.Time
-	leader, standby *replica.Replica
-	leaseDuration   time.Duration
+	replicas        []*replica
+	leader, standby *replica
 
-	ready   time.Time
+	ready, steady time.Time
+	// idle is true if the leader does not follow the churn, so that the drill cannot pass.
+	idle    bool
 	fault   judge.Fault
 	signals []judge.Signal
 	overdue time.Duration
 }
 
-func (r *round) play(ctx context.Context, d Drill) (judge.Record, error) {
+func (r *round) play(ctx context.Context) (judge.Record, error) {
 	defer r.close(ctx)
 	if err := r.setUp(ctx); err != nil {
 		return judge.Record{}, err
 	}
-	working := r.awaitRequest(ctx, r.workWait(), r.leader.Sent, judge.Work, proxy.After(r.ready))
+	if err := r.giveWork(ctx); err != nil {
+		return judge.Record{}, err
+	}
+	// Writes that could not earn a pass can still show a fault.
+	working := len(r.recorder.Requests(r.leader.sent, judge.Work, proxy.After(r.ready))) > 0
 	if working {
 		// This shows whether the standby writes too.
 		sleep.For(ctx, time.Second)
@@ -57,18 +60,21 @@ func (r *round) play(ctx context.Context, d Drill) (judge.Record, error) {
 		return judge.Record{}, err
 	}
 	if working {
-		if err := d.inflict(ctx, r); err != nil {
-			return judge.Record{}, fmt.Errorf("the drill %s: %w", d.Name, err)
+		if err := r.drill.inflict(ctx, r); err != nil {
+			return judge.Record{}, fmt.Errorf("the drill %s: %w", r.drill.Name, err)
 		}
 	}
 
 	record := judge.Record{
-		Drill: d.Name, Description: d.Description, Requests: r.recorder.Requests(), Ready: r.ready, End: time.Now(),
-		Fault: r.fault, Signals: r.signals, Overdue: r.overdue, Churned: r.opts.Churn != nil,
+		Drill: r.drill.Name, Description: r.drill.Description, Requests: r.recorder.Requests(), Ready: r.ready, Steady: r.steady, End: time.Now(),
+		Fault: r.fault, Signals: r.signals, Overdue: r.overdue, Churn: r.churn.record(),
 	}
-	for i, replica := range r.replicas {
-		exited, code := replica.Exit()
-		record.Replicas = append(record.Replicas, judge.Replica{Name: replica.Name, Started: r.started[i], Exited: exited, ExitCode: code})
+	for _, p := range r.replicas {
+		life := judge.Replica{Name: p.name, Started: p.started, Exited: p.Exited()}
+		if !life.Exited.IsZero() {
+			life.ExitCode = p.ExitCode()
+		}
+		record.Replicas = append(record.Replicas, life)
 	}
 	if ctx.Err() != nil {
 		return record, context.Cause(ctx)
@@ -76,13 +82,32 @@ func (r *round) play(ctx context.Context, d Drill) (judge.Record, error) {
 	return record, r.cluster.checkNoRival(ctx, r.recorder.Requests)
 }
 
+// giveWork starts the churn, and waits until the leader follows it.
+func (r *round) giveWork(ctx context.Context) error {
+	if r.idle = r.opts.Churn == nil; r.idle {
+		r.awaitRequest(ctx, r.workWait(), r.leader.sent, judge.Work, proxy.After(r.ready))
+		return nil
+	}
+	if err := r.churn.prime(ctx); err != nil {
+		return err
+	}
+	// An operator writes when it first sees an object, even if it ignores the field that has
+	// the counter. Only what it writes after that shows that each change gives it work.
+	r.idle = !await(ctx, r.workWait(), func() bool {
+		return len(r.recorder.Requests(r.leader.sent, proxy.After(r.ready), r.churn.record().Caused)) > 0
+	})
+	r.awaitQuiet(ctx, r.leader, 500*time.Millisecond, 3*time.Second)
+	r.steady = time.Now()
+	r.churn.start(ctx)
+	r.idle = !r.awaitChurnWork(ctx, r.workWait(), r.leader.name, r.steady)
+	return nil
+}
+
 // close ends the replicas, and frees their Leases for the next round.
 func (r *round) close(ctx context.Context) {
-	if r.churn.stop(); r.churn.failure != nil && ctx.Err() == nil {
-		r.say("warning: %v", r.churn.failure)
-	}
+	r.churn.stop()
 	for _, replica := range r.replicas {
-		_ = replica.Close() // It fails if the operator has a data race, which is not ours to judge.
+		replica.close()
 	}
 	r.cluster.tidy(ctx, r.recorder.Requests())
 }
@@ -91,12 +116,22 @@ func (r *round) say(format string, args ...any) {
 	fmt.Fprintf(r.opts.Progress, "  %5.1f s  %s\n", time.Since(r.began).Seconds(), fmt.Sprintf(format, args...))
 }
 
-// workWait is how long to wait for a write. Without churn there may never be one.
+// workWait is how long to wait for a write. An idle operator may never send one.
 func (r *round) workWait() time.Duration {
-	if r.opts.Churn == nil {
+	if r.idle {
 		return 5 * time.Second
 	}
-	return patience
+	return patience + r.opts.ChurnPeriod
+}
+
+// leaseDuration returns the longest duration that the election's Leases have now. A leader
+// may change it with any renewal.
+func (r *round) leaseDuration() (longest time.Duration) {
+	for _, lease := range judge.Elections(r.recorder.Requests(judge.OnLease)) {
+		claims := r.recorder.Requests(judge.Claim, proxy.Object(lease.Namespace, lease.Name))
+		longest = max(longest, judge.Duration(claims[len(claims)-1]))
+	}
+	return longest
 }
 
 func (r *round) beginFault(kind judge.FaultKind) {
@@ -116,18 +151,18 @@ func (r *round) signal(name string, signal os.Signal) {
 	// It fails only if the leader has exited by itself, which the record shows.
 	if at := time.Now(); r.leader.Signal(signal) == nil {
 		r.signals = append(r.signals, judge.Signal{Name: name, At: at})
-		r.say("sent %s to %s", name, r.leader.Name)
+		r.say("sent %s to %s", name, r.leader.name)
 	}
 }
 
 // awaitExit waits for the leader to exit after TERM, and kills it as the kubelet would.
 func (r *round) awaitExit(ctx context.Context) {
-	if len(r.signals) == 0 || await(ctx, gracePeriod-time.Since(r.signals[0].At), r.leader.Exited) || ctx.Err() != nil {
+	if len(r.signals) == 0 || await(ctx, gracePeriod-time.Since(r.signals[0].At), r.leader.exited) || ctx.Err() != nil {
 		return
 	}
 	r.overdue = gracePeriod
 	r.kill()
-	await(ctx, patience, r.leader.Exited)
+	await(ctx, patience, r.leader.exited)
 }
 
 // awaitSuccessor waits until a replica has taken the Lease and has worked for a moment.
@@ -137,13 +172,13 @@ func (r *round) awaitSuccessor(ctx context.Context) {
 	}
 }
 
-func (r *round) awaitTakeover(ctx context.Context) (won history.Holding, ok bool) {
+func (r *round) awaitTakeover(ctx context.Context) (won judge.Holding, ok bool) {
 	if r.overdue > 0 {
 		return won, false // The drill has its finding, and has taken long enough.
 	}
-	await(ctx, 2*r.leaseDuration+patience, func() bool {
+	await(ctx, 2*r.leaseDuration()+patience, func() bool {
 		won, ok = r.takeover()
-		return ok || r.standby.Exited()
+		return ok || r.standby.exited()
 	})
 	if ok {
 		r.say("%s took the Lease at %s", won.Client, plain.Duration(won.From.Sub(r.began)))
@@ -151,36 +186,43 @@ func (r *round) awaitTakeover(ctx context.Context) (won history.Holding, ok bool
 	return won, ok
 }
 
-func (r *round) takeover() (history.Holding, bool) {
+func (r *round) takeover() (judge.Holding, bool) {
 	return judge.Successor(r.recorder.Requests(judge.OnLease), r.fault)
 }
 
-func (r *round) awaitWork(ctx context.Context, won history.Holding) {
-	limit := patience
+func (r *round) awaitWork(ctx context.Context, won judge.Holding) {
+	limit := r.workWait()
 	if r.fault.Kind == judge.Outage {
-		limit = longestBackoff
+		limit += longestBackoff
 	}
-	if r.awaitRequest(ctx, limit, proxy.From(won.Client), judge.Work, proxy.After(won.From)) {
+	if r.awaitChurnWork(ctx, limit, won.Client, won.From) {
 		sleep.For(ctx, time.Second)
 	}
+}
+
+// awaitChurnWork reports whether the server accepts a replica's work on the churned objects in time.
+func (r *round) awaitChurnWork(ctx context.Context, limit time.Duration, name string, since time.Time) bool {
+	return await(ctx, limit, func() bool {
+		return len(r.recorder.Requests(proxy.From(name), proxy.After(since), proxy.Succeeded, r.churn.record().Caused)) > 0
+	})
 }
 
 // watchDeposed gives a leader that has lost the Lease the time to show what it does.
 // client-go takes a renew deadline to notice, which is less than a lease duration.
 func (r *round) watchDeposed(ctx context.Context) {
-	if !r.leader.Exited() {
-		limit := min(r.leaseDuration, patience)
-		r.say("watching %s for up to %s", r.leader.Name, plain.Duration(limit))
-		await(ctx, limit, r.leader.Exited)
+	if !r.leader.exited() {
+		limit := min(r.leaseDuration(), patience)
+		r.say("watching %s for up to %s", r.leader.name, plain.Duration(limit))
+		await(ctx, limit, r.leader.exited)
 		sleep.For(ctx, 500*time.Millisecond) // Its last writes may not have their answers yet.
 	}
 }
 
 // awaitQuiet waits until a replica has sent no write for a period.
-func (r *round) awaitQuiet(ctx context.Context, of *replica.Replica, period, limit time.Duration) {
+func (r *round) awaitQuiet(ctx context.Context, of *replica, period, limit time.Duration) {
 	sleep.For(ctx, period)
 	await(ctx, limit, func() bool {
-		return len(r.recorder.Requests(of.Sent, judge.Work, proxy.After(time.Now().Add(-period)))) == 0
+		return len(r.recorder.Requests(of.sent, judge.Work, proxy.After(time.Now().Add(-period)))) == 0
 	})
 }
 

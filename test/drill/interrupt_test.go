@@ -15,6 +15,7 @@ import (
 	"github.com/stepdown/stepdown/test/harness"
 )
 
+// This is the one test with the command's own control plane, so it also applies a whole chart.
 func TestCtrlCLeavesNoProcessBehind(t *testing.T) {
 	t.Parallel()
 	// Each program starts through a script that notes its process id.
@@ -25,10 +26,14 @@ func TestCtrlCLeavesNoProcessBehind(t *testing.T) {
 	}
 	must(t, os.Rename(filepath.Join(assets, "etcd"), filepath.Join(onPath, "etcd")))
 	r := start(t, []string{"KUBEBUILDER_ASSETS=" + assets, "PATH=" + onPath},
-		[]string{"--apply=testdata/namespace.yaml", "--churn=testdata/source.yaml", "--only=freeze", "--", filepath.Join(assets, "operator")})
+		[]string{"--apply=testdata/chart.yaml", "--churn=testdata/source.yaml", "--only=freeze", "--", filepath.Join(assets, "operator")})
 	r.awaitProgress("froze a")
 	must(t, r.Signal(os.Interrupt))
-	r.exits(130, "Interrupted")
+	r.exits(130, "Interrupted", "Created the namespace gadget-system", "Left out Certificate serving",
+		"Left out ValidatingWebhookConfiguration gadgets", "Left out the conversion webhook of CustomResourceDefinition gadgets.example.com")
+	if strings.Contains(r.stderr.String(), "Left out Gadget") {
+		t.Error("it left out an object whose CRD the chart has")
+	}
 
 	noted, err := os.ReadFile(ids)
 	must(t, err)

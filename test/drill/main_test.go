@@ -4,6 +4,7 @@ package drill_test
 import (
 	"bytes"
 	"encoding/json"
+	"log"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -29,6 +30,12 @@ var (
 )
 
 func TestMain(m *testing.M) {
+	if quirk := os.Getenv(quirkVariable); quirk != "" {
+		if err := runQuirky(quirk); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	harness.Main(m, controlplane.Options{}, slices.Concat(ours, peers, []harness.Program{command})...)
 }
 

@@ -12,9 +12,9 @@ import (
 	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
-// TransitAllowance is how long a write may take from its sender's check of the
+// transitAllowance is how long a write may take from its sender's check of the
 // deadline to the proxy. That can include a TLS handshake on a busy machine.
-const TransitAllowance = time.Second
+const transitAllowance = time.Second
 
 // checkDeadlines finds the writes that a leader sent after its right to write had
 // run out, even if nobody had taken the Lease yet.
@@ -42,7 +42,7 @@ func (h History) checkDeadlines(terms []Term) error {
 			continue
 		}
 		deadline := cmp.Or(h.RenewDeadlines[w.Client], leaseDuration(own[last]))
-		if age := w.Arrived.Sub(own[last].Arrived); age > deadline+TransitAllowance {
+		if age := w.Arrived.Sub(own[last].Arrived); age > deadline+transitAllowance {
 			found.Add(fmt.Errorf("%w: at %s the last renewal was %s old, and the deadline is %s: %s",
 				ErrPastDeadline, clock(w.Arrived), age.Round(time.Millisecond), deadline, w))
 		}

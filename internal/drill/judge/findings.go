@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/drill/history"
 	"github.com/stepdown/stepdown/internal/drill/plain"
 	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
@@ -81,9 +80,9 @@ func (t *trial) findings() []Finding {
 }
 
 // robbed reports whether a holding was cut short while its holder still ran.
-func (t *trial) robbed(h history.Holding) bool {
+func (t *trial) robbed(h Holding) bool {
 	// client-go compares renewal times in whole seconds, so it can miss the renewals of one second.
-	if h.Ending != history.Taken || h.Expiry.Sub(h.Until) <= time.Second {
+	if h.Ending != Taken || h.Expiry.Sub(h.Until) <= time.Second {
 		return false
 	}
 	return !slices.ContainsFunc(t.Replicas, func(r Replica) bool {
@@ -126,11 +125,11 @@ func (t *trial) writeFindings(replica string) (found []Finding) {
 }
 
 // loss says how a holding ended, and who had the Lease at a later moment.
-func (t *trial) loss(h history.Holding, at time.Time) string {
-	text := map[history.Ending]string{
-		history.Expired:  "its Lease had expired",
-		history.Released: "it had released it",
-		history.Taken:    "it had been taken away",
+func (t *trial) loss(h Holding, at time.Time) string {
+	text := map[Ending]string{
+		Expired:  "its Lease had expired",
+		Released: "it had released it",
+		Taken:    "it had been taken away",
 	}[h.Ending]
 	for _, r := range t.Replicas {
 		if t.holds(r.Name, at) {

@@ -14,7 +14,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/drill/history"
 	"github.com/stepdown/stepdown/internal/drill/plain"
 	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
@@ -22,7 +21,7 @@ import (
 // A trial is a record, and what has been worked out from it.
 type trial struct {
 	Record
-	holdings []history.Holding
+	holdings []Holding
 	writes   []write
 }
 
@@ -31,6 +30,9 @@ type write struct {
 	proxy.Request
 	class Class
 }
+
+// rejected reports whether the server answered with an error.
+func (w write) rejected() bool { return proxy.Answered(w.Request) && !proxy.Succeeded(w.Request) }
 
 // Judge returns the result of a drill.
 func Judge(rec Record) Result {
@@ -48,6 +50,8 @@ func Judge(rec Record) Result {
 		Verdict:           Pass,
 		Gap:               t.gap(),
 		Writes:            len(t.writes),
+		Rejected:          len(filter(t.writes, write.rejected)),
+		Unjudged:          len(filter(rec.Requests, unjudged)),
 		WithoutLease:      len(t.of(WithoutLease)),
 		InFlightAtRelease: len(t.of(InFlightAtRelease)),
 		FromStaleCache:    len(t.of(FromStaleCache)),
@@ -111,7 +115,7 @@ func (t *trial) classifyUnderLease(w proxy.Request) Class {
 		if h.Client != w.Client || !underWay || h.Until.After(t.End) || t.holds(w.Client, h.Until) {
 			continue
 		}
-		if h.Ending == history.Released {
+		if h.Ending == Released {
 			return InFlightAtRelease
 		}
 		return OnTheWire
@@ -124,12 +128,12 @@ func (t *trial) classifyUnderLease(w proxy.Request) Class {
 
 // racedLoss reports whether w may have left its sender before the holding ended,
 // although it came to the proxy just after.
-func (t *trial) racedLoss(w proxy.Request, last history.Holding) bool {
-	if last.Ending == history.Released || !t.amongFirst(w, last.Until) {
+func (t *trial) racedLoss(w proxy.Request, last Holding) bool {
+	if last.Ending == Released || !t.amongFirst(w, last.Until) {
 		return false
 	}
 	// A holder cannot know at once that it was robbed, but it does know its own expiry.
-	return last.Ending == history.Taken || !slices.ContainsFunc(t.holdings, func(h history.Holding) bool {
+	return last.Ending == Taken || !slices.ContainsFunc(t.holdings, func(h Holding) bool {
 		return h.Client != w.Client && h.From.After(last.From) && h.From.Before(w.Arrived)
 	})
 }
@@ -140,10 +144,14 @@ func (t *trial) atWaking(w proxy.Request) bool {
 	return t.Fault.Kind == Freeze && w.Client == t.leader().Name && t.amongFirst(w, t.Fault.Ended)
 }
 
+// transitAllowance is how long a write may take from its sender's last check to the proxy.
+// That can include a TLS handshake on a busy machine.
+const transitAllowance = time.Second
+
 // amongFirst reports whether w came so soon after a moment that it may have been on its
 // way by then. A write that follows the answer to another such write was begun later.
 func (t *trial) amongFirst(w proxy.Request, moment time.Time) bool {
-	if w.Arrived.Before(moment) || w.Arrived.Sub(moment) > history.TransitAllowance {
+	if w.Arrived.Before(moment) || w.Arrived.Sub(moment) > transitAllowance {
 		return false
 	}
 	return !slices.ContainsFunc(t.writes, func(earlier write) bool {
@@ -153,7 +161,7 @@ func (t *trial) amongFirst(w proxy.Request, moment time.Time) bool {
 
 // lastHolding returns the holding that lasts longest, of those that the client had
 // begun by that moment. A replica with several Leases may write while it has any.
-func (t *trial) lastHolding(client string, at time.Time) (last history.Holding, found bool) {
+func (t *trial) lastHolding(client string, at time.Time) (last Holding, found bool) {
 	for _, h := range t.holdings {
 		if h.Client == client && !h.From.After(at) && h.Until.After(last.Until) {
 			last, found = h, true
@@ -167,7 +175,7 @@ func (t *trial) holds(client string, at time.Time) bool {
 	return at.Before(last.Until)
 }
 
-func (t *trial) successor() (history.Holding, bool) { return Successor(t.Requests, t.Fault) }
+func (t *trial) successor() (Holding, bool) { return Successor(t.Requests, t.Fault) }
 
 // gap returns the time in which no holder of the Lease sent a write.
 func (t *trial) gap() *Seconds {
@@ -192,6 +200,11 @@ func (t *trial) leader() Replica { return t.Replicas[0] }
 
 func (t *trial) of(class Class) []write {
 	return filter(t.writes, func(w write) bool { return w.class == class })
+}
+
+// by returns a replica's matching writes.
+func (t *trial) by(replica string, matches ...proxy.Match) []write {
+	return filter(t.writes, func(w write) bool { return w.Client == replica && w.Matches(matches...) })
 }
 
 func (r Replica) ending() string {

@@ -1,7 +1,7 @@
 package judge
 
 import (
-	"crypto/sha256"
+	"errors"
 	"slices"
 	"strings"
 	"testing"
@@ -9,6 +9,8 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
@@ -25,12 +27,26 @@ func at(seconds float64) time.Time {
 func begin(fault FaultKind) *story {
 	s := &story{Record{
 		Replicas: []Replica{{Name: "a", Started: at(0)}, {Name: "b", Started: at(1)}},
-		Ready:    at(3), Fault: Fault{Kind: fault, Began: at(5)}, End: at(30), Churned: true,
+		Ready:    at(3), Steady: at(3), Fault: Fault{Kind: fault, Began: at(5)}, End: at(30),
+		Churn: Churn{Objects: []Churned{churned("w")}, Distinctive: 61000, Counter: 61020},
 	}}
 	s.claim("a", 1, 2, 4)
 	s.readLease("b", 2, "lock")
 	s.write("a", 4.5)
 	return s
+}
+
+func churned(name string) Churned {
+	return Churned{schema.GroupResource{Resource: "widgets"}, types.NamespacedName{Namespace: "home", Name: name}, types.UID("uid-" + name)}
+}
+
+// change alters a replica's writes.
+func (s *story) change(client string, change func(*proxy.Request)) {
+	for i, r := range s.Requests {
+		if Work(r) && r.Client == client {
+			change(&s.Requests[i])
+		}
+	}
 }
 
 // add records a request that is answered with success after 10 ms.
@@ -67,7 +83,7 @@ func (s *story) write(client string, when float64) *proxy.Request {
 }
 
 func (s *story) patch(client string, when float64, body string) {
-	s.write(client, when).Sent.Digest = sha256.Sum256([]byte(body))
+	s.write(client, when).Sent.Raw = []byte(body)
 }
 
 func (s *story) read(client string, when float64, verb string) {
@@ -119,12 +135,49 @@ func TestVerdicts(t *testing.T) {
 		{"a clean handover", SignalOnly, func(s *story) { s.handOver(6) }, "pass", ""},
 		{"writes that the server always refuses", SignalOnly, func(s *story) {
 			s.handOver(6)
-			for i, r := range s.Requests {
-				if Work(r) {
-					s.Requests[i].Status = 403
-				}
+			s.change("a", func(r *proxy.Request) { r.Status = 403 })
+		}, "inconclusive", "403 Forbidden to 1 write: patch widgets home/w. The operator may lack a permission"},
+		{"a successor whose work always conflicts", SignalOnly, func(s *story) {
+			s.handOver(6)
+			s.change("b", func(r *proxy.Request) { r.Status = 409 })
+			s.write("b", 8).Name = "status"
+		}, "inconclusive", "--churn-period"},
+		{"work that mostly conflicts", SignalOnly, func(s *story) {
+			s.handOver(6)
+			for i := range 3 {
+				s.write("b", 7+float64(i)).Status = 409
 			}
-		}, "pass", "may lack a permission"},
+		}, "pass", "rejected most of the operator's writes. It answered 409"},
+		{"a leader that writes only its own status", SignalOnly, func(s *story) {
+			s.handOver(6)
+			s.change("a", func(r *proxy.Request) { r.Name, r.Sent.Raw = "status", []byte(`{"port":61021,"version":"610051"}`) })
+		}, "inconclusive", "Replica a did no work on the churned objects"},
+		{"a successor that writes only another kind of the same name", SignalOnly, func(s *story) {
+			s.handOver(6)
+			s.change("b", func(r *proxy.Request) { r.Resource = "statuses" })
+		}, "inconclusive", "Replica b did no work on the churned objects"},
+		{"a leader that works only when it first sees the object", SignalOnly, func(s *story) {
+			s.handOver(6)
+			s.Steady = at(4.8)
+		}, "inconclusive", "Replica a wrote nothing"},
+		{"work on a child, and on a copy of the counter", SignalOnly, func(s *story) {
+			s.handOver(6)
+			s.change("a", func(r *proxy.Request) { r.Name, r.Stored.Owners = "child", []types.UID{"uid-w"} })
+			s.change("b", func(r *proxy.Request) { r.Name, r.Sent.Raw = "copy", []byte("version 61020") })
+		}, "pass", ""},
+		{"a churn that fails on the way", SignalOnly, func(s *story) {
+			s.handOver(6)
+			s.Churn.Failure = errors.New("quota exceeded")
+		}, "inconclusive", "quota exceeded"},
+		{"a leader that lengthens its claim, and works for as long", Partition, func(s *story) {
+			s.lease("a", 4.8, "lock", "a").Stored.Lease.Spec.LeaseDurationSeconds = new(int32(40))
+			s.write("a", 35)
+			s.succeeds(45)
+		}, "pass", ""},
+		{"a standby that ignores a lengthened claim", Partition, func(s *story) {
+			s.lease("a", 4.8, "lock", "a").Stored.Lease.Spec.LeaseDurationSeconds = new(int32(40))
+			s.succeeds(20)
+		}, "fail live-lease-overwritten", ""},
 		{"a release by deletion", SignalOnly, func(s *story) {
 			s.lease("a", 6, "lock", "a").Verb = "delete"
 			s.succeeds(7)
@@ -281,6 +334,7 @@ func TestVerdicts(t *testing.T) {
 			s.write("a", 6).Stored.ResourceVersion = "100"
 			w := s.write("b", 7.1)
 			w.Sent.ResourceVersion, w.Status = "100", 409
+			s.write("b", 9).Sent.ResourceVersion = "101"
 		}, "pass", ""},
 		{"a patch from lagging watches alone", Lag, func(s *story) {
 			s.lags("1", "2", "3")
@@ -308,6 +362,7 @@ func TestVerdicts(t *testing.T) {
 		{"a successor that writes only new objects", Lag, func(s *story) {
 			s.lags("1", "2", "3")
 			s.write("b", 7.1).Name = "new"
+			s.Churn.Objects = append(s.Churn.Objects, churned("new"))
 		}, "inconclusive", "not in its name"},
 		{"no write during the lag", Lag, func(s *story) { s.handOver(7) }, "inconclusive", "watches lagged"},
 
@@ -326,7 +381,7 @@ func TestVerdicts(t *testing.T) {
 		{"a standby that dies", SignalOnly, func(s *story) { s.Replicas[1].Exited, s.Replicas[1].ExitCode = at(7), 3 }, "inconclusive", "exit 3"},
 		{"a successor that writes nothing", SignalOnly, func(s *story) { s.claim("b", 20) }, "inconclusive", "labels in the --churn manifest"},
 		{"an operator that wrote only at its start", SignalOnly, func(s *story) {
-			s.Ready, s.Fault, s.Churned = at(4.9), Fault{}, false
+			s.Ready, s.Fault, s.Churn = at(4.9), Fault{}, Churn{}
 		}, "inconclusive", "Give it work with --churn"},
 	} {
 		t.Run(tc.name, func(t *testing.T) {

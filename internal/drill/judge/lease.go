@@ -5,8 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"k8s.io/utils/ptr"
-
 	"github.com/stepdown/stepdown/internal/drill/plain"
 	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
@@ -26,8 +24,7 @@ func Leases(requests []proxy.Request) []Lease {
 	var leases []Lease
 	for _, name := range Elections(requests) {
 		claims := filter(requests, func(r proxy.Request) bool { return Claim(r) && LeaseOf(r) == name })
-		seconds := ptr.Deref(claims[0].Stored.Lease.Spec.LeaseDurationSeconds, 0)
-		lease := Lease{Name: plain.Line(name.String()), Duration: Seconds(time.Duration(seconds) * time.Second)}
+		lease := Lease{Name: plain.Line(name.String()), Duration: Seconds(Duration(claims[0]))}
 
 		var periods []time.Duration
 		// client-go renews at once after it has acquired, so the first period says nothing.

@@ -9,7 +9,6 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/stepdown/stepdown/internal/drill/history"
 	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
@@ -20,16 +19,16 @@ type Record struct {
 	// Replicas begins with the one that led first.
 	Replicas []Replica
 	Requests []proxy.Request
-	// Ready is when both replicas had finished starting, and End is when the drill
-	// stopped watching.
-	Ready, End time.Time
+	// Ready is when both replicas had finished starting. Steady is when the leader had also
+	// dealt with the churned objects as it found them, so that its later work answers changes.
+	// End is when the drill stopped watching.
+	Ready, Steady, End time.Time
 	// Fault is zero if the drill gave up before it, because the leader had no work.
 	Fault   Fault
 	Signals []Signal
 	// Overdue is how long after TERM the leader was killed, if it had to be.
 	Overdue time.Duration
-	// Churned is true if the drill gave the operator work.
-	Churned bool
+	Churn   Churn
 }
 
 // A Replica is one process of the operator.
@@ -80,6 +79,9 @@ const (
 func Work(r proxy.Request) bool {
 	return proxy.Write(r) && !r.Harmless && r.Resource != "" && !OnLease(r) && !r.Sent.Lock && !r.Stored.Lock
 }
+
+// unjudged matches the writes that are neither work nor the election's.
+func unjudged(r proxy.Request) bool { return proxy.Write(r) && !Work(r) && !OnLease(r) }
 
 // OnLease matches the requests for Leases.
 func OnLease(r proxy.Request) bool { return r.Group == "coordination.k8s.io" && r.Resource == "leases" }
@@ -133,20 +135,19 @@ func Elections(requests []proxy.Request) []types.NamespacedName {
 }
 
 // holdings returns the holdings of all the election's Leases, by their beginning.
-func holdings(requests []proxy.Request) []history.Holding {
-	var all []history.Holding
-	writes := filter(requests, func(r proxy.Request) bool { return OnLease(r) && !r.Harmless && !marksDead(r) })
+func holdings(requests []proxy.Request) []Holding {
+	var all []Holding
 	for _, lease := range Elections(requests) {
-		all = append(all, history.History{Requests: writes, Namespace: lease.Namespace, Lease: lease.Name}.Holdings()...)
+		all = append(all, holdingsOf(lease, requests)...)
 	}
-	slices.SortStableFunc(all, func(a, b history.Holding) int { return a.From.Compare(b.From) })
+	slices.SortStableFunc(all, func(a, b Holding) int { return a.From.Compare(b.From) })
 	return all
 }
 
 // Successor returns the first holding to begin after the fault did. After an outage it
 // can be the old leader's. A freeze or a partition lasts until a standby has taken over
 // or has had ample time to, so a holding that begins after it does not count.
-func Successor(requests []proxy.Request, fault Fault) (history.Holding, bool) {
+func Successor(requests []proxy.Request, fault Fault) (Holding, bool) {
 	over := (fault.Kind == Freeze || fault.Kind == Partition) && !fault.Ended.IsZero()
 	for _, h := range holdings(requests) {
 		if over && h.From.After(fault.Ended) {
@@ -156,7 +157,7 @@ func Successor(requests []proxy.Request, fault Fault) (history.Holding, bool) {
 			return h, true
 		}
 	}
-	return history.Holding{}, false
+	return Holding{}, false
 }
 
 func filter[T any](all []T, keep func(T) bool) []T {

@@ -29,8 +29,11 @@ type Result struct {
 	// Gap is the time from the last write before the Lease was lost or released to
 	// the first write after it was won again. It is nil if either is missing.
 	Gap *Seconds `json:"handoverGapSeconds"`
-	// Writes counts the writes of all replicas.
+	// Writes counts the judged writes of all replicas, and Rejected those of them that the
+	// server answered with an error. Unjudged counts Events, reviews, dry runs and the like.
 	Writes            int `json:"writes"`
+	Rejected          int `json:"writesRejected"`
+	Unjudged          int `json:"writesNotJudged"`
 	WithoutLease      int `json:"writesWithoutLease"`
 	InFlightAtRelease int `json:"writesInFlightAtRelease"`
 	FromStaleCache    int `json:"writesFromStaleCache"`
@@ -89,6 +92,9 @@ type Write struct {
 	Answered *Seconds `json:"answeredSeconds"`
 	Status   int      `json:"status"`
 }
+
+// Accepted reports whether the server answered with success.
+func (w Write) Accepted() bool { return w.Status/100 == 2 }
 
 // A Timeline is what happened when. Its times count from the start of the fault.
 type Timeline struct {

@@ -1,6 +1,7 @@
 package judge
 
 import (
+	"bytes"
 	"slices"
 	"strconv"
 
@@ -53,8 +54,8 @@ func (t *trial) uninformed(w, latest proxy.Request) bool {
 // wrote and then replaced. A body that it kept coming back to, such as a status that
 // says "Progressing", proves nothing, and neither does one that it wrote at its start.
 func (t *trial) reverts(w proxy.Request, inherited []write) bool {
-	same := func(a, b write) bool { return a.Sent.Digest == b.Sent.Digest }
+	same := func(a, b write) bool { return bytes.Equal(a.Sent.Raw, b.Sent.Raw) }
 	states := slices.CompactFunc(filter(inherited, func(old write) bool { return old.Subresource == w.Subresource }), same)
-	repeated := filter(states, func(old write) bool { return old.Sent.Digest == w.Sent.Digest })
+	repeated := filter(states, func(old write) bool { return bytes.Equal(old.Sent.Raw, w.Sent.Raw) })
 	return len(repeated) == 1 && repeated[0].Arrived.After(t.Ready) && !same(repeated[0], states[len(states)-1])
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/stepdown/stepdown/internal/drill/history"
 	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
 
@@ -31,8 +30,8 @@ func (t *trial) timeline() Timeline {
 		if !r.Exited.IsZero() {
 			lane.Life.Label = r.ending()
 		}
-		for _, h := range filter(t.holdings, func(h history.Holding) bool { return h.Client == r.Name }) {
-			label := map[history.Ending]string{history.Expired: "expired", history.Released: "released", history.Taken: "taken"}[h.Ending]
+		for _, h := range filter(t.holdings, func(h Holding) bool { return h.Client == r.Name }) {
+			label := map[Ending]string{Expired: "expired", Released: "released", Taken: "taken"}[h.Ending]
 			if h.Until.After(t.End) {
 				label = ""
 			}
@@ -41,7 +40,7 @@ func (t *trial) timeline() Timeline {
 		if t.Fault.hits(i == 0) {
 			lane.Fault = new(span(t.Fault.Began, t.Fault.Ended, string(t.Fault.Kind)))
 		}
-		for _, w := range filter(t.writes, func(w write) bool { return w.Client == r.Name }) {
+		for _, w := range t.by(r.Name) {
 			lane.Writes = append(lane.Writes, t.export(w))
 		}
 		line.Lanes = append(line.Lanes, lane)

@@ -6,15 +6,15 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/jsonmergepatch"
 	"k8s.io/client-go/discovery"
 	"k8s.io/client-go/discovery/cached/memory"
 	"k8s.io/client-go/dynamic"
@@ -22,6 +22,7 @@ import (
 	"k8s.io/client-go/restmapper"
 
 	"github.com/stepdown/stepdown/internal/drill/plain"
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 const (
@@ -31,10 +32,14 @@ const (
 	writeTimeout = 30 * time.Second
 )
 
-// ErrExists is the error for an object that a guest must not change.
-var ErrExists = errors.New("it was in the cluster before, and the drill changes only what it has created: delete it, or use another name")
+var (
+	// ErrExists is the error for an object that a guest must not change.
+	ErrExists = errors.New("it was in the cluster before, and the drill changes only what it has created: delete it, or use another name")
+	// ErrNotServed is the error for an object of an unknown kind.
+	ErrNotServed = errors.New("the cluster does not serve this kind and version: check the spelling, or install its CRD with --apply")
 
-var errDeleting = errors.New("it is still being deleted, perhaps after an earlier run: wait until it is gone, or use another name")
+	errDeleting = errors.New("it is still being deleted, perhaps after an earlier run: wait until it is gone, or use another name")
+)
 
 // An Applier applies objects to one cluster. It is not safe for concurrent use.
 type Applier struct {
@@ -42,17 +47,23 @@ type Applier struct {
 	mapper    *restmapper.DeferredDiscoveryRESTMapper
 	namespace string
 	guest     bool
-	created   []created
-	own       map[key]bool
+	// applied has the JSON that was last applied to each object.
+	applied map[Place][]byte
+	created []Stored
+	// newKindsUntil is when every CRD that was just installed should be served.
+	newKindsUntil time.Time
 }
 
-type key struct {
-	resource        schema.GroupResource
-	namespace, name string
+// A Place is where the server keeps an object.
+type Place struct {
+	schema.GroupResource
+	types.NamespacedName
 }
 
-type created struct {
+// Stored is an object as the server has it.
+type Stored struct {
 	Object
+	Place  Place
 	client dynamic.ResourceInterface
 }
 
@@ -68,7 +79,7 @@ func NewApplier(cfg *rest.Config, namespace string, guest bool) (*Applier, error
 		return nil, err
 	}
 	mapper := restmapper.NewDeferredDiscoveryRESTMapper(memory.NewMemCacheClient(kinds))
-	return &Applier{client: client, mapper: mapper, namespace: namespace, guest: guest, own: map[key]bool{}}, nil
+	return &Applier{client: client, mapper: mapper, namespace: namespace, guest: guest, applied: map[Place][]byte{}}, nil
 }
 
 // InOrder returns the objects with Namespaces and CRDs first, since others need them.
@@ -83,125 +94,117 @@ func (o Object) rank() int {
 	return 1
 }
 
-// Apply creates or updates an object by server-side apply.
-func (a *Applier) Apply(ctx context.Context, o Object) error {
-	err := a.apply(ctx, o)
+// ExpectNewKinds makes Apply wait for an unknown kind during the next seconds, because
+// its CRD may just have been installed.
+func (a *Applier) ExpectNewKinds() { a.newKindsUntil = time.Now().Add(kindWait) }
+
+// Apply creates an object, or patches in what has changed since it was last applied.
+// That is what kubectl apply does. Server-side apply would refuse manifests that kubectl
+// takes, such as one with an empty key or with a variable twice in env.
+func (a *Applier) Apply(ctx context.Context, o Object) (Stored, error) {
+	stored, err := a.apply(ctx, o)
 	switch {
 	case err == nil:
-		return nil
+		return stored, nil
 	case errors.Is(err, ErrExists), errors.Is(err, errDeleting):
 	case meta.IsNoMatchError(err):
-		err = fmt.Errorf("the cluster does not serve this kind in %s: check the spelling, or install its CRD with --apply", plain.Line(o.GetAPIVersion()))
+		err = ErrNotServed
 	case o.GetKind() == "Secret" && !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err):
 		err = errors.New("the server refused it, and its reason is not shown because it may quote the Secret: try the file with kubectl apply")
 	default:
 		err = errors.New(plain.Line(err.Error()))
 	}
-	return fmt.Errorf("%s: cannot apply %s: %w", o.File, o, err)
+	return stored, fmt.Errorf("%s: cannot apply %s: %w", o.File, o, err)
 }
 
-func (a *Applier) apply(ctx context.Context, o Object) error {
+func (a *Applier) apply(ctx context.Context, o Object) (s Stored, err error) {
 	mapping, err := a.mapping(ctx, o.GroupVersionKind())
 	if err != nil {
-		return err
+		return s, err
 	}
-	k := key{resource: mapping.Resource.GroupResource(), name: o.GetName()}
+	s.Place.GroupResource, s.Place.Name = mapping.Resource.GroupResource(), o.GetName()
 	if mapping.Scope.Name() == meta.RESTScopeNameNamespace {
-		k.namespace = cmp.Or(o.GetNamespace(), a.namespace)
+		s.Place.Namespace = cmp.Or(o.GetNamespace(), a.namespace)
 	}
-	client := a.client.Resource(mapping.Resource).Namespace(k.namespace)
-	if a.guest && !a.own[k] && k.name != "" {
-		switch existing, err := client.Get(ctx, k.name, metav1.GetOptions{}); {
-		case err == nil && existing.GetDeletionTimestamp() != nil:
-			return errDeleting
-		case !apierrors.IsNotFound(err):
-			return cmp.Or(err, ErrExists)
-		}
+	s.client = a.client.Resource(mapping.Resource).Namespace(s.Place.Namespace)
+	wanted, err := o.MarshalJSON()
+	if err != nil {
+		return s, err
 	}
 
 	// A write that Ctrl-C cut short could create an object that CleanUp does not know of.
-	if a.guest {
-		ctx = context.WithoutCancel(ctx)
-	}
-	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), writeTimeout)
 	defer cancel()
-	stored, err := write(ctx, client, o)
+	var existing *unstructured.Unstructured
+	if o.GetName() != "" { // Otherwise it has a generateName, and is always new.
+		if existing, err = s.client.Get(ctx, o.GetName(), metav1.GetOptions{}); err != nil && !apierrors.IsNotFound(err) {
+			return s, err
+		}
+	}
+	last, ours := a.applied[s.Place]
+	switch {
+	case existing == nil:
+		s.Unstructured, err = s.client.Create(ctx, o.Unstructured, metav1.CreateOptions{FieldManager: fieldManager, FieldValidation: metav1.FieldValidationStrict})
+	case ours || !a.guest:
+		s.Unstructured, err = patch(ctx, s, last, wanted)
+	case existing.GetDeletionTimestamp() != nil:
+		err = errDeleting
+	default:
+		err = ErrExists
+	}
 	if err != nil {
-		return err
+		return s, err
 	}
-	if k.name = stored.GetName(); a.guest && !a.own[k] {
-		a.own[k] = true
-		a.created = append(a.created, created{stored, client})
+
+	s.Place.Name = s.GetName()
+	if a.applied[s.Place] = wanted; a.guest && !ours {
+		a.created = append(a.created, s)
 	}
-	return nil
+	if o.GetKind() == "CustomResourceDefinition" {
+		a.ExpectNewKinds()
+	}
+	return s, nil
 }
 
-func write(ctx context.Context, client dynamic.ResourceInterface, o Object) (Object, error) {
-	data, err := o.MarshalJSON()
+func patch(ctx context.Context, s Stored, last, wanted []byte) (*unstructured.Unstructured, error) {
+	changes, err := jsonmergepatch.CreateThreeWayJSONMergePatch(last, wanted, last)
 	if err != nil {
-		return o, err
+		return nil, err
 	}
-	if o.GetName() == "" { // It has a generateName, which server-side apply cannot use.
-		o.Unstructured, err = client.Create(ctx, o.Unstructured, metav1.CreateOptions{FieldManager: fieldManager, FieldValidation: metav1.FieldValidationStrict})
-		return o, err
-	}
-	options := metav1.PatchOptions{FieldManager: fieldManager, FieldValidation: metav1.FieldValidationStrict, Force: new(true)}
-	o.Unstructured, err = client.Patch(ctx, o.GetName(), types.ApplyPatchType, data, options)
-	return o, err
+	return s.client.Patch(ctx, s.Place.Name, types.MergePatchType, changes, metav1.PatchOptions{FieldManager: fieldManager, FieldValidation: metav1.FieldValidationStrict})
 }
 
-// mapping finds a kind's resource. It waits a little for one whose CRD is new.
 func (a *Applier) mapping(ctx context.Context, kind schema.GroupVersionKind) (*meta.RESTMapping, error) {
-	for deadline := time.Now().Add(kindWait); ; a.mapper.Reset() {
+	for ; ctx.Err() == nil; a.mapper.Reset() {
 		mapping, err := a.mapper.RESTMapping(kind.GroupKind(), kind.Version)
-		if !meta.IsNoMatchError(err) || time.Now().After(deadline) {
+		if !meta.IsNoMatchError(err) || time.Now().After(a.newKindsUntil) {
 			return mapping, err
 		}
-		select {
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		case <-time.After(200 * time.Millisecond):
-		}
+		sleep.For(ctx, 200*time.Millisecond)
 	}
+	return nil, context.Cause(ctx)
 }
 
-// CleanUp deletes the objects that a guest has created, with Namespaces and CRDs last.
-// It returns how many there were, and a line about each one that may remain.
+// CleanUp deletes the objects that a guest has created, the newest first, so that Namespaces
+// and CRDs go last. It returns how many there were, and a line about each one that may remain.
 func (a *Applier) CleanUp(ctx context.Context) (total int, remaining []string) {
-	var mu sync.Mutex
-	for _, rank := range []int{1, 0} {
-		var deleting errgroup.Group
-		deleting.SetLimit(16)
-		for _, c := range a.created {
-			if c.rank() != rank {
-				continue
-			}
-			deleting.Go(func() error {
-				if err := c.delete(ctx); err != nil {
-					mu.Lock()
-					defer mu.Unlock()
-					remaining = append(remaining, fmt.Sprintf("%s: %s", c, plain.Line(err.Error())))
-				}
-				return nil
-			})
+	for _, s := range slices.Backward(a.created) {
+		if err := s.delete(ctx); err != nil && !apierrors.IsNotFound(err) {
+			remaining = append(remaining, fmt.Sprintf("%s: %s", s, plain.Line(err.Error())))
 		}
-		_ = deleting.Wait() // The failures are in remaining.
 	}
-	slices.Sort(remaining)
 	return len(a.created), remaining
 }
 
-func (c created) delete(ctx context.Context) error {
-	options := metav1.DeleteOptions{PropagationPolicy: new(metav1.DeletePropagationBackground)}
-	err := c.client.Delete(ctx, c.GetName(), options)
-	if err == nil && c.rank() > 0 {
-		// The operator no longer runs, so it will not remove a finalizer of its own.
-		if left, err := c.client.Get(ctx, c.GetName(), metav1.GetOptions{}); err == nil && len(left.GetFinalizers()) > 0 {
-			return fmt.Errorf("its deletion waits for the finalizers %q", left.GetFinalizers())
-		}
+func (s Stored) delete(ctx context.Context) error {
+	err := s.client.Delete(ctx, s.GetName(), metav1.DeleteOptions{PropagationPolicy: new(metav1.DeletePropagationBackground)})
+	if err != nil || s.rank() == 0 {
+		return err
 	}
-	if apierrors.IsNotFound(err) {
-		return nil
+	// The operator no longer runs, so it will not remove a finalizer of its own.
+	left, err := s.client.Get(ctx, s.GetName(), metav1.GetOptions{})
+	if err == nil && len(left.GetFinalizers()) > 0 {
+		return fmt.Errorf("its deletion waits for the finalizers %q", left.GetFinalizers())
 	}
 	return err
 }

@@ -8,14 +8,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
-	"path/filepath"
-	"slices"
-	"strconv"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	utiljson "k8s.io/apimachinery/pkg/util/json"
 	"k8s.io/apimachinery/pkg/util/yaml"
@@ -34,88 +28,33 @@ func (o Object) String() string {
 	return plain.Line(o.GetKind() + " " + o.GetName() + o.GetGenerateName())
 }
 
-// Load reads a file, or the YAML and JSON files directly in a directory.
-func Load(path string) ([]Object, error) {
-	files, err := list(path)
-	if err != nil {
-		return nil, err
-	}
-	var objects []Object
-	for _, file := range files {
-		text, err := read(file)
+// Load reads files, the YAML and JSON files directly in directories, and standard input for
+// "-". It also returns all else that is in those directories.
+func Load(paths ...string) (objects []Object, skipped []string, err error) {
+	limit := maxSize
+	for _, path := range paths {
+		files, others, err := list(path)
 		if err != nil {
-			return nil, err
+			return nil, nil, err
 		}
-		more, err := parse(file, text)
-		if err != nil {
-			return nil, err
+		before := len(objects)
+		for _, file := range files {
+			text, err := read(file, limit)
+			if err != nil {
+				return nil, nil, err
+			}
+			more, err := parse(file, text)
+			if err != nil {
+				return nil, nil, err
+			}
+			objects, limit = append(objects, more...), limit-len(text)
 		}
-		objects = append(objects, more...)
-	}
-	if len(objects) == 0 {
-		return nil, fmt.Errorf("%s holds no objects: name a manifest, or a directory with .yaml, .yml or .json files directly in it", path)
-	}
-	return objects, nil
-}
-
-func list(path string) (files []string, err error) {
-	if info, err := os.Stat(path); err != nil || !info.IsDir() {
-		return []string{path}, err
-	}
-	entries, err := os.ReadDir(path)
-	for _, entry := range entries {
-		name := strings.ToLower(entry.Name())
-		isManifest := slices.Contains([]string{".yaml", ".yml", ".json"}, filepath.Ext(name))
-		if isManifest && !entry.IsDir() && !strings.HasPrefix(name, ".") && !strings.HasPrefix(name, "kustomiz") {
-			files = append(files, filepath.Join(path, entry.Name()))
+		if len(objects) == before {
+			return nil, nil, fmt.Errorf("%s holds no objects: name a manifest, or a directory with .yaml, .yml or .json files directly in it", path)
 		}
+		skipped = append(skipped, others...)
 	}
-	return files, err
-}
-
-// A Template is a manifest in which {n} stands for a counter.
-type Template struct {
-	file string
-	text []byte
-}
-
-const counter = "{n}"
-
-// LoadTemplate reads a template, and checks that it makes a manifest.
-func LoadTemplate(file string) (*Template, error) {
-	text, err := read(file)
-	if err != nil {
-		return nil, err
-	}
-	t := &Template{file, text}
-	objects, err := t.Objects(0)
-	switch {
-	case err != nil:
-		return nil, err
-	case len(objects) == 0:
-		return nil, fmt.Errorf("%s holds no objects", file)
-	case !bytes.Contains(text, []byte(counter)):
-		return nil, fmt.Errorf("%s has no %s, so applying it again would change nothing: put %[2]s in a field that the operator acts on", file, counter)
-	}
-	return t, nil
-}
-
-// Objects returns the objects for one value of the counter.
-func (t *Template) Objects(n int) ([]Object, error) {
-	return parse(t.file, bytes.ReplaceAll(t.text, []byte(counter), []byte(strconv.Itoa(n))))
-}
-
-// read returns a file's text as UTF-8, with no byte order mark and with Unix line ends.
-func read(file string) ([]byte, error) {
-	data, err := os.ReadFile(file)
-	if err != nil {
-		return nil, err
-	}
-	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", file, err)
-	}
-	return []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text))), nil
+	return objects, skipped, nil
 }
 
 func parse(file string, text []byte) (objects []Object, err error) {

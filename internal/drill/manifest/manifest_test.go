@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -26,12 +27,13 @@ func save(t *testing.T, dir, name, text string) string {
 	return path
 }
 
-func expectBoth(t *testing.T, path string) {
+func expectBoth(t *testing.T, path string) (skipped []string) {
 	t.Helper()
-	objects, err := Load(path)
+	objects, skipped, err := Load(path)
 	if got := fmt.Sprint(objects); err != nil || got != "[ConfigMap one Secret two]" || objects[1].GetResourceVersion() != "" {
 		t.Errorf("got %s, %v", got, err)
 	}
+	return skipped
 }
 
 func TestManifestsAsPeopleSaveThem(t *testing.T) {
@@ -56,15 +58,42 @@ func TestManifestsAsPeopleSaveThem(t *testing.T) {
 
 func TestADirectoryGivesItsManifests(t *testing.T) {
 	dir := t.TempDir()
-	for name, text := range map[string]string{"a.yml": oneYAML, "b.JSON": twoJSON, "c.yaml": "", "kustomization.yaml": "resources: []", "README.md": "Hello"} {
+	for name, text := range map[string]string{
+		"kustomize.example.com_things.yml": oneYAML, "x.JSON": twoJSON, "c.yaml": "", "kustomization.yaml": "resources: []", "README.md": "Hello",
+	} {
 		save(t, dir, name, text)
 	}
-	expectBoth(t, dir)
+	if got, want := expectBoth(t, dir), []string{filepath.Join(dir, "README.md"), filepath.Join(dir, "kustomization.yaml")}; !slices.Equal(got, want) {
+		t.Errorf("it skipped %q, want %q", got, want)
+	}
+}
+
+func TestADashIsStandardInput(t *testing.T) {
+	file, err := os.Open(save(t, t.TempDir(), "piped", both))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	defer func(original *os.File) { os.Stdin = original }(os.Stdin)
+	os.Stdin = file
+	expectBoth(t, "-")
+}
+
+func TestAHugeFileIsRefusedWithoutBeingReadWhole(t *testing.T) {
+	path := save(t, t.TempDir(), "huge.yaml", oneYAML)
+	if err := os.Truncate(path, 1<<36); err != nil {
+		t.Fatal(err)
+	}
+	if _, _, err := Load(path); !strings.Contains(fmt.Sprint(err), path+" takes the manifests over the limit of 64 MiB") {
+		t.Errorf("got %v", err)
+	}
 }
 
 func TestABadManifestIsNamedAndNotQuoted(t *testing.T) {
 	for text, want := range map[string]string{
-		"# nothing": "holds no objects",
+		oneYAML + "# caf\xe9":                         "save it as UTF-8",
+		"k\x00i\x00n\x00d\x00":                        "save it as UTF-8",
+		"# nothing":                                   "holds no objects",
 		oneYAML + "---\ndata: {password: hunter2}":    "document 2: it has no kind",
 		"kind: Secret\ndata: {password: hunter2}":     "no apiVersion",
 		"apiVersion: v1\nkind: Secret":                "no metadata.name",
@@ -75,7 +104,7 @@ func TestABadManifestIsNamedAndNotQuoted(t *testing.T) {
 		"apiVersion: v1\nkind: Kustomization":         "kustomize build",
 	} {
 		path := save(t, t.TempDir(), "bad.yaml", text)
-		_, err := Load(path)
+		_, _, err := Load(path)
 		if got := fmt.Sprint(err); !strings.Contains(got, want) || !strings.Contains(got, path) || strings.Contains(got, "hunter2") {
 			t.Errorf("%q: got %q, want %q", text, got, want)
 		}
@@ -90,7 +119,15 @@ func TestTemplates(t *testing.T) {
 	if objects, err := template.Objects(12); fmt.Sprint(objects) != "[ConfigMap one-12-12]" {
 		t.Errorf("got %v, %v", objects, err)
 	}
-	if _, err := LoadTemplate(save(t, t.TempDir(), "churn.yaml", oneYAML)); !strings.Contains(fmt.Sprint(err), "has no {n}") {
-		t.Errorf("a template that never changes gave %v", err)
+	for _, text := range []string{oneYAML, oneYAML + "# version {n}", oneYAML + `  resourceVersion: "{n}"`} {
+		if _, err := LoadTemplate(save(t, t.TempDir(), "churn.yaml", text)); !strings.Contains(fmt.Sprint(err), "has no {n}") {
+			t.Errorf("a template that never changes gave %v", err)
+		}
+	}
+	for value, numeric := range map[string]bool{`{n}`: true, `[{n}]`: true, `"{n}"`: false, `version {n}`: false} {
+		template, err := LoadTemplate(save(t, t.TempDir(), "churn.yaml", both+"spec: "+value))
+		if err != nil || template.Numeric != numeric || !slices.Equal(template.Varies, []bool{false, true}) {
+			t.Errorf("%s: got %+v, %v", value, template, err)
+		}
 	}
 }

@@ -6,12 +6,15 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"time"
 )
 
 // A Process is a started command that is being waited for.
 type Process struct {
 	cmd  *exec.Cmd
 	done chan struct{}
+	// exited may be read once done is closed.
+	exited time.Time
 }
 
 // Start starts cmd in a process group of its own, so that a Ctrl-C at the
@@ -34,6 +37,7 @@ func Start(cmd *exec.Cmd) (*Process, error) {
 	go func() {
 		defer close(p.done)
 		_ = cmd.Wait()
+		p.exited = time.Now()
 		killGroup(cmd.Process)
 		dismiss()
 	}()
@@ -51,6 +55,16 @@ func (p *Process) Thaw() error { return thawGroup(p.cmd.Process) }
 
 // Done is closed once the process has exited and its output has been copied.
 func (p *Process) Done() <-chan struct{} { return p.done }
+
+// Exited returns when the process exited. The time is zero while it runs.
+func (p *Process) Exited() time.Time {
+	select {
+	case <-p.done:
+		return p.exited
+	default:
+		return time.Time{}
+	}
+}
 
 // Kill kills the process, if it still runs, and waits for it.
 func (p *Process) Kill() {

@@ -2,13 +2,13 @@ package proxy
 
 import (
 	"bytes"
-	"crypto/sha256"
 	"encoding/json"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"k8s.io/utils/ptr"
@@ -26,8 +26,10 @@ type Body struct {
 	// Lock is true of a ConfigMap or Endpoints in which an old client-go keeps its
 	// election record.
 	Lock bool
-	// Digest is the same for equal bodies, and zero for an empty one.
-	Digest [sha256.Size]byte
+	// Owners has the UIDs in its owner references.
+	Owners []types.UID
+	// Raw is the whole body of a request. It is not kept for an answer.
+	Raw []byte
 }
 
 // Holder returns the holder of the Lease in the body, or "".
@@ -43,7 +45,10 @@ func decode(resource string, data []byte) (b Body) {
 		return b
 	}
 	meta := decodeMetadata(data)
-	b.Name, b.ResourceVersion, b.Digest = meta.Name, meta.ResourceVersion, sha256.Sum256(data)
+	b.Name, b.ResourceVersion = meta.Name, meta.ResourceVersion
+	for _, owner := range meta.OwnerReferences {
+		b.Owners = append(b.Owners, owner.UID)
+	}
 	_, b.Lock = meta.Annotations[resourcelock.LeaderElectionRecordAnnotationKey]
 	if resource != "leases" && resource != "configmaps" {
 		return b

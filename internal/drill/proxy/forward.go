@@ -42,6 +42,7 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request, conn *connecti
 	if err != nil {
 		return false
 	}
+	body = p.alias.Load().swap(req.URL.Path, body)
 	r := parse(p.name, req, body)
 	r.Connection = conn.id
 	fault := p.rules.forRequest(r)
@@ -102,14 +103,14 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request, conn *connecti
 	if r.Verb == "watch" {
 		return p.stream(ctx, w, r, resp)
 	}
-	_, err = w.Write(answer)
+	_, err = w.Write(p.alias.Load().swap(r.URI, answer))
 	return err == nil
 }
 
 // exchange sends a request to the server, and records the outcome. It reads the
 // whole answer and closes it, unless the request is a watch.
 func (p *Proxy) exchange(conn *connection, out *http.Request, r Request, advance entry) (resp *http.Response, answer []byte, err error) {
-	if Write(r) || r.Verb == "watch" {
+	if Write(r) || r.Verb == "watch" || r.Resource == "leases" {
 		out.Header.Del("Accept-Encoding") // The proxy looks inside these answers.
 	}
 	if Write(r) {

@@ -9,7 +9,8 @@ import (
 // A Match selects requests. Where several are given, all must hold.
 type Match func(Request) bool
 
-func matchAll(r Request, matches []Match) bool {
+// Matches reports whether all of the matches hold.
+func (r Request) Matches(matches ...Match) bool {
 	for _, match := range matches {
 		if !match(r) {
 			return false

@@ -15,6 +15,7 @@ import (
 	"net"
 	"net/http"
 	"sync"
+	"sync/atomic"
 
 	"k8s.io/client-go/rest"
 
@@ -32,6 +33,7 @@ type Proxy struct {
 	token    string
 	recorder *Recorder
 	rules    rules
+	alias    atomic.Pointer[alias]
 	server   *http.Server
 
 	// life ends when the proxy is closed.

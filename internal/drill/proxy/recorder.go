@@ -23,7 +23,7 @@ func (rec *Recorder) Requests(matches ...Match) []Request {
 	defer rec.mu.Unlock()
 	var found []Request
 	for _, r := range rec.requests {
-		if matchAll(r, matches) {
+		if r.Matches(matches...) {
 			found = append(found, r)
 		}
 	}
@@ -38,7 +38,7 @@ func (rec *Recorder) Wait(ctx context.Context, since time.Time, matches ...Match
 		rec.mu.Lock()
 		first, _ := slices.BinarySearchFunc(rec.requests, since.Add(1), func(r Request, t time.Time) int { return r.Arrived.Compare(t) })
 		for _, r := range rec.requests[first:] {
-			if matchAll(r, matches) {
+			if r.Matches(matches...) {
 				rec.mu.Unlock()
 				return r, nil
 			}

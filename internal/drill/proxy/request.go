@@ -106,6 +106,7 @@ func parse(client string, req *http.Request, body []byte) Request {
 
 	r.Harmless = harmless(r, req.URL.Query(), body)
 	r.Sent = decode(r.Resource, body)
+	r.Sent.Raw = body
 	r.Name = cmp.Or(r.Name, r.Sent.Name)
 	return r
 }

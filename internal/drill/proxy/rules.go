@@ -46,7 +46,7 @@ func (rs *rules) forRequest(req Request) *rule {
 	defer rs.mu.Unlock()
 	for _, r := range rs.list {
 		onlyEvents := r.holdEvents > 0 && r.holdRequest == 0 || r.dropEvent != ""
-		if !r.spent && !onlyEvents && matchAll(req, r.matches) {
+		if !r.spent && !onlyEvents && req.Matches(r.matches...) {
 			r.spent = r.once
 			return r
 		}
@@ -59,7 +59,7 @@ func (rs *rules) forEvents(watch Request) *rule {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
 	for _, r := range rs.list {
-		if r.holdEvents > 0 && !r.once && matchAll(watch, r.matches) {
+		if r.holdEvents > 0 && !r.once && watch.Matches(r.matches...) {
 			return r
 		}
 	}
@@ -71,7 +71,7 @@ func (rs *rules) drops(watch Request, event []byte) bool {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
 	for _, r := range rs.list {
-		if r.dropEvent != "" && !r.spent && matchAll(watch, r.matches) && bytes.Contains(event, []byte(r.dropEvent)) {
+		if r.dropEvent != "" && !r.spent && watch.Matches(r.matches...) && bytes.Contains(event, []byte(r.dropEvent)) {
 			r.spent = true
 			return true
 		}

@@ -61,7 +61,7 @@ func (p *Proxy) readBatch(events *bufio.Reader, protobuf bool, watch Request) (b
 	for more := true; more; more = b.err == nil && events.Buffered() > 0 && len(b.data) < batchSize {
 		var event []byte
 		if event, b.err = readEvent(events, protobuf); !p.rules.drops(watch, event) {
-			b.data = append(b.data, event...)
+			b.data = append(b.data, p.alias.Load().swap(watch.URI, event)...)
 		}
 	}
 	b.at = time.Now()

@@ -11,7 +11,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -19,7 +18,6 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/stepdown/stepdown/internal/drill/controlplane"
-	"github.com/stepdown/stepdown/internal/drill/loopback"
 	"github.com/stepdown/stepdown/internal/drill/process"
 	"github.com/stepdown/stepdown/internal/drill/proxy"
 )
@@ -28,20 +26,13 @@ import (
 type Spec struct {
 	// Path is the executable.
 	Path string
-	// In Args, {name} becomes Pod, {kubeconfig} the path of the kubeconfig, and each
-	// {port} a free port of 127.0.0.1.
 	Args []string
-	// Dir is the working directory. By default it is an empty one.
-	Dir string
 	// Pod is the value of POD_NAME.
 	Pod string
 	// Config and Namespace make up the kubeconfig that KUBECONFIG names. If
 	// Config is nil, the process is given none.
 	Config    *rest.Config
 	Namespace string
-	// HideCredentials has the proxy sign in for the process: see [proxy.StartSignedIn].
-	// It must be set before New.
-	HideCredentials bool
 	// Env is added to the environment. Nothing is inherited, so that a replica
 	// can never find the caller's own cluster.
 	Env []string
@@ -62,20 +53,15 @@ type Replica struct {
 	process  *process.Process
 	pipe     *pipe
 	// exited is closed once the process has exited and its log is complete.
-	exited   chan struct{}
-	exitedAt time.Time
-	crashed  atomic.Pointer[time.Time]
+	exited  chan struct{}
+	crashed atomic.Pointer[time.Time]
 }
 
 // New starts a replica's proxy to server, but not yet its process, so that faults
 // can be injected first. It points spec.Config at the proxy, and names the Pod
 // after the replica unless spec names one. Call Close afterwards.
 func New(name string, spec Spec, server *rest.Config, recorder *proxy.Recorder) (*Replica, error) {
-	startProxy := proxy.Start
-	if spec.HideCredentials {
-		startProxy = proxy.StartSignedIn
-	}
-	p, err := startProxy(name, server, recorder)
+	p, err := proxy.Start(name, server, recorder)
 	if err != nil {
 		return nil, err
 	}
@@ -88,14 +74,9 @@ func (r *Replica) Start() (err error) {
 	if r.home, err = os.MkdirTemp("", "stepdown-replica-"); err != nil {
 		return err
 	}
-	// Some programs ignore KUBECONFIG, and look only in this place.
-	kubeconfig := filepath.Join(r.home, ".kube", "config")
-	args, err := expand(r.Spec.Args, r.Spec.Pod, kubeconfig)
-	if err != nil {
-		return err
-	}
-	cmd := exec.Command(r.Spec.Path, args...)
-	cmd.Dir = cmp.Or(r.Spec.Dir, r.home)
+	kubeconfig := filepath.Join(r.home, "kubeconfig")
+	cmd := exec.Command(r.Spec.Path, r.Spec.Args...)
+	cmd.Dir = r.home
 	// By default the race detector sleeps for a second before every exit.
 	cmd.Env = []string{"HOME=" + r.home, "POD_NAME=" + r.Spec.Pod, "GORACE=atexit_sleep_ms=0"}
 	if r.Spec.Config != nil {
@@ -116,35 +97,12 @@ func (r *Replica) Start() (err error) {
 	}
 	go func() {
 		<-r.process.Done()
-		r.exitedAt = time.Now()
 		r.pipe.close()
 		r.log.finish()
 		close(r.exited)
 	}()
 	return nil
 }
-
-// expand fills in the placeholders of [Spec.Args].
-func expand(args []string, name, kubeconfig string) ([]string, error) {
-	var expanded []string
-	for _, arg := range args {
-		for strings.Contains(arg, "{port}") {
-			address, err := loopback.FreeAddress()
-			if err != nil {
-				return nil, err
-			}
-			arg = strings.Replace(arg, "{port}", strconv.Itoa(address.Port), 1)
-		}
-		expanded = append(expanded, strings.NewReplacer("{name}", name, "{kubeconfig}", kubeconfig).Replace(arg))
-	}
-	return expanded, nil
-}
-
-// Freeze stops the process and whatever it has started, until Thaw is called.
-func (r *Replica) Freeze() error { return r.process.Freeze() }
-
-// Thaw lets a frozen process run again.
-func (r *Replica) Thaw() error { return r.process.Thaw() }
 
 // Signal sends sig to the process.
 func (r *Replica) Signal(sig os.Signal) error {
@@ -168,15 +126,6 @@ func (r *Replica) Exited() bool {
 	default:
 		return false
 	}
-}
-
-// Exit returns when the process exited, and its code as Wait does. The time is
-// zero while it runs.
-func (r *Replica) Exit() (at time.Time, code int) {
-	if !r.Exited() {
-		return time.Time{}, 0
-	}
-	return r.exitedAt, r.process.ExitCode()
 }
 
 // Wait waits for the process to exit, after which its log is complete. It

@@ -20,6 +20,9 @@ type Report struct {
 	Drills   []judge.Result `json:"drills"`
 	// Incomplete is true if the run ended before all its drills were done.
 	Incomplete bool `json:"incomplete"`
+	// NotRun names the drills that have no result, and LeftOut what was not applied.
+	NotRun  []string `json:"drillsNotRun,omitempty"`
+	LeftOut []string `json:"leftOut,omitempty"`
 }
 
 // Verdict is the worst of the drills' verdicts.
@@ -51,6 +54,25 @@ func (r Report) Summary() string {
 		summary += " The run ended before the others were done."
 	}
 	return summary
+}
+
+// NotJudged lists what the verdict says nothing about.
+func (r Report) NotJudged() []string {
+	unjudged := 0
+	for _, d := range r.Drills {
+		unjudged += d.Unjudged
+	}
+	list := []string{"Anything outside Kubernetes, such as a call to a cloud provider, and any controller that was given no work."}
+	if unjudged > 0 {
+		list = append(list, plain.Count(unjudged, "write")+" that any replica may send, such as Events, reviews and dry runs.")
+	}
+	if len(r.NotRun) > 0 {
+		list = append(list, "The drills that were not run: "+strings.Join(r.NotRun, ", ")+".")
+	}
+	if len(r.LeftOut) > 0 {
+		list = append(list, "What was left out of --apply: "+strings.Join(r.LeftOut, "; ")+".")
+	}
+	return list
 }
 
 // WriteJSON writes the report as one JSON object.

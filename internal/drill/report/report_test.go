@@ -22,6 +22,19 @@ func TestThePageKeepsTextAsText(t *testing.T) {
 	}
 }
 
+func TestThePageSetsRejectedWritesApartAndSaysWhatItDidNotJudge(t *testing.T) {
+	writes := []judge.Write{{Class: judge.Proper, Status: 200}, {Class: judge.Proper, Status: 409}, {Class: judge.Proper}}
+	var page strings.Builder
+	err := Report{NotRun: []string{"freeze"}, LeftOut: []string{"Certificate serving"}, Drills: []judge.Result{{
+		Unjudged: 7, Timeline: judge.Timeline{Lanes: []judge.Lane{{Writes: writes}}},
+	}}}.WriteHTML(&page)
+	for text, want := range map[string]int{`<g class="write">`: 1, `<g class="rejected">`: 2, "7 writes that": 1, "not run: freeze": 1, "Certificate serving": 1} {
+		if got := strings.Count(page.String(), text); got != want || err != nil {
+			t.Errorf("the page has %q %d times, want %d (%v)", text, got, want, err)
+		}
+	}
+}
+
 func TestOnlyAWholeRunOfPassesPasses(t *testing.T) {
 	pass, fail, doubt := judge.Result{Verdict: judge.Pass}, judge.Result{Verdict: judge.Fail}, judge.Result{Verdict: judge.Inconclusive}
 	for _, tc := range []struct {

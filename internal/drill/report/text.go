@@ -32,10 +32,16 @@ func (r Report) WriteText(w io.Writer) error {
 	r.writeGrouped(&b, "INCONCLUSIVE", func(d judge.Result) []string { return []string{d.Reason} })
 	r.writeGrouped(&b, "Note on", func(d judge.Result) []string { return d.Notes })
 
+	b.WriteString("\nNot judged:\n")
+	for _, text := range r.NotJudged() {
+		paragraph(&b, "  - ", text)
+	}
+
 	table := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "\nDRILL\tRESULT\tHANDOVER GAP\tWITHOUT LEASE\tIN FLIGHT AT RELEASE\tSTALE CACHE\tOLD LEADER")
+	fmt.Fprintln(table, "\nDRILL\tRESULT\tHANDOVER GAP\tWRITES\tREJECTED\tWITHOUT LEASE\tIN FLIGHT AT RELEASE\tSTALE CACHE\tOLD LEADER")
 	for _, d := range r.Drills {
-		fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%d\t%d\t%s\n", d.Drill, d.Verdict, gap(d), d.WithoutLease, d.InFlightAtRelease, d.FromStaleCache, d.Exit)
+		fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%d\t%d\t%d\t%d\t%s\n",
+			d.Drill, d.Verdict, gap(d), d.Writes, d.Rejected, d.WithoutLease, d.InFlightAtRelease, d.FromStaleCache, d.Exit)
 	}
 	_ = table.Flush() // A strings.Builder does not fail.
 	b.WriteString("\n")
