@@ -70,7 +70,7 @@ func (o *Options) addProcessFlags(fs *flag.FlagSet) {
 	fs.StringVar(&o.Kubeconfig, "kubeconfig", o.Kubeconfig, "The kubeconfig `file`. By default $KUBECONFIG, then the Pod's service account, then ~/.kube/config.")
 	fs.StringVar(&o.Namespace, "namespace", o.Namespace, "The operator's namespace. By default the Pod's, else the kubeconfig context's.")
 	fs.DurationVar(&l.ShutdownTimeout, "shutdown-timeout", cmp.Or(l.ShutdownTimeout, 2*time.Minute), "How long the whole shutdown may take.")
-	fs.DurationVar(&l.Linger, "shutdown-linger", l.Linger, "How long servers keep accepting after going unready. It does not delay the handover.")
+	fs.DurationVar(&l.Linger, "shutdown-linger", l.Linger, "How long to go on serving, and a leader on working, after going unready.")
 	fs.DurationVar(&l.WorkWarnAfter, "work-warn-after", cmp.Or(l.WorkWarnAfter, time.Minute), "How long one work item may run before it is logged as stuck.")
 	fs.DurationVar(&l.WorkTimeout, "work-timeout", l.WorkTimeout, "How long one work item may run before the process steps down and fails. By default there is no limit.")
 	fs.DurationVar(&l.SignalDebounce, "signal-debounce", l.SignalDebounce, "How long a repeated TERM or INT counts as the first, instead of exiting at once.")

@@ -1,13 +1,17 @@
 package stepdown
 
 import (
-	"errors"
+	"context"
 	"net/http"
+	"sync"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/apirequest"
+	"github.com/stepdown/stepdown/internal/bypass"
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // Guard returns a copy of cfg whose clients can write only while this process is the
@@ -17,7 +21,7 @@ import (
 func (op *Operator) Guard(cfg *rest.Config) *rest.Config {
 	switch elector := op.elector.(type) {
 	case nil:
-		return rest.CopyConfig(cfg)
+		return bypass.Exempt(cfg)
 	case interface {
 		Guard(*rest.Config) *rest.Config
 	}:
@@ -27,24 +31,49 @@ func (op *Operator) Guard(cfg *rest.Config) *rest.Config {
 	// This elector has no guard of its own, so each write is guarded as a side effect.
 	cfg = rest.CopyConfig(cfg)
 	prefix := apirequest.Prefix(cfg)
-	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper { return writeGuard{next, op, prefix} })
+	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper { return writeGuard{next, op.GuardHTTP(next), prefix} })
 	return cfg
 }
 
 type writeGuard struct {
-	next   http.RoundTripper
-	op     *Operator
-	prefix string
+	next, guarded http.RoundTripper
+	prefix        string
 }
 
 // WrappedRoundTripper lets client-go reach the transport to close connections.
 func (g writeGuard) WrappedRoundTripper() http.RoundTripper { return g.next }
 
 func (g writeGuard) RoundTrip(req *http.Request) (*http.Response, error) {
-	if apirequest.Parse(req, g.prefix).Effect != apirequest.Harmless && g.op.Status().Phase != "leading" {
-		return nil, errors.New("not leading")
+	bypass.Expect(req)
+	if apirequest.Parse(req, g.prefix).Effect == apirequest.Harmless {
+		return g.next.RoundTrip(req)
 	}
-	return g.next.RoundTrip(req)
+	return g.guarded.RoundTrip(req)
+}
+
+func newBypassCounter() prometheus.Counter {
+	return prometheus.NewCounter(prometheus.CounterOpts{
+		Name: "stepdown_unguarded_writes_total", Help: "Writes by clients that were made from none of the Operator's configs.",
+	})
+}
+
+// watchBypasses reports the writes that go around the guard, until stop is called. Such a
+// client can write after the release, so it also counts as work that cannot be stopped.
+func (op *Operator) watchBypasses(ctx context.Context) (stop func()) {
+	if op.elector == nil {
+		return func() {}
+	}
+	bypass.Install() // unless New has
+	var once sync.Once
+	return bypass.Watch(func(write apirequest.Info) {
+		op.bypasses.Inc()
+		once.Do(func() {
+			scope.From(ctx).ReleaseLast("a client has written without the guard")
+			go klog.FromContext(ctx).Info("Warning: a write went around the guard, so two replicas could make it at once. "+
+				"Make its client from the Operator's or the manager's config, or pass its config through Operator.Guard. "+
+				"If any replica may make it, use the unguarded config", "request", write.String())
+		})
+	})
 }
 
 // logElection says so if the election protects less than usual.

@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 
 	"github.com/stepdown/stepdown/informers"
+	"github.com/stepdown/stepdown/internal/bypass"
 	"github.com/stepdown/stepdown/internal/clientmetrics"
 	"github.com/stepdown/stepdown/internal/events"
 	"github.com/stepdown/stepdown/internal/filewatch"
@@ -52,6 +54,7 @@ type Operator struct {
 	// elector is nil if leader election is off.
 	elector     lifecycle.Elector
 	wrappers    wrapperCheck
+	bypasses    prometheus.Counter
 	eventSender func() (*events.Sender, error)
 }
 
@@ -68,7 +71,7 @@ func New(opts Options) (*Operator, error) {
 	if opts.Lease.Name != "" {
 		return nil, fmt.Errorf("%w: Options.Lease.Name is set, but --leader-elect-resource-name cannot override it: set Options.Name instead", lifecycle.ErrUsage)
 	}
-	op := &Operator{Config: opts.Config, UnguardedConfig: informers.Tap(opts.Config), Namespace: opts.Namespace}
+	op := &Operator{Config: opts.Config, UnguardedConfig: informers.Tap(bypass.Exempt(opts.Config)), Namespace: opts.Namespace, bypasses: newBypassCounter()}
 	op.eventSender = sync.OnceValues(op.startEventSender)
 
 	if ptr.Deref(opts.LeaderElect, true) {
@@ -118,10 +121,14 @@ func (op *Operator) serveMetrics(opts Options) (err error) {
 	if op.Metrics, err = metricsserver.New(op.Runner, m); err != nil {
 		return err
 	}
+	if err := op.Metrics.Register(op.bypasses); err != nil {
+		return err
+	}
 	if !opts.NoClientMetrics {
 		if err := op.Metrics.Register(clientmetrics.Install()); err != nil {
 			return err
 		}
+		bypass.Install() // otherwise it has to wait for the program's own metrics
 	}
 	op.Serve(names.Metrics, func(ctx context.Context, report func(error)) error {
 		// Servers start first, so this runs after the program has set itself up, and
@@ -130,6 +137,7 @@ func (op *Operator) serveMetrics(opts Options) (err error) {
 			return err
 		}
 		op.logElection(klog.FromContext(ctx))
+		defer op.watchBypasses(ctx)()
 		return op.Metrics.Run(ctx, report)
 	})
 	return nil

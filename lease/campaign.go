@@ -56,7 +56,7 @@ func (c *campaign) run(ctx context.Context) (won *term, err error) {
 	if won != nil {
 		return won, nil
 	}
-	e.driver.Update(func(s driver.State) { s.Withdraw() })
+	e.driver.Update(func(s driver.State) { s.Withdraw(s.Now) })
 	if errors.Is(err, errStoodAside) {
 		finished = c.awaitGivenBack(ctx)
 	}
@@ -97,7 +97,7 @@ func (c *campaign) step(s driver.State) (*term, error) {
 		e.term.predecessor = s.Predecessor()
 		e.term.predecessor.Holder = clip.Name(e.term.predecessor.Holder)
 		if first && e.opts.WriteBeforeFirstTerm {
-			e.term.adopt(e.standbyWrites)
+			e.term.adopt(s.Now, e.standbyWrites)
 			clear(e.standbyWrites)
 		}
 		e.term.reportStart(s)
@@ -114,7 +114,7 @@ func (c *campaign) step(s driver.State) (*term, error) {
 	if c.blockedOthersTooLong(s) {
 		s.Logger.Info("Warning: giving the Lease back so that a standby can try, because no term could begin within the renew deadline",
 			"lock", c.reason.lock, "reason", c.reason.text)
-		s.Withdraw()
+		s.Withdraw(s.Now)
 		s.LetOthersTryFirst(s.Timings.HeadStart())
 		return nil, errStoodAside
 	}

@@ -75,7 +75,7 @@ type Elector struct {
 	term *term
 	// standbyWrites are the writes in flight that WriteBeforeFirstTerm allowed. Access
 	// them only in a driver update.
-	standbyWrites map[*write]struct{}
+	standbyWrites map[*work]struct{}
 }
 
 var _ lifecycle.Elector = (*Elector)(nil)
@@ -130,7 +130,7 @@ func New(cfg *rest.Config, opts Options) (*Elector, error) {
 }
 
 func newElector(opts Options, host string) *Elector {
-	e := &Elector{opts: opts, host: host, metrics: newMetrics(opts.Name), random: rand.Float64, standbyWrites: map[*write]struct{}{}}
+	e := &Elector{opts: opts, host: host, metrics: newMetrics(opts.Name), random: rand.Float64, standbyWrites: map[*work]struct{}{}}
 	e.runner.Store(new(scope.Runner(scope.NoRunner{})))
 	e.closing, e.beginClosing = context.WithCancelCause(context.Background())
 	e.connections = conn.NewChecker(conn.Config{})
@@ -153,8 +153,8 @@ func newElector(opts Options, host string) *Elector {
 //
 // Each term has a new identity. Call Campaign again only when all the work of the
 // last term has stopped, because a Lease that still names that term is taken at
-// once. If that term ended with guarded writes in flight, the next one begins no
-// sooner than lease duration minus renew deadline after it. If it was released or
+// once. If that term ended with work in flight, the next one begins no sooner than
+// another replica's could. If it was released or
 // abandoned without ever being opened, the other replicas get to try first.
 //
 // Campaign does not wait for a log that is blocked, and returns an error if the
@@ -166,6 +166,7 @@ func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 	defer e.logs.Flush(logFlushTimeout)
 
 	e.runner.Store(new(scope.From(ctx)))
+	e.refusals.setFallback(e.logger(ctx))
 	caller := ctx
 	ctx, interrupt := context.WithCancelCause(ctx)
 	defer interrupt(nil)
@@ -188,7 +189,7 @@ func (e *Elector) Campaign(ctx context.Context) (lifecycle.Term, error) {
 		c := campaign{elector: e, identity: e.host + "_" + string(uuid.NewUUID())}
 		switch won, err := c.run(ctx); {
 		case err == nil:
-			scope.From(ctx).Won(scope.Notice{Predecessor: won.predecessor, RecordEvent: won.postHandoverEvent})
+			scope.From(ctx).Won(scope.Notice{Predecessor: won.predecessor, RecordEvent: won.postHandoverEvent, Account: won})
 			return won, nil
 		case !errors.Is(err, errStoodAside):
 			return nil, canceledOr(caller, err)
@@ -241,7 +242,7 @@ func (e *Elector) Close(ctx context.Context) error {
 	defer e.logs.Flush(logFlushTimeout)
 	e.beginClosing(errClosed)
 	e.driver.Update(func(s driver.State) {
-		s.Withdraw()
+		s.Withdraw(s.Now)
 		if e.term != nil {
 			e.term.state.Abandon(s.Now, errClosedInTerm)
 		}

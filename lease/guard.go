@@ -6,11 +6,14 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"net/url"
+	"strings"
 	"time"
 
 	"k8s.io/client-go/rest"
 
 	"github.com/stepdown/stepdown/internal/apirequest"
+	"github.com/stepdown/stepdown/internal/bypass"
 	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 	"github.com/stepdown/stepdown/lease/internal/election"
@@ -25,17 +28,19 @@ import (
 //
 // The idea: every client that is built from a config shares its transport wrappers,
 // so a wrapper sees each write just before it is sent. The guard asks the election
-// to admit the write at that moment, and tells it how the write ended.
+// to admit the write at that moment, passes the election's deadline on to the API server,
+// and tells the election how the write ended.
 //
 // The invariant: a write is admitted only during an open term and before its deadline.
-// The Lease is not released while a write is in flight, nor until a quiet period has
-// passed since the last write whose outcome is uncertain.
+// The server gives up on it before any standby could take the Lease. And the Lease is not
+// released while a write is in flight, or may still land.
 //
 // Why it holds: admission reads the clock, and does not rely on a timer having
 // fired. It checks the term and counts the write in one update, under the same mutex
 // that a release needs to close the guard. So a write is either counted before the
 // guard closes, and then the release waits for it, or it is refused. The update that
 // stops counting a write also starts its quiet period, so no release fits in between.
+// The server enforces the deadline by itself, so that holds even if we freeze.
 
 // detachedWriteTimeout is how long a write may run on after a shutdown has cancelled
 // its caller. It is a little longer than the API server's own limit of 60 s.
@@ -47,12 +52,16 @@ const detachedWriteTimeout = 65 * time.Second
 // Exec, attach and port forwarding count as writes, and are checked only as they open.
 // [Options.WriteBeforeFirstTerm] also lets writes pass until the first term opens.
 //
-// During a term a write behaves as it does without the guard: its caller can wait for
-// as long as it likes, and can cancel it. There is one exception. If it is a
-// lifecycle.Runner's shutdown that cancels the caller's context, the call returns but
-// the write runs on, and the release waits for its answer. After a write that was
-// cancelled, lost its connection or got a 5xx answer, the release waits half a second,
-// because the server may still apply it. Losing the Lease cancels all writes.
+// Each write tells the server, in the timeout parameter, to give up on it before a standby
+// could take the Lease. If one runs out of that time, the Elector lengthens its claim on
+// the Lease, so that the caller's next attempt gets the server's full minute.
+//
+// A caller can cancel a write as usual. But if it is a lifecycle.Runner's shutdown that
+// cancels the caller's context, the call returns while the write runs on, and the release
+// waits for its answer. After a write that was cancelled or got a 5xx from the API server,
+// the release waits half a second, because the write may still land. After one that lost
+// its connection or got a 5xx from a proxy, it waits for that write's deadline. Losing the
+// Lease cancels all writes.
 //
 // If cfg is for the Elector's own API server, the Elector also checks the HTTP/2
 // connections of its clients, and replaces any that stops delivering.
@@ -76,15 +85,6 @@ type guard struct {
 	prefix string
 }
 
-// A write is a request that was admitted and has no answer yet.
-type write struct {
-	apirequest.Info
-	cancel context.CancelCauseFunc
-	// term is nil for a write that was sent before the first term, until that begins.
-	// Access it only in a driver update.
-	term *term
-}
-
 // A termEndedError is the cause with which the end of a term cancels a write.
 type termEndedError struct{ error }
 
@@ -94,11 +94,12 @@ func (e termEndedError) Unwrap() error { return e.error }
 func (g *guard) WrappedRoundTripper() http.RoundTripper { return g.next }
 
 func (g *guard) RoundTrip(req *http.Request) (*http.Response, error) {
+	bypass.Expect(req)
 	switch info := apirequest.Parse(req, g.prefix); info.Effect {
 	case apirequest.Write:
 		return g.write(req, info)
 	case apirequest.Stream:
-		finished, err := g.admit(req.Context(), &write{Info: info, cancel: func(error) {}})
+		finished, err := g.admit(req.Context(), info, &work{cancel: func(error) {}})
 		if err != nil {
 			return nil, closeBody(req, err)
 		}
@@ -116,20 +117,25 @@ func (g *guard) write(req *http.Request, info apirequest.Info) (*http.Response, 
 		return nil, closeBody(req, caller.Err())
 	}
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(caller))
-	finished, err := g.admit(caller, &write{Info: info, cancel: cancel})
+	w := &work{cancel: cancel, timeout: callersTimeout(req.URL)}
+	finished, err := g.admit(caller, info, w)
 	if err != nil {
 		cancel(nil)
 		return nil, closeBody(req, err)
 	}
 	detached := req.WithContext(ctx)
-	detached.Cancel = nil //nolint:staticcheck // http.Client's timeout closes this channel, and also ends the caller's context
+	detached.Cancel = nil                   //nolint:staticcheck // http.Client's timeout closes this channel, and also ends the caller's context
+	if w.timeout > 0 && !info.IsProxied() { // a proxy would pass the parameter on to its backend
+		detached.URL = withTimeout(req.URL, w.timeout)
+	}
 
 	var resp *http.Response
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		resp, err = g.next.RoundTrip(detached) //nolint:bodyclose // the caller or discardAnswer closes it
-		finished(outcomeOf(resp, err))
+		w.answered = err == nil
+		finished(outcomeOf(ctx, resp, err))
 	}()
 
 	select {
@@ -176,47 +182,88 @@ func discardAnswer(done <-chan struct{}, resp **http.Response, cancel context.Ca
 	}
 }
 
-func outcomeOf(resp *http.Response, err error) election.Outcome {
-	if err != nil && election.Rejected(err) || err == nil && !election.UncertainStatus(resp.StatusCode) {
-		return election.Certain
-	}
-	return election.Uncertain
+// callersTimeout returns the timeout parameter of a request, or zero.
+func callersTimeout(u *url.URL) time.Duration {
+	timeout, _ := time.ParseDuration(u.Query().Get("timeout"))
+	return max(0, timeout)
 }
 
-// admit asks the election whether w may be sent. If so, w counts as in flight until
-// finished is called.
-func (g *guard) admit(ctx context.Context, w *write) (finished func(election.Outcome), err error) {
+func withTimeout(original *url.URL, timeout time.Duration) *url.URL {
+	u, query := *original, original.Query()
+	query.Set("timeout", timeout.String())
+	u.RawQuery = query.Encode()
+	return &u
+}
+
+// outcomeOf judges the result of a write that was sent under ctx.
+func outcomeOf(ctx context.Context, resp *http.Response, err error) election.Outcome {
+	switch {
+	case err == nil && !election.UncertainStatus(resp.StatusCode), err != nil && election.Rejected(err):
+		return election.Certain
+	case err == nil && isFromAPIServer(resp):
+		return election.Uncertain // it has stopped working on the write
+	case err != nil && ctx.Err() != nil:
+		return election.Uncertain // the transport tells the server, which stops at once
+	default:
+		// A balancer has cut our side of the connection, or a proxy has given up. The server
+		// may have heard of neither.
+		return election.Disconnected
+	}
+}
+
+// isFromAPIServer tells the server's own failure from one that a proxy has made up. The
+// server gives each response an audit ID. It answers in plain text only where it is a proxy
+// itself, for an aggregated API.
+func isFromAPIServer(resp *http.Response) bool {
+	return resp.Header.Get("Audit-Id") != "" && !strings.HasPrefix(resp.Header.Get("Content-Type"), "text/")
+}
+
+// admit asks the election whether a write may be sent, and waits for a longer claim if
+// the write needs one. The write then counts as in flight until finished is called.
+func (g *guard) admit(ctx context.Context, info apirequest.Info, w *work) (finished func(election.Outcome), err error) {
 	e := g.elector
+	w.name = info.String()
 	var advice string
-	e.driver.Update(func(s driver.State) {
-		if e.opts.WriteBeforeFirstTerm && s.LastTerm() == nil {
+	decided := e.driver.Await(ctx, func(s driver.State) bool {
+		switch {
+		case e.opts.WriteBeforeFirstTerm && s.LastTerm() == nil:
 			e.standbyWrites[w] = struct{}{}
-		} else if _, err = s.Admit(s.Now); err == nil {
-			w.term, e.term.writes[w] = e.term, struct{}{}
-		} else {
-			advice = refusalAdvice(s)
+		case s.LengthenFor(s.Now, w.name):
+			return false
+		default:
+			if err = e.admit(s, w); err != nil {
+				advice = refusalAdvice(s)
+			}
 		}
+		return true
 	})
+	if !decided {
+		return nil, ctx.Err()
+	}
 	if err != nil {
 		e.metrics.refused.Inc()
-		e.refusals.log(e.logger(ctx), advice, w.Info)
+		e.refusals.log(ctx, e.logger(ctx), advice, info)
 		return nil, &RefusedError{Lease: e.opts.leaseName(), Reason: err.Error()}
 	}
-	settled := scope.GroupOf(ctx).BeginWrite()
+
+	// A group's stop waits for a write for as long as a release would.
+	settle := scope.GroupOf(ctx).BeginWrite()
 	return func(outcome election.Outcome) {
-		// A group's stop waits for a write for as long as a release would.
-		if outcome == election.Uncertain {
-			time.AfterFunc(election.UncertainWriteWait, settled)
-		} else {
-			defer settled()
-		}
+		var wait time.Duration
 		e.driver.Update(func(s driver.State) {
-			delete(e.standbyWrites, w)
-			if w.term != nil {
-				w.term.state.WriteFinished(s.Now, outcome)
-				delete(w.term.writes, w)
+			if delete(e.standbyWrites, w); w.ticket != nil {
+				// A write that got no answer says nothing about how long the server needs.
+				if w.answered && !info.IsProxied() {
+					w.ticket.NoteWriteTime(s.Now, w.name)
+				}
+				wait = w.finish(s, outcome).Sub(s.Now)
 			}
 		})
+		if wait > 0 {
+			time.AfterFunc(wait, settle)
+		} else {
+			settle()
+		}
 	}, nil
 }
 

@@ -220,31 +220,31 @@ func TestACallerThatWaitsIsNeverCutOff(t *testing.T) {
 func TestAnUncertainWriteDelaysTheRelease(t *testing.T) {
 	const quiet = election.UncertainWriteWait
 	for name, c := range map[string]struct {
-		status       int
+		answer       *http.Response
 		err          error
 		later, waits time.Duration
 	}{
-		"created":             {status: http.StatusCreated},
-		"conflict":            {status: http.StatusConflict},
-		"throttled":           {status: http.StatusTooManyRequests},
+		"created":             {answer: respond(http.StatusCreated, "")},
+		"conflict":            {answer: respond(http.StatusConflict, "")},
+		"throttled":           {answer: respond(http.StatusTooManyRequests, "")},
 		"connection refused":  {err: errRefused},
-		"connection reset":    {err: errReset, waits: quiet},
-		"etcd timed out":      {status: http.StatusInternalServerError, waits: quiet},
-		"bad gateway":         {status: http.StatusBadGateway, waits: quiet},
-		"gateway timeout":     {status: http.StatusGatewayTimeout, waits: quiet},
-		"a moment before":     {status: http.StatusBadGateway, later: quiet / 5, waits: quiet * 4 / 5},
-		"a long while before": {status: http.StatusBadGateway, later: quiet},
+		"etcd timed out":      {answer: ownFailure(http.StatusInternalServerError), waits: quiet},
+		"a moment before":     {answer: ownFailure(http.StatusGatewayTimeout), later: quiet / 5, waits: quiet * 4 / 5},
+		"a long while before": {answer: ownFailure(http.StatusGatewayTimeout), later: quiet},
+
+		// The server may work on these until their deadline, which is 5 s.
+		"connection reset":   {err: errReset, waits: 5*time.Second + quiet},
+		"a proxy's 502":      {answer: respond(http.StatusBadGateway, ""), waits: 5*time.Second + quiet},
+		"a proxy's 504":      {answer: respond(http.StatusGatewayTimeout, ""), later: 2 * time.Second, waits: 3*time.Second + quiet},
+		"after the deadline": {err: errReset, later: 6 * time.Second},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inWorld(t, plain, func(t *testing.T, w *world) {
 				a := w.spawn("a")
 				term, won := a.mustWin(), w.spawn("b").standBy()
 				_ = call(t.Context(), a.guarded(t, rest.Config{Host: nowhere, Transport: transport(func(*http.Request) (*http.Response, error) {
-					if c.err != nil {
-						return nil, c.err
-					}
-					return respond(c.status, ""), nil
-				})}), http.MethodPut, configMaps)
+					return c.answer, c.err
+				})}), http.MethodPut, configMaps+"?timeout=5s")
 				time.Sleep(c.later)
 				began := time.Now()
 				check.NoError(t, term.Release(t.Context()))
@@ -372,7 +372,7 @@ func TestUnansweredWriteAtTheTimeoutForbidsTheRelease(t *testing.T) {
 	})
 }
 
-func TestLossCancelsWritesAndARejoinGivesThemTheMargin(t *testing.T) {
+func TestLossCancelsWritesAndARejoinWaitsForTheirDeadline(t *testing.T) {
 	inWorld(t, plain, func(t *testing.T, w *world) {
 		a := w.spawn("a")
 		a.mustWin()
@@ -384,9 +384,8 @@ func TestLossCancelsWritesAndARejoinGivesThemTheMargin(t *testing.T) {
 		check.Equal(t, "is a cancellation", errors.Is(err, context.Canceled), true)
 		check.Equal(t, "time", time.Since(began), time.Second+hop)
 
-		began = time.Now()
 		a.mustWin()
-		wantBetween(t, "the rejoin", time.Since(began), w.Margin(), w.Margin()+4*hop)
+		wantBetween(t, "the rejoin", time.Since(began), w.LeaseDuration-4*hop, w.LeaseDuration)
 	})
 }
 

@@ -55,7 +55,7 @@ func TestLegacyLockIsWaitedFor(t *testing.T) {
 		log  string
 	}{
 		"bare":                  {oldLock(""), 0, "Lease acquired"},
-		"released":              {oldLock(oldRecord("", 1)), 0, "Lease acquired"},
+		"released":              {oldLock(oldRecord("", 1)), quiet, "Lease acquired"},
 		"held":                  {oldLock(oldRecord("x", 30)), 30 * time.Second, "lease duration of 30s"},
 		"unreadable":            {oldLock("{"), 15 * time.Second, "an unreadable record"},
 		"owner ended":           {oldLock("", "failed"), 0, "Lease acquired"},

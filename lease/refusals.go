@@ -1,9 +1,11 @@
 package lease
 
 import (
+	"context"
 	"fmt"
 	"sync"
 
+	"github.com/go-logr/logr"
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/apirequest"
@@ -22,9 +24,9 @@ type RefusedError struct {
 	Reason string
 }
 
-// Error names the Lease and the reason.
+// Error names the Lease, the reason, and the way around the guard.
 func (e *RefusedError) Error() string {
-	return fmt.Sprintf("write refused by the guard of Lease %s: %s", e.Lease, e.Reason)
+	return fmt.Sprintf("write refused by the guard of Lease %s: %s (a write that needs no Lease can use Operator.UnguardedConfig, or the manager's Unguarded())", e.Lease, e.Reason)
 }
 
 // refusalAdvice returns the log message for a refusal that points to a mistake in the
@@ -47,9 +49,17 @@ func refusalAdvice(s driver.State) string {
 type refusalLog struct {
 	mu     sync.Mutex
 	logged map[[2]string]bool
+	// fallback is the campaign's logger, for a request whose context has none.
+	fallback klog.Logger
 }
 
-func (l *refusalLog) log(logger klog.Logger, advice string, request apirequest.Info) {
+func (l *refusalLog) setFallback(logger klog.Logger) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.fallback = logger
+}
+
+func (l *refusalLog) log(ctx context.Context, logger klog.Logger, advice string, request apirequest.Info) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	key := [2]string{advice, clip.Name(request.Kind())}
@@ -60,5 +70,8 @@ func (l *refusalLog) log(logger klog.Logger, advice string, request apirequest.I
 		l.logged = map[[2]string]bool{}
 	}
 	l.logged[key] = true
+	if _, err := logr.FromContext(ctx); err != nil && !l.fallback.IsZero() {
+		logger = l.fallback
+	}
 	logger.Info(advice, "request", clip.Message(request.String()))
 }

@@ -83,14 +83,10 @@ func (l *simLock) apply(req *election.Request, note election.Note) (election.Rec
 
 // noteAfter is the note that a write leaves on the lock.
 func (s simStore) noteAfter(req *election.Request) election.Note {
-	switch {
-	case s.lock != s.world.lease:
-		return election.Note{}
-	case s.ignoresNotes:
+	if s.ignoresNotes {
 		return s.lock.Note
-	default:
-		return req.Note
 	}
+	return req.Note
 }
 
 // A fate is what the network does with one request. The zero fate delivers it.
@@ -228,7 +224,7 @@ func (s simStore) arrive(req *election.Request, f fate) (election.Record, error)
 	if err == nil && req.Verb != election.Read && req.Verb != election.Invalidate {
 		w.checkClaim(s, req)
 		w.checkDeadline(l, req.Claim.Holder)
-		l.claimed, l.claimedAt = req.Claim, time.Now()
+		l.claimed, l.claimedAt, w.longestClaim = req.Claim, time.Now(), max(w.longestClaim, req.Claim.Duration)
 	}
 	return r, err
 }

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stepdown/stepdown/internal/apirequest"
 	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 	"github.com/stepdown/stepdown/lease/internal/election"
@@ -227,6 +228,7 @@ func (s *schedule) running(pod *scheduledPod) (p *process) {
 // to a broken connection, and has to be repeated on a new one.
 func (s *schedule) checkProgress() {
 	bound := s.LeaseDuration + s.MaxSilence() + s.RetryPeriod
+	s.locked(func() { bound += max(0, s.longestClaim-s.LeaseDuration) })
 	for limit := time.Now().Add(bound); !s.someoneWorks(); time.Sleep(min(s.RetryPeriod, time.Until(limit))) {
 		if !time.Now().Before(limit) {
 			s.locked(func() { s.violated("nobody is working %v after the last fault", bound) })
@@ -244,7 +246,7 @@ func (s *schedule) someoneWorks() bool {
 }
 
 func (p *process) mayWrite() bool {
-	finished, err := (&guard{elector: p.Elector}).admit(p.ctx, &write{cancel: func(error) {}})
+	finished, err := (&guard{elector: p.Elector}).admit(p.ctx, apirequest.Info{}, &work{cancel: func(error) {}})
 	if err == nil {
 		finished(election.Certain)
 	}
@@ -431,7 +433,7 @@ func (s *schedule) newProcess(pod *scheduledPod, life int) *process {
 	if pod.old {
 		p.opts.LegacyConfigMap, p.locks = "", p.locks[1:]
 	}
-	if p.ignoresNotes = !pod.watchesPods && !pod.inPlace; pod.watchesPods {
+	if p.ignoresNotes = pod.old; pod.watchesPods {
 		s.pod(pod.name).start(p)
 	}
 	return p
@@ -460,7 +462,7 @@ func (s *schedule) operate(p *process, rejoins bool) error {
 }
 
 // work writes until the process is stopped or the term lost, and once more, as a
-// loop that ignores its context would. A write takes less than the margin.
+// loop that ignores its context would.
 func (s *schedule) work(p *process, term lifecycle.Term) {
 	d := s.diceFor(p.name + "work")
 	for working := true; working; {
@@ -471,6 +473,10 @@ func (s *schedule) work(p *process, term lifecycle.Term) {
 		case <-p.ctx.Done():
 			working = false
 		}
-		p.write(term, d.upTo(oneOf(d, hop, s.Margin()-election.UncertainWriteWait)), oneOf(d, election.Certain, election.Uncertain))
+		w := simWrite{held: d.upTo(oneOf(d, hop, s.Margin())), outcome: oneOf(d, election.Certain, election.Uncertain)}
+		if s.faultsActive() && d.chance(0.2) {
+			w.held, w.outcome = d.upTo(2*s.LeaseDuration), oneOf(d, election.Certain, election.Disconnected)
+		}
+		p.write(w)
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -15,6 +16,7 @@ import (
 	"github.com/go-logr/logr"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/apirequest"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 	"github.com/stepdown/stepdown/lease/internal/election"
 	"github.com/stepdown/stepdown/lease/internal/pacing"
@@ -40,6 +42,8 @@ type world struct {
 	fate      func(simStore, *election.Request) fate
 	watchFate func(simStore) watchFate
 	requests  map[string]int
+	// longestClaim exceeds the lease duration if slow writes have lengthened a claim.
+	longestClaim time.Duration
 	// createsUntil is when the last create that is on its way will arrive.
 	createsUntil time.Time
 
@@ -206,34 +210,66 @@ func (p *process) pause(until time.Time) {
 	p.driver.Update(func(driver.State) { time.Sleep(time.Until(until)) })
 }
 
-// write sends a guarded write, unless the guard refuses it. The write
-// finishes after d, even if it is cancelled. It lands then too, or almost a quiet period
-// later if its outcome is uncertain.
-func (p *process) write(term lifecycle.Term, d time.Duration, outcome election.Outcome) {
-	finished, err := (&guard{elector: p.Elector}).admit(p.ctx, &write{cancel: func(error) {}})
-	if _, refused := errors.AsType[*RefusedError](err); refused {
-		return
-	}
+// A simWrite says what the server does with one of the program's writes.
+type simWrite struct {
+	// held is how long the write takes, for example in a webhook.
+	held time.Duration
+	// outcome is Certain if the sender gets the answer, and Uncertain if it gets a 5xx just
+	// before the write lands. With Disconnected, it loses its connection at once.
+	outcome election.Outcome
+}
+
+// write sends a guarded write, unless the guard refuses it. The server hears of no
+// cancellation, but gives up on the write at its deadline. Even then the write may still
+// be on its way to etcd.
+func (p *process) write(fate simWrite) {
 	w := p.world
+	admitted := make(chan struct{})
+	defer func() { // a write that waits for a longer claim does not hold up its loop
+		select {
+		case <-admitted:
+		case <-time.After(hop):
+		}
+	}()
 	w.goroutines.Go(func() {
-		time.Sleep(d)
-		if outcome == election.Uncertain {
-			time.AfterFunc(0, func() { finished(outcome) }) // it waits if the process is paused
+		sent := &work{cancel: func(error) {}, answered: fate.outcome != election.Disconnected}
+		finished, err := (&guard{elector: p.Elector}).admit(p.ctx, apirequest.Info{}, sent)
+		if close(admitted); err != nil {
+			return
+		}
+		if fate.held >= sent.timeout && fate.outcome == election.Certain {
+			fate.outcome = election.Uncertain // a 504
+		}
+		// finished waits if the process is paused, and the server does not.
+		finish := func() { w.goroutines.Go(func() { finished(fate.outcome) }) }
+		if fate.outcome == election.Disconnected {
+			finish()
+		}
+		time.Sleep(min(fate.held, sent.timeout))
+		if fate.outcome == election.Uncertain {
+			finish()
+		}
+		if fate.outcome != election.Certain {
 			time.Sleep(election.UncertainWriteWait - 1)
 		}
-		w.locked(func() {
-			switch last := len(w.terms) - 1; {
-			case p.dead: // even before it won, in which case its term was not recorded
-			case last < 0:
-				w.violated("a write of %s landed before any term", term.Identity())
-			case w.terms[last] != term:
-				w.violated("a write of %s landed in the term of %s", term.Identity(), w.terms[last].Identity())
-			}
-		})
-		if outcome == election.Certain {
-			finished(outcome)
+		w.locked(func() { w.checkWrite(p, sent.term) })
+		if fate.outcome == election.Certain {
+			finish()
 		}
 	})
+}
+
+// checkWrite checks a write of the given term, which is landing now.
+func (w *world) checkWrite(p *process, term lifecycle.Term) {
+	switch last := len(w.terms) - 1; {
+	case p.dead && (p.opts.StateDir != "" || p.opts.WatchHolderPod || !slices.Contains(w.terms, term)):
+		// A proof of death gives its writes only the quiet period. And the term of a process
+		// that died as it won was not recorded.
+	case last < 0:
+		w.violated("a write of %s landed before any term", term.Identity())
+	case w.terms[last] != term:
+		w.violated("a write of %s landed in the term of %s", term.Identity(), w.terms[last].Identity())
+	}
 }
 
 func (w *world) owner(identity string) *process {

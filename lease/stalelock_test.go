@@ -40,7 +40,7 @@ func TestRemoveStaleLock(t *testing.T) {
 		errorsLogged int
 	}{
 		"missing":        {},
-		"released":       {lock: oldLock(oldRecord("", 1))},
+		"released":       {lock: oldLock(oldRecord("", 1)), takes: time.Second},
 		"expired":        {lock: oldLock(oldRecord("x", 30)), takes: 30 * time.Second},
 		"unreadable":     {lock: oldLock("{"), takes: 270 * time.Second},
 		"owned by a Pod": {lock: oldLock("", "pod"), kept: true},

@@ -82,7 +82,7 @@ func TestMetrics(t *testing.T) {
 
 		w.outage(fate{dropped: true, err: errThrottled})
 		<-term.Lost()
-		a.write(term, 0, election.Certain)
+		a.write(simWrite{})
 		wantMetrics(map[string]float64{
 			"leader_election_master_status": 0, "stepdown_lease_losses_total": 1,
 			"stepdown_lease_renewal_failures_total": 9, "stepdown_refused_writes_total": 1,

@@ -31,22 +31,16 @@ type term struct {
 	predecessor handover.Predecessor
 
 	// Access these only in a driver update.
-	state *election.Term
-	// writes are the guarded writes in flight.
-	writes map[*write]struct{}
+	state    *election.Term
+	inFlight map[*work]struct{}
+	// cutOff names the latest work that was cut off, oldest first.
+	cutOff []string
+	// reportedStop is set once the Event that ends the term has been posted.
+	reportedStop bool
 }
 
 func newTerm(e *Elector, state *election.Term) *term {
-	return &term{elector: e, state: state, lost: make(chan struct{}), writes: map[*write]struct{}{}}
-}
-
-// adopt makes writes that were sent before the term its own, so that its release waits
-// for them and its loss cancels them.
-func (t *term) adopt(writes map[*write]struct{}) {
-	t.state.ContinueStandbyWrites(len(writes))
-	for w := range writes {
-		w.term, t.writes[w] = t, struct{}{}
-	}
+	return &term{elector: e, state: state, lost: make(chan struct{}), inFlight: map[*work]struct{}{}}
 }
 
 // Identity needs no update, because an identity never changes.
@@ -81,27 +75,48 @@ func (t *term) Abandon() {
 
 func (t *term) Release(ctx context.Context) error {
 	defer t.elector.logs.Flush(logFlushTimeout)
-	if err := t.drain(ctx); err != nil {
+	d := t.elector.driver
+	// With uncounted work the process should exit right after the release, so the Event
+	// must not be left until then.
+	var reportedStop bool
+	d.Update(func(driver.State) { reportedStop = t.reportedStop })
+	if reportedStop {
+		d.AwaitEvents(ctx)
+	}
+
+	switch err := t.drain(ctx); {
+	case errors.Is(err, election.ErrCutOff):
+		return nil // reportEnd has logged it
+	case err != nil:
 		t.Abandon()
 		return err
 	}
-	err := t.elector.driver.AwaitRelease(ctx)
-	t.elector.driver.Update(func(s driver.State) {
+	err := d.AwaitRelease(ctx)
+	d.Update(func(s driver.State) {
 		if err == nil {
 			s.Logger.Info("Lease released", "identity", t.Identity())
 		}
-		t.postEvent(s, "stopped leading")
+		t.postStopEvent(s)
 	})
 	return err
+}
+
+func (t *term) postStopEvent(s driver.State) {
+	if !t.reportedStop {
+		t.reportedStop = true
+		t.postEvent(s, "stopped leading")
+	}
 }
 
 // drain closes the guard, and waits until no write is in flight. If it returns nil,
 // the term has ended and the release of its locks has begun.
 func (t *term) drain(ctx context.Context) (err error) {
 	d := t.elector.driver
-	ended := func(driver.State) bool {
-		err = t.state.Err() // an error only if something else ended the term
-		t.state.TryRelease()
+	ended := func(s driver.State) bool {
+		endedBefore := t.state.Err() != nil
+		if t.state.TryRelease(s.Now); endedBefore || !t.state.Released() {
+			err = t.state.Err()
+		}
 		return t.state.Err() != nil
 	}
 	for {
@@ -126,8 +141,8 @@ func (t *term) drain(ctx context.Context) (err error) {
 
 func (t *term) describeWrites() string {
 	var names []string
-	for w := range t.writes {
-		names = append(names, w.String())
+	for w := range t.inFlight {
+		names = append(names, w.name)
 	}
 	slices.Sort(names)
 	return clip.Message(strings.Join(names, ", "))
@@ -142,25 +157,29 @@ func (t *term) reportStart(s driver.State) {
 
 // reportEnd runs in the update in which the term ends.
 func (t *term) reportEnd(s driver.State) {
-	if !t.state.Opened() && !t.state.Lost() {
-		// Whatever kept this replica from using the term may do so again.
+	cause := t.state.Err()
+	if !t.state.Opened() && !t.state.Lost() || errors.Is(cause, election.ErrCutOff) {
+		// Whatever kept this replica from using the term may do so again. And one that
+		// meant to release must not take the Lease back before it has expired.
 		s.LetOthersTryFirst(s.Timings.HeadStart())
 	}
 	if t.state.Released() {
 		return // Release reports it, once the locks are free
 	}
-	cause := t.state.Err()
-	for w := range t.writes {
+	for w := range t.inFlight {
 		w.cancel(termEndedError{fmt.Errorf("%w, and the write may or may not have landed: %w", cause, context.Canceled)})
 	}
-	t.postEvent(s, "stopped leading")
+	t.postStopEvent(s)
 	if t.state.Lost() || errors.Is(cause, errClosedInTerm) {
 		close(t.lost) // the term's owner did not end it, and has to be told
 	}
-	if t.state.Lost() {
+	switch {
+	case t.state.Lost():
 		t.elector.metrics.losses.Inc()
 		s.Logger.Error(cause, "Lease lost", "identity", t.Identity())
-	} else {
+	case errors.Is(cause, election.ErrCutOff):
+		s.Logger.Info("Lease left to expire, because work that was cut off may still be running", "identity", t.Identity(), "work", t.cutOff)
+	default:
 		s.Logger.Info("Lease abandoned, and left to expire", "identity", t.Identity())
 	}
 }

@@ -2,7 +2,6 @@ package lifecycle
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/stepdown/stepdown/internal/names"
@@ -83,28 +82,4 @@ func (c finishingContext) Value(key any) any {
 		return value
 	}
 	return c.values.Value(key)
-}
-
-// Leading returns a nil error if the write loop that received ctx may still act
-// as the leader. It also works after ctx has ended. Call it just before a side
-// effect that the guard cannot see, such as a call to a cloud API.
-//
-// identity is the identity of the loop's term. It is empty if leader election is
-// off.
-func Leading(ctx context.Context) (identity string, err error) {
-	g, ok := goroutineFrom(ctx)
-	if !ok || g.stage.term == nil {
-		return "", errors.New("not leading: the context does not come from a write loop")
-	}
-	s := g.stage
-	switch err = s.term.Err(); {
-	case err != nil:
-	case isClosed(s.collected):
-		err = errors.New("not leading: the write loops have stopped")
-	case s.runner.deadline.final.Err() != nil:
-		err = errors.New("not leading: the shutdown has timed out")
-	case !s.open.Load():
-		err = errors.New("not leading yet: the caches are catching up")
-	}
-	return s.term.Identity(), err
 }

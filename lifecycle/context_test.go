@@ -145,7 +145,7 @@ func TestLeading(t *testing.T) {
 		w.stop()
 		w.ends()
 		w.expect(`
-			0s: "" not leading: the context does not come from a write loop
+			0s: "" not leading: this replica does not hold the lease
 			1s: won
 			2s: "term-1" not leading yet: the caches are catching up, open
 			3s: stop, "term-1" <nil>, release

@@ -9,9 +9,9 @@ import (
 	"github.com/stepdown/stepdown/internal/scope"
 )
 
-// The last tenth of the shutdown timeout is reserved for the steps that follow
-// the write loops. maxReserve caps that reserve.
-const maxReserve = 5 * time.Second
+// reserveOf returns the last part of a shutdown timeout, which is kept for the steps that
+// follow the write loops.
+func reserveOf(timeout time.Duration) time.Duration { return min(5*time.Second, timeout/10) }
 
 // These are the causes with which the Runner ends its goroutines' contexts.
 var (
@@ -26,10 +26,11 @@ var (
 type deadline struct {
 	writers, background, servers, final context.Context
 
-	mu      sync.Mutex
-	at      time.Time // zero until shutdown begins
-	cutoffs []*cutoff
-	expired bool
+	mu       sync.Mutex
+	at       time.Time // zero until shutdown begins
+	reserved time.Duration
+	cutoffs  []*cutoff
+	expired  bool
 }
 
 // A cutoff is the moment at which one of a deadline's contexts ends.
@@ -66,14 +67,20 @@ func (d *deadline) limitTo(timeout time.Duration) {
 	if d.expired || !d.at.IsZero() && d.at.Before(at) {
 		return
 	}
-	d.at = at
-	reserve := min(maxReserve, timeout/10)
+	d.at, d.reserved = at, reserveOf(timeout)
 	for _, c := range d.cutoffs {
 		if c.timer != nil {
 			c.timer.Stop()
 		}
-		c.timer = time.AfterFunc(timeout-time.Duration(float64(reserve)*c.reserveLeft), c.cancel)
+		c.timer = time.AfterFunc(timeout-time.Duration(float64(d.reserved)*c.reserveLeft), c.cancel)
 	}
+}
+
+// reserve is the time that is left when the write loops' context ends.
+func (d *deadline) reserve() time.Duration {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.reserved
 }
 
 // expire ends every context immediately and stops the timers.

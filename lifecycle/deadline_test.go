@@ -96,7 +96,7 @@ func TestTimeoutBoundsEveryStep(t *testing.T) {
 		arrange   func(*world)
 		err, want string
 	}{
-		"init":       {func(w *world) { w.Init("x", w.hang) }, stuck + "x", "2m0s: abandon, close, returned"},
+		"init":       {func(w *world) { w.Init("x", w.hang) }, stuck + `x (x is on "leader init")`, "2m0s: abandon, close, returned"},
 		"background": {func(w *world) { w.Background("x", w.hang) }, stuck + "x", "0s: release, close\n2m0s: returned"},
 		"server":     {func(w *world) { w.Serve("x", serving(w.hang)) }, stuck + "x", "0s: release, close\n2m0s: returned"},
 		"campaign":   {func(w *world) { w.onCampaign = w.hang }, stuck + "elector", "2m0s: returned"},

@@ -97,7 +97,7 @@ func (g *goroutine) run(parent, ctx context.Context) {
 	defer g.dropUser()
 	ctx = context.WithValue(ctx, goroutineKey{}, g)
 	ctx = klog.NewContext(ctx, g.stage.runner.logger().WithName(g.name))
-	ctx = pprof.WithLabels(ctx, pprof.Labels(nameLabel, g.name, names.RoleLabel, string(g.role)))
+	ctx = pprof.WithLabels(ctx, pprof.Labels(nameLabel, g.name, names.RoleLabel, string(g.role), runnerLabel, g.stage.runner.id))
 	pprof.SetGoroutineLabels(ctx)
 
 	err := errGoexit
@@ -114,7 +114,7 @@ func (g *goroutine) run(parent, ctx context.Context) {
 // failure returns the error to record for a body that returned err, or nil if the
 // body ended normally.
 func (g *goroutine) failure(parent context.Context, err error) error {
-	stopping := parent.Err() != nil || g.stage.shouldStop()
+	stopping := parent.Err() != nil || g.stage.shouldStop() || g.stage.runner.unready.Err() != nil
 	switch {
 	case err == nil && !stopping:
 		return errEarlyReturn

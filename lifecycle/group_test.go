@@ -121,9 +121,9 @@ func TestAGroupFitsIntoTheOrderOfTheProcess(t *testing.T) {
 			5s: own catch-up done, open
 			6s: own init done
 			7s: init done, write up
-			10s: stop, write cancelled
-			11s: write down, release, close
-			13s: background down, cache down, own cache down, returned`)
+			10s: stop
+			13s: write cancelled
+			14s: write down, release, close, background down, cache down, own cache down, returned`)
 	})
 }
 
@@ -335,18 +335,32 @@ func TestAGroupCanStopItselfWithAnyContext(t *testing.T) {
 	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
 		stopOwn := func(name string) error {
 			err := w.StopGroup(context.Background(), name)
-			wantContains(t, fmt.Sprint(err), "cannot wait")
+			wantContains(t, fmt.Sprint(err), "pass it the group's context")
 			return err
 		}
 		w.addGroup("loop", nil, leads(func(context.Context) error { return stopOwn("loop") }))
 		w.addGroup("setup", nil, func(context.Context, *lifecycle.Group) error { return stopOwn("setup") })
 		w.run()
-		w.pass(2 * time.Second)
+		w.pass(2 * timeout)
 		w.expectGroups()
 		w.stop()
 		w.ends()
-		w.expectNoErrorLogged()
 	})
+}
+
+func TestStopGroupFromAPlainGoroutineOfTheGroupWaits(t *testing.T) {
+	for _, drain := range []time.Duration{200 * time.Millisecond, 3 * time.Second} {
+		bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
+			result := make(chan error)
+			w.addGroup("g", nil, leads(func(ctx context.Context) error {
+				go func() { result <- w.StopGroup(context.Background(), "g") }()
+				return w.unwind(ctx, "loop", drain)
+			}))
+			w.run()
+			wantError(t, <-result, "")
+			w.expectGroups()
+		})
+	}
 }
 
 func TestAConditionThatFlapsIsSlowedDown(t *testing.T) {

@@ -13,9 +13,6 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// slowStop is how long StopGroup waits before it asks whether the group has called it.
-const slowStop = time.Second
-
 // A Condition decides when a group runs. It runs on every replica until ctx ends.
 // It calls report with nil when the group should run, and otherwise with the reason
 // why not. The group waits for the first report, and each report holds until the
@@ -81,9 +78,10 @@ func (r *Runner) addGroup(s *supervisor) (*stage, error) {
 // A group has Options.ShutdownTimeout to stop. After that the process shuts down and
 // fails, and does not release the lease while a write loop of the group still runs.
 //
-// A group may stop itself, but it cannot wait for its own goroutines. In that case
-// StopGroup begins the stop, and returns an error that wraps context.Canceled. It
-// returns at once if ctx comes from the group, and after a second if it does not.
+// A group may stop itself, but it cannot wait for its own goroutines. So if ctx comes from
+// the group, StopGroup begins the stop, and at once returns an error that wraps
+// context.Canceled. With any other context it waits, whoever calls it, and gives up just
+// before the group's time has run out.
 func (r *Runner) StopGroup(ctx context.Context, name string) error {
 	r.mu.Lock()
 	s, stage := r.groups[name], r.groupStage
@@ -100,25 +98,19 @@ func (r *Runner) StopGroup(ctx context.Context, name string) error {
 		return nil
 	}
 
-	errOwn := fmt.Errorf("group %q is stopping, but one of its own goroutines cannot wait for that: %w", name, context.Canceled)
 	if caller, ok := goroutineFrom(ctx); ok && caller.stage.group.supervisor == s {
-		return errOwn
+		return fmt.Errorf("group %q is stopping, but one of its own goroutines cannot wait for that: %w", name, context.Canceled)
 	}
-	for began, slow := time.Now(), time.After(slowStop); ; {
-		select {
-		case <-s.done:
-			return nil
-		case <-stage.collected: // shutdown began before the group could start
-			return nil
-		case <-ctx.Done():
-			return fmt.Errorf("waiting for group %q to stop: %w", name, ctx.Err())
-		case <-slow:
-			// The group may be waiting for this very call. The shared dump rules that
-			// out for most callers, which spares each of them a dump of its own.
-			if r.stacks.since(began).anyIn(name+"/", "lifecycle.(*Runner).StopGroup") && callerIsIn(name+"/") {
-				return errOwn
-			}
-		}
+	select {
+	case <-s.done:
+		return nil
+	case <-stage.collected: // shutdown began before the group could start
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("waiting for group %q to stop: %w", name, ctx.Err())
+	case <-time.After(r.opts.ShutdownTimeout - reserveOf(r.opts.ShutdownTimeout)/2):
+		// The group may be waiting for this very call, and can then still stop in time.
+		return fmt.Errorf("group %q has not stopped yet (if this call comes from the group, pass it the group's context): %w", name, context.Canceled)
 	}
 }
 

@@ -21,6 +21,8 @@ type recordedTerm struct {
 	entry       *handover.Entry
 	recordEvent func(message string) // may be nil
 
+	account account
+
 	// reporting counts the goroutine that logs the handover and records its Event.
 	reporting sync.WaitGroup
 }
@@ -34,6 +36,7 @@ func (r *Runner) winTerm(ctx context.Context) (*recordedTerm, error) {
 	won := &recordedTerm{Term: term, runner: r}
 	if n := r.notice.Swap(nil); n != nil {
 		won.entry, won.recordEvent = r.terms.Begin(term.Identity(), n.Predecessor), n.RecordEvent
+		won.account.election = n.Account
 	}
 	return won, nil
 }
@@ -70,6 +73,9 @@ func logHandover(l klog.Logger, t handover.Term) {
 	if gap, ok := t.Gap(); ok {
 		l = l.WithValues("gap", gap.Round(time.Microsecond), "gapFrom", string(t.GapFrom))
 	}
+	if t.Drain > 0 {
+		l = l.WithValues("drain", t.Drain.Round(time.Microsecond))
+	}
 	catchUp, _ := t.CatchUp()
 	l.Info("Handover complete", "catchUp", catchUp.Round(time.Microsecond))
 }
@@ -84,6 +90,9 @@ func describeHandover(t handover.Term) string {
 	message += ": cause " + string(t.Cause)
 	if gap, ok := t.Gap(); ok {
 		message += ", gap " + describeGap(gap.Round(time.Microsecond), t.GapFrom)
+	}
+	if t.Drain > 0 {
+		message += fmt.Sprint(", including a drain of ", t.Drain.Round(time.Microsecond), " before that")
 	}
 	catchUp, _ := t.CatchUp()
 	return fmt.Sprintf("%s, catch-up %v", message, catchUp.Round(time.Microsecond))

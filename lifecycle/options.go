@@ -45,9 +45,9 @@ type Options struct {
 	// seconds. Zero means no limit.
 	WorkTimeout time.Duration
 
-	// Linger keeps servers and caches running for this long after the process
-	// becomes unready, so that a Service has time to stop routing to it. It does
-	// not delay the release of the lease.
+	// Linger is how long the process goes on after it has become unready, so that a
+	// Service has time to stop routing to it. A leader keeps leading and working for that
+	// time, up to half of ShutdownTimeout, and only then hands over.
 	Linger time.Duration
 
 	// SignalDebounce is how long [Runner.Main] ignores further signals after the

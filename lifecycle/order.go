@@ -9,6 +9,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/names"
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 // cacheStopTimeout is how long shutdown waits for the caches. A reflector that is
@@ -39,6 +40,10 @@ func (r *Runner) Run(ctx context.Context) error {
 		return errors.New("the runner has already started: make a new one for each Run")
 	}
 
+	if !r.isSimulated() { // a test's Runner must not be found by the tests beside it
+		running.Store(r, true)
+		defer running.Delete(r)
+	}
 	r.logPhase(names.PhaseStarting)
 	if err := r.opts.Validate(); err != nil {
 		r.fail(err)
@@ -62,6 +67,10 @@ func (r *Runner) runOrder() bool {
 		defer close(returned)
 		defer r.prepareElector()()
 		r.process.order()
+		if r.releaseLast != nil {
+			r.releaseLast()
+			r.closeElector()
+		}
 	}()
 	select {
 	case <-returned:
@@ -101,8 +110,9 @@ func (g *Group) order() {
 	g.eachTerm()
 }
 
-// lead runs one term of the process or of a group, from the catch-up to the release.
-func (g *Group) lead(writers *stage) {
+// lead runs one term of the process or of a group, from the catch-up until its work has
+// stopped. It returns true if the caller should release the term.
+func (g *Group) lead(writers *stage) (stopped bool) {
 	term := writers.term
 	g.setPhase(names.PhaseCatchingUp)
 	if g.runner.catchUp(writers) && writers.awaitProcessInit() {
@@ -122,16 +132,19 @@ func (g *Group) lead(writers *stage) {
 
 	if !writers.open.Load() {
 		g.endUnusedTerm(writers)
-		return
+		return false
+	}
+	if g.isProcess() {
+		writers.account.beginDrain()
 	}
 	writers.includeEarlyStops()
 	// A write loop that has not stopped may still write. In that case, let the
 	// lease expire instead of handing it to a successor.
 	if !writers.stop() {
 		term.Abandon()
-		return
+		return false
 	}
-	g.release(writers)
+	return true
 }
 
 // campaignForTerms is the eachTerm of the process. The groups run around its terms.
@@ -143,7 +156,7 @@ func (r *Runner) campaignForTerms() {
 	}
 
 	r.campaigned = true
-	defer r.linger()
+	defer r.linger(r.deadline.background)
 	for !r.isStopping() {
 		term, returned := r.campaign()
 		if !returned {
@@ -151,9 +164,12 @@ func (r *Runner) campaignForTerms() {
 		}
 		if term != nil {
 			r.useTerm(term)
+			r.skipLinger() // without a term there is nothing to go on with
 		}
 	}
-	r.closeElector()
+	if r.releaseLast == nil {
+		r.closeElector()
+	}
 }
 
 func isClosed(c <-chan struct{}) bool {
@@ -188,20 +204,18 @@ func (r *Runner) closeElector() {
 	}
 }
 
-// linger waits until Options.Linger has passed since the process became unready.
-func (r *Runner) linger() {
+// linger waits until Options.Linger has passed since the process became unready, or
+// until ctx ends.
+func (r *Runner) linger(ctx context.Context) {
 	r.mu.Lock()
 	left := time.Until(r.unreadyAt.Add(r.opts.Linger))
 	r.mu.Unlock()
-	if left <= 0 {
+	if left <= 0 || ctx.Err() != nil {
 		return
 	}
 	defer r.timeStep("linger")()
 	r.log(func(l klog.Logger) {
 		l.Info("Still serving while traffic moves to other replicas", "for", left.Round(time.Millisecond))
 	})
-	select {
-	case <-time.After(left):
-	case <-r.deadline.background.Done():
-	}
+	sleep.For(ctx, left)
 }

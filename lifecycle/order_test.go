@@ -219,13 +219,13 @@ func TestLinger(t *testing.T) {
 		linger, stopAt, drain time.Duration
 		want                  string
 	}{
-		"does not delay the release": {10 * time.Second, 5 * time.Second, 0, "5s: loop down, release, close\n15s: server down, returned"},
-		"overlaps the drain": {
+		"comes before the release": {10 * time.Second, 5 * time.Second, 0, "15s: loop down, release, close, server down, returned"},
+		"comes before the drain": {
 			10 * time.Second, 5 * time.Second, 20 * time.Second,
-			"5s: loop cancelled\n25s: loop down, release, close, server down, returned",
+			"15s: loop cancelled\n35s: loop down, release, close, server down, returned",
 		},
-		"is skipped if never ready": {10 * time.Second, time.Second, 0, "1s: server down, returned"},
-		"leaves the servers time":   {timeout - 1, 5 * time.Second, 0, "5s: loop down, release, close\n2m2.5s: server down, returned"},
+		"is skipped if never ready":             {10 * time.Second, time.Second, 0, "1s: server down, returned"},
+		"leaves the loops and the servers time": {timeout - 1, 5 * time.Second, 0, "1m5s: loop down, release, close\n2m2.5s: server down, returned"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			bubble(t, lifecycle.Options{Linger: c.linger}, func(_ *testing.T, w *world) {
@@ -240,6 +240,34 @@ func TestLinger(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestALingeringStandbyDoesNotWin(t *testing.T) {
+	bubble(t, lifecycle.Options{Linger: 10 * time.Second}, func(_ *testing.T, w *world) {
+		w.onCampaign = w.job("campaign", 5*time.Second)
+		w.run()
+		w.stop()
+		w.ends()
+		w.expect(`
+			0s: stop, campaign aborted, close
+			10s: returned`)
+	})
+}
+
+func TestALingeringLeaderIsUnreadyAndStopsAtALoss(t *testing.T) {
+	bubble(t, lifecycle.Options{Linger: 10 * time.Second, Rejoin: true}, func(t *testing.T, w *world) {
+		w.Lead("loop", w.loop("loop", 0))
+		w.run()
+		w.stop()
+		w.pass(time.Second)
+		wantError(t, w.Status().Unready, "shutting down: asked")
+		w.lose()
+		w.ends()
+		w.expect(`
+			0s: won, open, loop up, stop
+			1s: lost, loop down, close
+			10s: returned`)
+	})
 }
 
 func TestRunnersInOneProcessAreIndependent(t *testing.T) {

@@ -17,7 +17,8 @@ const resignPause = 5 * time.Second
 // Resign gives up the lease gracefully, and keeps the process running as a standby.
 // The write loops stop as in a shutdown, the lease is released, and the process
 // campaigns again five seconds later. Resign does not wait for any of that. If the
-// write loops outlast Options.ShutdownTimeout, the process shuts down and fails.
+// write loops outlast Options.ShutdownTimeout, the process shuts down and fails. If only
+// their writes do, the lease is left to expire.
 //
 // Resign needs Options.Rejoin, because the write loops may run again. It returns an
 // error without that option, or if the process does not hold the lease.
@@ -32,7 +33,7 @@ func (r *Runner) Resign(cause string) error {
 	if writers == nil {
 		return errors.New("cannot resign: this process does not hold the lease")
 	}
-	if writers.resigned.Swap(true) {
+	if !writers.resignBy.CompareAndSwap(nil, new(time.Now().Add(r.opts.ShutdownTimeout))) {
 		return nil
 	}
 
@@ -60,7 +61,7 @@ func (r *Runner) Resign(cause string) error {
 // releaseFailed fails the run, unless the process has resigned and can go on as a
 // standby while its lease expires.
 func (r *Runner) releaseFailed(writers *stage, err error) {
-	if writers.resigned.Load() && !r.isStopping() {
+	if writers.resignBy.Load() != nil && !r.isStopping() {
 		r.log(func(l klog.Logger) { l.Error(err, "Cannot release the lease after resigning, so it is left to expire") })
 		return
 	}
@@ -69,7 +70,7 @@ func (r *Runner) releaseFailed(writers *stage, err error) {
 
 // standAside lets the other replicas win after this one has resigned.
 func (r *Runner) standAside(writers *stage) {
-	if writers.resigned.Load() {
-		sleep.For(r.stopping, resignPause)
+	if writers.resignBy.Load() != nil {
+		sleep.For(r.unready, resignPause)
 	}
 }

@@ -3,6 +3,7 @@ package lifecycle
 import (
 	"context"
 	"errors"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -43,6 +44,7 @@ func (s spec) validate() error {
 // makes Run fail.
 type Runner struct {
 	opts     Options
+	id       string
 	deadline *deadline
 
 	// process holds the goroutines that are registered with the Runner itself.
@@ -61,12 +63,20 @@ type Runner struct {
 	// only while mu is held.
 	writers atomic.Pointer[stage]
 
-	// stopping ends when shutdown begins.
-	stopping  context.Context
-	beginStop context.CancelCauseFunc
+	// uncollected is a sign, given by another package, that the program has work which
+	// the Runner does not collect.
+	uncollected atomic.Pointer[string]
 
-	// loggedShutdown and campaigned are used only by Run's goroutine, so they need no lock.
-	loggedShutdown, campaigned bool
+	// unready ends when shutdown begins, with its cause. stopping ends when the goroutines
+	// should begin to stop, which for a leader is after the linger.
+	unready, stopping       context.Context
+	beginUnready, beginStop context.CancelCauseFunc
+	loggedShutdown          atomic.Bool
+
+	// These are used only by Run's goroutine, so they need no lock. releaseLast is nil unless
+	// the release has been put off until everything else has stopped.
+	campaigned  bool
+	releaseLast func()
 
 	// mu guards the fields below. It is never held while logging, because a log can
 	// block.
@@ -74,7 +84,7 @@ type Runner struct {
 	runCtx    context.Context // Run's context; nil until Run
 	running   map[string]*goroutine
 	namesakes int // how many goroutines have had a number added to their name
-	stuckWork map[*work]bool
+	work      map[*work]bool
 	phase     names.Phase
 	unreadyAt time.Time // when shutdown made a ready process unready
 	steps     map[string]time.Duration
@@ -85,18 +95,22 @@ type Runner struct {
 	termBegins chan struct{} // closed and replaced when a term begins
 }
 
+var runnerCount atomic.Int64
+
 // New returns a Runner with nothing registered.
 func New(opts Options) *Runner {
 	r := &Runner{
 		opts:       opts.withDefaults(),
+		id:         strconv.FormatInt(runnerCount.Add(1), 10),
 		deadline:   newDeadline(nil),
 		groups:     map[string]*supervisor{},
 		termBegins: make(chan struct{}),
 		running:    map[string]*goroutine{},
-		stuckWork:  map[*work]bool{},
+		work:       map[*work]bool{},
 		phase:      names.PhaseStarting,
 		steps:      map[string]time.Duration{},
 	}
+	r.unready, r.beginUnready = context.WithCancelCause(context.Background())
 	r.stopping, r.beginStop = context.WithCancelCause(context.Background())
 	r.process = r.newGroup(r.stopping, r.deadline)
 	r.process.eachTerm = r.campaignForTerms
@@ -145,15 +159,38 @@ func (r *Runner) Lead(name string, run func(context.Context) error) {
 func (r *Runner) Stop(cause string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.stopping.Err() != nil {
+	if r.unready.Err() != nil {
 		return
 	}
+	leading := r.phase == names.PhaseLeading
 	if r.phase != names.PhaseStarting {
 		r.unreadyAt = time.Now()
 	}
 	r.phase = names.PhaseStopping
 	r.deadline.limitTo(r.opts.ShutdownTimeout)
-	r.beginStop(errors.New(cause))
+	r.beginUnready(errors.New(cause))
+
+	// A leader lingers first, and goes on working, so that the release is not followed by
+	// seconds in which its process still runs. Any other replica stops at once, or it might
+	// win with no time left to work, and lingers before its servers stop.
+	if leading && r.opts.Linger > 0 {
+		go func() {
+			// The write loops need time to stop, however long the linger is.
+			ctx, cancel := context.WithTimeout(r.stopping, r.opts.ShutdownTimeout/2)
+			defer cancel()
+			r.linger(ctx)
+			r.skipLinger()
+		}()
+	} else {
+		r.skipLinger()
+	}
+}
+
+// skipLinger stops the goroutines now, if shutdown has begun.
+func (r *Runner) skipLinger() {
+	if cause := context.Cause(r.unready); cause != nil {
+		r.beginStop(cause)
+	}
 }
 
 func (r *Runner) stopIfRunContextEnded() {
@@ -162,7 +199,7 @@ func (r *Runner) stopIfRunContextEnded() {
 	}
 }
 
-// isStopping reports whether shutdown has begun. It checks Run's context
+// isStopping reports whether the goroutines should stop. It checks Run's context
 // directly, because a goroutine that holds that context can see it end before
 // Run's callback has called Stop.
 func (r *Runner) isStopping() bool {
@@ -176,6 +213,7 @@ func (r *Runner) fail(err error) {
 	r.errs = append(r.errs, err)
 	r.mu.Unlock()
 	r.Stop(err.Error())
+	r.skipLinger() // a leader that has failed must not keep the lease
 }
 
 // newContext returns a context with the values of Run's context, and with what

@@ -13,8 +13,13 @@ type runnerScope struct{ runner *Runner }
 func (s runnerScope) IsStopping() bool                    { return s.runner.isStopping() }
 func (s runnerScope) Won(n scope.Notice)                  { s.runner.notice.Store(&n) }
 func (s runnerScope) CacheProblems() *scope.CacheProblems { return &s.runner.cacheProblems }
-func (s runnerScope) CutOff(string)                       {}
-func (s runnerScope) ReleaseLast(string)                  {}
+func (s runnerScope) ReleaseLast(sign string)             { s.runner.uncollected.CompareAndSwap(nil, &sign) }
+
+func (s runnerScope) CutOff(work string) {
+	if writers := s.runner.writers.Load(); writers != nil {
+		writers.account.cutOff(work)
+	}
+}
 
 func (s runnerScope) HasElection() bool { return s.runner.hasElection() && !s.runner.isSimulated() }
 

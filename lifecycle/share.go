@@ -90,11 +90,13 @@ func (r *Runner) offerTerm(writers *stage) (end func()) {
 // leadWithin runs the group's part of one term, and reports whether it got past the
 // catch-up.
 func (g *Group) leadWithin(process *stage) (used bool) {
-	writers := g.newWriters(share{process.term, process, g.writes})
+	writers := g.newWriters(share{process.term, process, g.writes}, process.account)
 	writers.parent = process
 	defer context.AfterFunc(process.ctx, writers.cancel)()
 	defer context.AfterFunc(process.finishing, writers.cancelFinishing)()
-	g.lead(writers)
+	if g.lead(writers) {
+		g.release(writers)
+	}
 	return writers.open.Load()
 }
 

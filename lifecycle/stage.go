@@ -3,6 +3,7 @@ package lifecycle
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -40,21 +41,24 @@ type stage struct {
 	// guard has been opened.
 	term Term
 	open atomic.Bool
+	// account is that of the term. The stages of its groups share it.
+	account *account
 
 	// win is shared by the catch-ups at the start of the term.
 	win scope.Win
 
-	// initialized is closed when leader init has returned. resigned becomes true when
-	// Resign ends the term.
+	// initialized is closed when leader init has returned. resignBy is nil unless Resign
+	// ends the term, and is then the time by which the release must be over.
 	initialized chan struct{}
-	resigned    atomic.Bool
+	resignBy    atomic.Pointer[time.Time]
 
-	// collected is closed when the stage has been cancelled and its last goroutine
-	// has returned.
+	// collected is closed when the stage has been cancelled, and its last goroutine
+	// and its last side effect have returned.
 	collected chan struct{}
 
 	// Guarded by runner.mu.
-	live        int // the number of goroutines that have not been collected
+	live        int                // the number of goroutines that have not been collected
+	effects     map[*effect]string // the side effects in progress, and their names
 	cancelledAt time.Time
 }
 
@@ -69,9 +73,9 @@ func (g *Group) newStage(finishing context.Context, name string) *stage {
 }
 
 // newWriters returns the stage of the write loops for one term.
-func (g *Group) newWriters(term Term) *stage {
+func (g *Group) newWriters(term Term, a *account) *stage {
 	s := g.newStage(g.deadline.writers, "write-loops")
-	s.term, s.initialized = term, make(chan struct{})
+	s.term, s.account, s.initialized, s.effects = term, a, make(chan struct{}), map[*effect]string{}
 	return s
 }
 
@@ -172,7 +176,13 @@ func (s *stage) remove(g *goroutine) {
 
 // countDown records that one goroutine has been collected. runner.mu must be held.
 func (s *stage) countDown() {
-	if s.live--; s.live == 0 && s.ctx.Err() != nil {
+	s.live--
+	s.closeIfCollected()
+}
+
+// closeIfCollected must be called with runner.mu held.
+func (s *stage) closeIfCollected() {
+	if s.ctx.Err() != nil && s.live == 0 && len(s.effects) == 0 {
 		close(s.collected)
 	}
 }
@@ -185,9 +195,7 @@ func (s *stage) cancel() {
 	}
 	s.cancelCtx()
 	s.cancelledAt = time.Now()
-	if s.live == 0 {
-		close(s.collected)
-	}
+	s.closeIfCollected()
 }
 
 // stop cancels the stage and reports whether its goroutines returned before the
@@ -250,15 +258,23 @@ func (s *stage) cancelAndWait(limit context.Context) []string {
 		case <-limit.Done():
 			return s.outstanding()
 		case <-progress.C:
-			left := truncateNames(s.outstanding())
-			s.runner.log(func(l klog.Logger) { l.Info("Waiting for goroutines", "stage", s.name, "outstanding", left) })
+			left := s.outstanding()
+			fields := []any{"stage", s.name, "outstanding", truncateNames(left)}
+			if items := s.runner.describeWork(left); len(items) > 0 {
+				fields = append(fields, "items", items)
+			}
+			s.runner.log(func(l klog.Logger) { l.Info("Waiting for goroutines", fields...) })
 		}
 	}
 }
 
-// outstanding returns the sorted names of the goroutines that the stage waits for.
+// outstanding returns the sorted names of the goroutines that the stage waits for, and then
+// those of its side effects.
 func (s *stage) outstanding() []string {
-	return s.runner.goroutineNames(func(g *goroutine) bool { return g.stage == s || g.stage.parent == s || g.early.writers == s })
+	left := s.runner.goroutineNames(func(g *goroutine) bool { return g.stage == s || g.stage.parent == s || g.early.writers == s })
+	s.runner.mu.Lock()
+	defer s.runner.mu.Unlock()
+	return append(left, slices.Compact(slices.Sorted(maps.Values(s.effects)))...)
 }
 
 // goroutineNames calls matches with r.mu held, and sorts its result.

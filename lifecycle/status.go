@@ -41,10 +41,11 @@ type Status struct {
 	Groups []GroupStatus
 
 	// Steps holds the time taken by each finished step of the shutdown:
-	// write-loops, release, elector, linger, groups, background, caches, servers.
+	// linger, write-loops, release, elector, groups, background, caches, servers.
 	Steps map[string]time.Duration
 
-	// StuckWork lists the work that has outlasted Options.WorkWarnAfter, oldest first.
+	// StuckWork lists the work that has outlasted Options.WorkWarnAfter, or whose
+	// goroutine has been asked to stop. The oldest comes first.
 	StuckWork []Work
 
 	// CacheProblems is sorted by resource. A resource appears once for each informer that
@@ -109,7 +110,7 @@ func (r *Runner) Status() Status {
 		}
 		status.Unready = cmp.Or(errors.Join(errs...), errors.New("starting"))
 	case names.PhaseStopping, names.PhaseStopped:
-		status.Unready = fmt.Errorf("shutting down: %w", context.Cause(r.stopping))
+		status.Unready = fmt.Errorf("shutting down: %w", context.Cause(r.unready))
 	case names.PhaseStandby, names.PhaseCatchingUp, names.PhaseLeading:
 	}
 	if overdue := r.deadline.overdue(); overdue > wedgedAfter {
@@ -124,8 +125,10 @@ func (r *Runner) addProblems(status *Status) {
 		status.CacheProblems = append(status.CacheProblems, CacheProblem(problem))
 	}
 	r.mu.Lock()
-	for w := range r.stuckWork {
-		status.StuckWork = append(status.StuckWork, w.Work)
+	for w := range r.work {
+		if w.stuck || w.stage.ctx.Err() != nil {
+			status.StuckWork = append(status.StuckWork, w.Work)
+		}
 	}
 	r.mu.Unlock()
 	slices.SortFunc(status.StuckWork, func(a, b Work) int {
@@ -164,16 +167,15 @@ func (r *Runner) logPhase(p names.Phase) {
 	})
 }
 
-// logShutdownOnce logs the cause of the shutdown, if one has begun. Run's
-// goroutine logs it, rather than the caller of Stop, so that the line always
-// comes before the other shutdown lines and before the process exits.
+// logShutdownOnce logs the cause of the shutdown, if one has begun. The steps of the
+// shutdown call it, rather than Stop, so that the line always comes before the other
+// shutdown lines and before the process exits.
 func (r *Runner) logShutdownOnce() {
-	if r.loggedShutdown || !r.isStopping() {
+	if r.stopIfRunContextEnded(); r.unready.Err() == nil || r.loggedShutdown.Swap(true) {
 		return
 	}
-	r.loggedShutdown = true
 	r.log(func(l klog.Logger) {
-		l.Info("Shutdown begins", "cause", context.Cause(r.stopping).Error(), "timeout", r.opts.ShutdownTimeout)
+		l.Info("Shutdown begins", "cause", context.Cause(r.unready).Error(), "timeout", r.opts.ShutdownTimeout)
 	})
 	r.logPhase(names.PhaseStopping)
 }

@@ -123,9 +123,6 @@ func (s *supervisor) runEachTime(ctx context.Context) {
 		began time.Time
 		delay time.Duration
 		err   error
-		// betweenTerms is true from the end of a term until a setup has succeeded. An
-		// outage can fail that setup, and must not cost the group what it keeps.
-		betweenTerms bool
 	)
 	for s.awaitCondition(ctx) {
 		if wait := time.Until(began.Add(delay)); wait > 0 {
@@ -140,15 +137,14 @@ func (s *supervisor) runEachTime(ctx context.Context) {
 		}
 		began, delay = time.Now(), min(max(2*delay, firstRestartDelay), maxRestartDelay)
 
-		if err = s.runOnce(ctx); errors.Is(err, errTermOver) {
-			delay, betweenTerms = 0, true
-			continue
-		}
-		if betweenTerms = betweenTerms && err != nil; !betweenTerms {
-			s.becomeIdle()
-		}
-		if err != nil {
+		switch err = s.runOnce(ctx); {
+		case errors.Is(err, errTermOver):
+			delay = 0
+		case err != nil:
+			// The group keeps what it has, such as warm informers, for the next attempt.
 			s.setState(stateFailed, err)
+		default:
+			s.becomeIdle()
 		}
 	}
 }

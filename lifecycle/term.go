@@ -61,18 +61,38 @@ func (r *Runner) campaign() (_ *recordedTerm, returned bool) {
 
 // useTerm leads in a term that the process has won, together with its groups.
 func (r *Runner) useTerm(term *recordedTerm) {
-	writers := r.process.newWriters(term)
-	defer r.standAside(writers)
-	defer term.reporting.Wait()
-	defer r.watchTerm(term, writers)()
+	writers := r.process.newWriters(term, &term.account)
+	stopWatching := r.watchTerm(term, writers)
+	release := r.leadProcess(writers)
+	end := func() {
+		if release {
+			r.process.release(writers)
+		}
+		stopWatching()
+		term.reporting.Wait()
+	}
 
+	// Work that the Runner does not collect ends only with the process. So if there may be
+	// any, the guard closes now, and the release waits until nothing is left but to exit.
+	if release && !isLost(term) && r.mayHaveUncollectedWork() {
+		if term.account.hasUncountedWork(); r.isStopping() {
+			r.releaseLast = end
+			return
+		}
+	}
+	end()
+	r.standAside(writers)
+}
+
+// leadProcess is lead for the process, whose groups join in.
+func (r *Runner) leadProcess(writers *stage) (stopped bool) {
 	r.setPhase(names.PhaseCatchingUp)
 	if r.logWriter.blocked() != nil {
 		r.declineTerm(writers)
-		return
+		return false
 	}
 	defer r.offerTerm(writers)()
-	r.process.lead(writers)
+	return r.process.lead(writers)
 }
 
 // declineTerm gives a new term back because the log is blocked. The caches and the
@@ -118,15 +138,29 @@ func (g *Group) endUnusedTerm(writers *stage) {
 	writers.stop()
 }
 
-// release frees the lease for a successor, unless it has been lost.
+// release frees the lease for a successor, unless it has been lost or has to expire.
 func (g *Group) release(writers *stage) {
 	r, term := g.runner, writers.term
-	if isLost(term) {
+	if work := writers.account.cutOffInDrain.Load(); work != nil && g.isProcess() && r.hasElection() && !isLost(term) {
+		r.log(func(l klog.Logger) {
+			l.Info("Lease left to expire, because work that was cut off may still be running", "work", *work)
+		})
 		term.Abandon()
 		return
 	}
+	if isLost(term) || g.isProcess() && r.releaseLast != nil && r.deadline.final.Err() != nil {
+		term.Abandon()
+		return
+	}
+
 	defer g.timeStep("release")()
-	if err := term.Release(r.deadline.final); err != nil && !isLost(term) {
+	ctx := r.deadline.final
+	if by := writers.resignBy.Load(); by != nil {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, *by)
+		defer cancel()
+	}
+	if err := term.Release(ctx); err != nil && !isLost(term) {
 		r.releaseFailed(writers, err)
 	}
 }

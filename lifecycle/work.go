@@ -5,11 +5,16 @@ import (
 	"context"
 	"fmt"
 	"runtime/pprof"
+	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/goroutines"
 )
 
 const (
@@ -31,8 +36,9 @@ const (
 //
 // Work that outlasts Options.WorkWarnAfter is logged once with its stack, and shows
 // in the metrics and on /debug/lifecycle until it finishes. Work that outlasts
-// Options.WorkTimeout makes the Runner shut down and fail. You do not need Track in
-// leader init, with package workers, or in a controller-runtime reconciler.
+// Options.WorkTimeout makes the Runner shut down and fail. Work that is still in progress
+// when [Finishing] ends has been cut off, and the lease is then left to expire. You do not
+// need Track in leader init, with package workers, or in a controller-runtime reconciler.
 //
 // Any goroutine may call Track, but the same one must call done. If ctx does not
 // come from a [Runner], Track does nothing.
@@ -45,43 +51,58 @@ func Track(ctx context.Context, item string) (done func()) {
 		item = strings.ToValidUTF8(item[:maxItemBytes], "") + "..."
 	}
 	r := g.stage.runner
-	w := &work{Work: Work{Goroutine: g.name, Item: item, Started: time.Now()}, runner: r, label: strconv.FormatInt(r.workCount.Add(1), 10)}
+	w := &work{Work: Work{Goroutine: g.name, Item: item, Started: time.Now()}, stage: g.stage, label: strconv.FormatInt(r.workCount.Add(1), 10)}
+	r.mu.Lock()
+	r.work[w] = true
+	w.timer = time.AfterFunc(min(r.opts.WorkWarnAfter, cmp.Or(r.opts.WorkTimeout, r.opts.WorkWarnAfter)), w.reportStuck)
+	r.mu.Unlock()
 
 	// The label lets us find this goroutine's stack if the work gets stuck.
 	pprof.SetGoroutineLabels(pprof.WithLabels(ctx, pprof.Labels(workLabel, w.label)))
-	timer := time.AfterFunc(min(r.opts.WorkWarnAfter, cmp.Or(r.opts.WorkTimeout, r.opts.WorkWarnAfter)), w.reportStuck)
 	return func() {
-		if !timer.Stop() {
-			w.finishStuck()
-		}
+		w.finish()
 		pprof.SetGoroutineLabels(ctx)
 	}
 }
 
-// A work is one call of Track. The Runner learns of it only if it gets stuck, so
-// work that finishes in time takes none of the Runner's locks.
+// A work is one call of Track.
 type work struct {
 	Work
-	runner *Runner
-	label  string
+	stage *stage
+	label string
 
 	// Guarded by runner.mu.
-	finished bool
-	timeout  *time.Timer
+	stuck bool
+	timer *time.Timer // until it counts as stuck, and then until it times out
+}
+
+func (w *work) String() string { return fmt.Sprintf("%s is on %q", w.Goroutine, w.Item) }
+
+// describeWork says what the named goroutines are working on.
+func (r *Runner) describeWork(names []string) (items []string) {
+	named := sets.New(names...)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for w := range r.work {
+		if named.Has(w.Goroutine) {
+			items = append(items, w.String())
+		}
+	}
+	slices.Sort(items)
+	return truncateNames(items)
 }
 
 func (w *work) reportStuck() {
-	r := w.runner
-	stack := r.stacks.since(w.Started).withLabels(nameLabel, w.Goroutine, workLabel, w.label)
+	r := w.stage.runner
+	stack := r.stacks.since(w.Started).With(runnerLabel, r.id).With(workLabel, w.label).String()
 
 	r.mu.Lock()
-	if w.finished {
+	if !r.work[w] { // it has just finished
 		r.mu.Unlock()
 		return
 	}
-	r.stuckWork[w] = true
-	if r.opts.WorkTimeout > 0 {
-		w.timeout = time.AfterFunc(r.opts.WorkTimeout-time.Since(w.Started), w.timeOut)
+	if w.stuck = true; r.opts.WorkTimeout > 0 {
+		w.timer = time.AfterFunc(r.opts.WorkTimeout-time.Since(w.Started), w.timeOut)
 	}
 	r.mu.Unlock()
 
@@ -92,21 +113,21 @@ func (w *work) reportStuck() {
 }
 
 func (w *work) timeOut() {
-	r := w.runner
+	r := w.stage.runner
 	r.fail(fmt.Errorf("%s: the work on %q has run for longer than the work timeout of %v: its stack is in the log, under \"Work is stuck\"",
 		w.Goroutine, w.Item, r.opts.WorkTimeout))
 	r.deadline.limitTo(workTimeoutShutdown)
 }
 
-func (w *work) finishStuck() {
-	r := w.runner
-	r.mu.Lock()
-	reported := r.stuckWork[w]
-	w.finished = true
-	delete(r.stuckWork, w)
-	if w.timeout != nil {
-		w.timeout.Stop()
+func (w *work) finish() {
+	s, r := w.stage, w.stage.runner
+	if s.term != nil && s.finishing.Err() != nil && !isClosed(s.collected) {
+		s.account.cutOff(fmt.Sprintf("%q in %s", w.Item, w.Goroutine))
 	}
+	r.mu.Lock()
+	reported := w.stuck
+	delete(r.work, w)
+	w.timer.Stop()
 	r.mu.Unlock()
 
 	if took := time.Since(w.Started).Round(time.Millisecond); reported {
@@ -114,4 +135,23 @@ func (w *work) finishStuck() {
 			l.Info("Stuck work has finished", "name", w.Goroutine, "item", w.Item, "took", took)
 		})
 	}
+}
+
+// A stackCache shares one dump among work items that get stuck together. A dump
+// visits every goroutine, so one for each of a thousand workers would be costly.
+type stackCache struct {
+	mu    sync.Mutex
+	dump  goroutines.Stacks
+	taken time.Time
+}
+
+// since returns a dump that was taken after t, and at most a second ago.
+func (c *stackCache) since(t time.Time) goroutines.Stacks {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.taken.After(t) || time.Since(c.taken) > time.Second {
+		c.taken = time.Now()
+		c.dump = goroutines.All()
+	}
+	return c.dump
 }

@@ -51,7 +51,7 @@ func TestWorkTimeout(t *testing.T) {
 	}{
 		"leader init that never returns": {
 			func(w *world) { w.Init("x", w.hang) },
-			`x: the work on "leader init"` + advice + "\nshutdown timed out waiting for x", "40s: abandon, close, returned",
+			`x: the work on "leader init"` + advice + "\nshutdown timed out waiting for x (x is on \"leader init\")", "40s: abandon, close, returned",
 		},
 		"an item that ends with its context": {
 			func(w *world) {
@@ -60,7 +60,7 @@ func TestWorkTimeout(t *testing.T) {
 					return idle(lifecycle.Finishing(ctx))
 				})
 			},
-			`x: the work on "a"` + advice, "39s: release, close, returned",
+			`x: the work on "a"` + advice, "39s: abandon, close, returned",
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -37,9 +37,17 @@
 // the caches of package informers that are made from it. Use [time.Sleep] to let time
 // pass, and [testing/synctest.Wait] to let the loops react to a change.
 //
+// # Side effects
+//
+// [lifecycle.Do], [lifecycle.Command] and the Replica's GuardHTTP follow the test's
+// election: they are refused on a standby, Terminate waits for them, and Lose cancels them.
+// [Replica.Released] says whether they finished in time. Do and Command need a context that
+// comes from one of the replica's loops. A command is a real process, so the fake clock
+// stands still until it has exited.
+//
 // # What it does not test
 //
-// There is no guard, so a fake client accepts writes without the Lease, and there is no
+// There is no guard for Kubernetes, so a fake client accepts writes without the Lease, and there is no
 // other replica for a cache to catch up with. The stepdown-drill command tests both, on
 // a whole operator and a real API server.
 package stepdowntest

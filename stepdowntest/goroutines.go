@@ -3,11 +3,10 @@ package stepdowntest
 import (
 	"fmt"
 	"regexp"
-	"runtime/pprof"
 	"slices"
-	"strconv"
 	"strings"
 
+	dump "github.com/stepdown/stepdown/internal/goroutines"
 	"github.com/stepdown/stepdown/internal/names"
 )
 
@@ -15,12 +14,8 @@ import (
 // every goroutine of one test, and the Runner's labels say which loop each came from.
 const testLabel = "stepdowntest"
 
-var (
-	labelPattern = regexp.MustCompile(`"(\w+)":("(?:[^"\\]|\\.)*")`)
-	framePattern = regexp.MustCompile(`(?m)^#\t0x\w+\t+(.+?)\+0x\w+\t+(.+)$`)
-	// ownFrame matches the functions that run a test or a loop, which tell a user nothing.
-	ownFrame = regexp.MustCompile(`^(testing[./]|internal/synctest\.|runtime/pprof\.|github\.com/stepdown/stepdown/(lifecycle|stepdowntest)\.)`)
-)
+// ownFrame matches the functions that run a test or a loop, which tell a user nothing.
+var ownFrame = regexp.MustCompile(`^(testing[./]|internal/synctest\.|runtime/pprof\.|github\.com/stepdown/stepdown/(lifecycle|stepdowntest)\.)`)
 
 // A goroutine stands for all those that have the same name and stack.
 type goroutine struct {
@@ -34,20 +29,11 @@ type goroutines []goroutine
 
 // goroutinesOf returns the goroutines of a test, sorted by name.
 func goroutinesOf(id string) (found goroutines) {
-	var profile strings.Builder
-	_ = pprof.Lookup("goroutine").WriteTo(&profile, 1) // a Builder cannot fail
-	for record := range strings.SplitSeq(profile.String(), "\n\n") {
-		labels := map[string]string{}
-		for _, label := range labelPattern.FindAllStringSubmatch(record, -1) {
-			labels[label[1]], _ = strconv.Unquote(label[2])
-		}
-		if labels[testLabel] != id {
-			continue
-		}
-		g := goroutine{name: labels[names.GoroutineLabel], role: names.Role(labels[names.RoleLabel])}
-		for _, frame := range framePattern.FindAllStringSubmatch(record, -1) {
-			if !ownFrame.MatchString(frame[1]) {
-				g.stack += "\n    " + frame[1] + "\n        " + frame[2]
+	for _, stack := range dump.All().With(testLabel, id) {
+		g := goroutine{name: stack.Label(names.GoroutineLabel), role: names.Role(stack.Label(names.RoleLabel))}
+		for _, frame := range stack.Frames() {
+			if !ownFrame.MatchString(frame.Function) {
+				g.stack += "\n    " + frame.Function + "\n        " + frame.Position
 			}
 		}
 		if g.stack != "" {

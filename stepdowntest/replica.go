@@ -131,6 +131,14 @@ func (r *Replica) Terminate() {
 	r.checkExit()
 }
 
+// Released reports whether the replica's latest term has ended with a release, which lets
+// a successor start at once. It has not if work was cut off during the shutdown, or if the
+// Lease was lost.
+func (r *Replica) Released() bool {
+	synctest.Wait()
+	return r.elector.last != nil && errors.Is(r.elector.last.Err(), errReleased)
+}
+
 // Err returns the failure that made the replica exit, such as a loop's error or panic.
 // If the replica is shutting down, Err first waits for that. It returns nil if the
 // replica is running or has stopped cleanly, and does not count the loss of the Lease.

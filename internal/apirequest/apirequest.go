@@ -70,6 +70,9 @@ func Parse(req *http.Request, prefix string) Info {
 // Kind is the same for all requests that do the same thing to the same resource.
 func (i Info) Kind() string { return i.Method + " " + path.Join(i.group, i.resource, i.subresource) }
 
+// IsProxied reports whether the server passes the request on to a Pod, a Service or a node.
+func (i Info) IsProxied() bool { return i.group == "" && i.subresource == "proxy" }
+
 // String returns the method and the path.
 func (i Info) String() string { return i.Method + " " + i.Path }
 

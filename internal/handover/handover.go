@@ -56,4 +56,7 @@ type Predecessor struct {
 	// then. Both are zero in a first election.
 	GapStart time.Time
 	GapFrom  Mark
+
+	// Drain is how long the holder took to stop its work before it released, if it said so.
+	Drain time.Duration
 }

@@ -29,13 +29,14 @@ func (t Term) CatchUp() (took time.Duration, ok bool) {
 	return t.Opened.Sub(t.Won), true
 }
 
-// Gap is the time from GapStart until the guard opened, so it includes the catch-up. ok
+// Gap is the time in which nobody took new work: the predecessor's drain, and then from
+// GapStart until the guard opened, which includes the catch-up. ok
 // is false if the guard has not opened, or if there is nothing to count from.
 func (t Term) Gap() (gap time.Duration, ok bool) {
 	if t.Opened.IsZero() || t.GapStart.IsZero() {
 		return 0, false
 	}
-	return t.Opened.Sub(t.GapStart), true
+	return t.Drain + t.Opened.Sub(t.GapStart), true
 }
 
 // A History holds the latest terms of a process. The Runner writes it, and the metrics

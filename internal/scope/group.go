@@ -20,7 +20,7 @@ type Group interface {
 
 	// SetUpEachTerm is for a group whose write loops can start only once. The Runner
 	// stops the group after a term, and runs its setup again. It calls idle when the
-	// group has stopped for any other reason, except for a shutdown.
+	// group has stopped because of its condition, or has been removed.
 	SetUpEachTerm(idle func())
 }
 

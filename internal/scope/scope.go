@@ -28,8 +28,8 @@ type Runner interface {
 	Win() *Win
 
 	// CutOff records that some work of the present term was interrupted, or cannot be
-	// seen, and so may go on somewhere. The Lease is then left to expire, and the log
-	// names the work.
+	// seen, and so may go on somewhere. If the term ends within a lease duration, the
+	// Lease is left to expire, and the log names the work.
 	CutOff(work string)
 
 	// ReleaseLast records that the program may have work that the Runner does not
@@ -55,6 +55,27 @@ type Notice struct {
 
 	// RecordEvent records an Event on the Lease in the background. It may be nil.
 	RecordEvent func(message string)
+
+	// Account may be nil.
+	Account Account
+}
+
+// An Account counts the work of one term until that work is known to have ended. The
+// guard enters writes in it, and the Runner everything else.
+type Account interface {
+	// Begin enters a side effect that is about to start, or says why it may not. end
+	// must be called once. cutOff says that the work was interrupted, and may go on.
+	Begin(name string) (end func(cutOff bool), err error)
+
+	// CutOff enters work that was not begun here, and has been interrupted.
+	CutOff(name string)
+
+	// BeginDrain is called when the write loops are asked to stop.
+	BeginDrain()
+
+	// HasUncountedWork closes the guard ahead of the release, and keeps the release from
+	// telling the successor that all work has ended.
+	HasUncountedWork()
 }
 
 type runnerKey struct{}

@@ -201,7 +201,7 @@ func (d *Driver) Close(ctx context.Context) {
 		return
 	}
 	d.timer.Stop()
-	waitAtMost(ctx, &d.events, eventFlushTimeout)
+	d.AwaitEvents(ctx)
 	d.cancel()
 	// Do not wait for ever, because a credential plugin can ignore its context.
 	waitAtMost(ctx, &d.goroutines, time.Second)

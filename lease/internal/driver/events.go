@@ -38,3 +38,6 @@ func (s State) PostEvent(event *corev1.Event) {
 		}
 	})
 }
+
+// AwaitEvents waits briefly for the Events that have been posted.
+func (d *Driver) AwaitEvents(ctx context.Context) { waitAtMost(ctx, &d.events, eventFlushTimeout) }

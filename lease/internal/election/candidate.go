@@ -29,6 +29,10 @@ type Candidate struct {
 	// may still land. Until then the locks may be taken again, but no term begins
 	// and no lock is released.
 	quietUntil time.Time
+
+	slow slowWrites
+	// hasUncountedWork is set for good by [Term.HasUncountedWork].
+	hasUncountedWork bool
 }
 
 // A LockConfig describes one of the locks that a term needs.
@@ -109,12 +113,13 @@ func (c *Candidate) Campaign(identity string) error {
 
 // Withdraw ends a campaign that has not begun a term, and starts to release
 // whatever the campaign has taken. It does nothing if there is no such campaign.
-func (c *Candidate) Withdraw() {
+func (c *Candidate) Withdraw(now time.Time) {
 	if !c.campaigning {
 		return
 	}
 	c.ids.markEnded(c.ids.current)
 	c.campaigning, c.releasing, c.withdrawn = false, true, true
+	c.prepareFarewell(now, 0)
 	for _, l := range c.locks {
 		if l.state == Acquiring {
 			l.state = Observing
@@ -146,26 +151,6 @@ func (c *Candidate) BeginTerm(now time.Time) *Term {
 	return c.term
 }
 
-// Admit decides whether the program may send a write now. If it may, the write
-// counts as in flight in the returned term until [Term.WriteFinished]. Otherwise
-// the error says why not.
-func (c *Candidate) Admit(now time.Time) (*Term, error) {
-	c.Expire(now)
-	switch t := c.term; {
-	case t == nil:
-		return nil, errors.New("this process has not been elected")
-	case t.err != nil:
-		return nil, t.err
-	case t.releaseRequested:
-		return nil, errors.New("this process is stepping down")
-	case !t.opened && !t.admitsBeforeOpen:
-		return nil, errors.New("the term has not been opened yet")
-	default:
-		t.inFlight++
-		return t, nil
-	}
-}
-
 // Expire ends each hold whose deadline has passed, and ends the term if any of
 // its locks is no longer held.
 func (c *Candidate) Expire(now time.Time) {
@@ -183,6 +168,9 @@ func (c *Candidate) Advance(now time.Time) {
 	c.Expire(now)
 	switch {
 	case c.campaigning:
+		if c.locks[0].view.farewell().SlowWrites {
+			c.slow.until = now.Add(slowPeriod)
+		}
 		c.acquireInOrder()
 	case c.releasing:
 		c.releaseInReverse(now)
@@ -242,11 +230,7 @@ func (c *Candidate) GiveUpRelease() (unreleased *Lock) {
 }
 
 // stayQuietUntil starts or extends the quiet period.
-func (c *Candidate) stayQuietUntil(t time.Time) {
-	if t.After(c.quietUntil) {
-		c.quietUntil = t
-	}
-}
+func (c *Candidate) stayQuietUntil(t time.Time) { c.quietUntil = latest(c.quietUntil, t) }
 
 // observeOnly stops all writes to the locks, and leaves them as they are.
 func (c *Candidate) observeOnly() {

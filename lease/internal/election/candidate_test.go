@@ -39,18 +39,18 @@ func takeLock(t *testing.T, c *Candidate, identity string, now time.Time) {
 }
 
 // leaderWithAWrite returns a candidate whose term has one write in flight.
-func leaderWithAWrite(t *testing.T) (*Candidate, *Term) {
+func leaderWithAWrite(t *testing.T) (*Candidate, *Term, *Ticket) {
 	t.Helper()
 	c := newCandidate()
 	takeLock(t, c, "first", start)
 	c.BeginTerm(start).Open()
-	term, err := c.Admit(start)
+	ticket, err := c.Admit(start)
 	check.NoError(t, err)
-	return c, term
+	return c, c.LastTerm(), ticket
 }
 
 func TestAdmitChecksTheDeadlineItself(t *testing.T) {
-	c, term := leaderWithAWrite(t)
+	c, term, _ := leaderWithAWrite(t)
 	deadline := start.Add(timings.RenewDeadline)
 	_, err := c.Admit(deadline.Add(-1))
 	check.NoError(t, err)
@@ -60,24 +60,24 @@ func TestAdmitChecksTheDeadlineItself(t *testing.T) {
 }
 
 func TestLockIsRenewedUntilTheLastWriteHasFinished(t *testing.T) {
-	c, term := leaderWithAWrite(t)
-	term.TryRelease()
+	c, term, write := leaderWithAWrite(t)
+	term.TryRelease(start)
 	_, err := c.Admit(start)
 	check.Error(t, err, "stepping down")
 	check.Equal(t, "request with a write in flight", exchange(c, start), Renew)
 
-	term.WriteFinished(start, Certain)
-	term.TryRelease()
+	write.Finish(start, Certain)
+	term.TryRelease(start)
 	check.Equal(t, "request with none", exchange(c, start), Release)
 	check.Equal(t, "still releasing", c.Releasing(), false)
 }
 
 func TestQuietPeriodDelaysTheNextTermAndARelease(t *testing.T) {
-	over := start.Add(timings.Margin())
+	over := start.Add(timings.LeaseDuration) // when a standby could have begun
 	rejoin := func() *Candidate {
-		c, term := leaderWithAWrite(t)
+		c, term, _ := leaderWithAWrite(t)
 		term.Abandon(start, errors.New("abandoned"))
-		takeLock(t, c, "second", start)
+		takeLock(t, c, "second", over.Add(-time.Second))
 		return c
 	}
 
@@ -86,7 +86,7 @@ func TestQuietPeriodDelaysTheNextTermAndARelease(t *testing.T) {
 	check.Equal(t, "a term begins after it", c.BeginTerm(over) != nil, true)
 
 	c = rejoin()
-	c.Withdraw()
+	c.Withdraw(start)
 	check.Equal(t, "request in the quiet period", exchange(c, over.Add(-1)), Renew)
 	check.Equal(t, "request after it", exchange(c, over), Release)
 }
@@ -95,7 +95,7 @@ func TestIdentitiesAreBounded(t *testing.T) {
 	c := newCandidate()
 	for i := range 1000 {
 		takeLock(t, c, strconv.Itoa(i), start)
-		c.BeginTerm(start).TryRelease()
+		c.BeginTerm(start).TryRelease(start)
 	}
 	check.Equal(t, "ended identities", len(c.ids.ended), maxIdentities)
 	check.Equal(t, "unreleased identities", len(c.ids.unreleased), maxIdentities)

@@ -238,7 +238,3 @@ func (l *Lock) ownNote() Note {
 	}
 	return Note{Holder: l.ids.current, Container: l.container}
 }
-
-// NoteOutdated reports whether we hold the lock, and our last claim named another
-// container than we would now. The next renewal should then go out at once.
-func (l *Lock) NoteOutdated() bool { return l.state == Holding && l.note != l.ownNote() }

@@ -50,6 +50,14 @@ type Lock struct {
 	claim     Claim
 	note      Note
 	renewedAt time.Time
+	// No standby can take the lock before covered, so writes rely on it. promised is the
+	// latest time that any claim of ours has covered or may yet cover. Each new claim covers
+	// at least as much, so that covered never has to move back, whichever of them land.
+	// wanted is what slow writes have asked for.
+	covered, promised, wanted time.Time
+	// farewell goes into our next release.
+	farewell Farewell
+
 	// loss is why the state last fell from Holding to Observing.
 	loss error
 
@@ -188,18 +196,23 @@ func (l *Lock) NewRequest(now time.Time) *Request {
 	switch req.Verb {
 	case Acquire:
 		req.Note = l.ownNote()
-		req.Claim = Claim{Holder: req.Sender, Duration: l.timings.RecordedDuration(), Acquired: stamp, Renewed: stamp, Transitions: base.Transitions}
+		req.Claim = Claim{Holder: req.Sender, Acquired: stamp, Renewed: stamp, Transitions: base.Transitions}
 		if base.Exists && base.Holder != req.Sender {
 			req.Claim.Transitions = max(0, base.Transitions+1) // the server refuses a count that has overflowed
 		}
+		l.setDuration(req)
 	case Renew:
 		req.Claim, req.Note = l.claim, l.ownNote()
 		req.Claim.Renewed = stamp
+		l.setDuration(req)
 	case Release:
 		req.Claim = Claim{Duration: ReleasedDuration, Acquired: stamp, Renewed: stamp, Transitions: base.Transitions}
+		req.Note = Note{Holder: req.Sender, Farewell: l.farewell}
 		if l.mustBeFreed() {
 			req.Note = l.freeingNote()
+			req.Note.Farewell.Drained = true // the quiet period is over
 		}
+		req.Note.Farewell.Transitions = base.Transitions
 	case Shorten:
 		req.Claim, req.Note = base.Claim, l.freeingNote()
 		req.Claim.Duration = shortenedDuration
@@ -207,6 +220,19 @@ func (l *Lock) NewRequest(now time.Time) *Request {
 	case Invalidate, Read:
 	}
 	return req
+}
+
+// setDuration gives a claim the lease duration, or as much more as our writes rely on.
+func (l *Lock) setDuration(req *Request) {
+	l.promised = latest(latest(l.promised, l.wanted), req.SentAt.Add(l.timings.LeaseDuration))
+	req.covers, req.Claim.Duration = l.promised, wholeSeconds(l.promised.Sub(req.SentAt))
+}
+
+// RenewalIsUrgent reports whether we hold the lock, and should not wait for the retry period
+// to renew it: because our claim is gone, names the wrong container, or is too short for a
+// write that is waiting.
+func (l *Lock) RenewalIsUrgent() bool {
+	return l.state == Holding && (l.view.isEmpty() || l.note != l.ownNote() || l.wanted.After(l.covered))
 }
 
 // Watched takes in a record from the watch, and reports whether it was newer than
@@ -271,6 +297,7 @@ func (l *Lock) Succeeded(now time.Time, req *Request, r Record) (changed bool) {
 	won := l.state == Acquiring && now.Before(req.SentAt.Add(l.timings.RenewDeadline)) && l.view.Holder == l.ids.current
 	if won || l.state == Holding {
 		l.state, l.claim, l.note, l.renewedAt = Holding, req.Claim, req.Note, req.SentAt
+		l.covered = latest(l.covered, req.covers)
 	}
 	return changed
 }
@@ -299,9 +326,9 @@ func (l *Lock) observe(now time.Time, r Record) (changed bool) {
 		l.headStart = 0
 	}
 
-	// A deleted lock is not lost. Standbys wait a full lease duration after a
-	// deletion, and our next renewal creates the lock again.
-	if l.state == Holding && r.Exists && r.Holder != l.ids.current {
+	// A lock that was deleted or emptied is not lost. Standbys wait a full lease duration
+	// after that, and our next renewal puts the claim back.
+	if l.state == Holding && !r.isEmpty() && r.Holder != l.ids.current {
 		l.state, l.loss = Observing, fmt.Errorf("it is now held by %q", clip.Name(r.Holder))
 		if r.Holder == "" {
 			l.loss = errors.New("its holder was blanked")

@@ -75,8 +75,8 @@ func (l *Lock) predecessorIn(v View) handover.Predecessor {
 		p.Cause = handover.Expired
 	case !v.EverExisted, unused:
 		return handover.Predecessor{Cause: handover.FirstElection}
-	case v.Duration == ReleasedDuration, v.Duration <= 0 && v.ForLife:
-		p.Cause, p.GapFrom = handover.Released, handover.Release
+	case v.isRelease(), v.Duration <= 0 && v.ForLife:
+		p.Cause, p.GapFrom, p.Drain = handover.Released, handover.Release, v.farewell().Drain
 	default:
 		p.Cause, p.GapFrom = handover.Cleared, handover.Clearing
 	}

@@ -22,8 +22,8 @@ type Claim struct {
 	Transitions int32
 }
 
-// A Note is what a Lease says about its holder beyond the claim. Electors that know
-// nothing of notes leave one in place when they take the Lease, so a note counts only
+// A Note is what a lock says about its holder beyond the claim. Electors that know
+// nothing of notes leave one in place when they take the lock, so a note counts only
 // for the holder that it names.
 type Note struct {
 	Holder string
@@ -32,6 +32,8 @@ type Note struct {
 	// Dead is set by a restarted process that frees the holder's Lease. It never lets
 	// anyone take the Lease sooner.
 	Dead bool
+	// Farewell is zero except in a release.
+	Farewell Farewell
 }
 
 // A Record is one state of a lock, which is a Lease or a legacy ConfigMap.
@@ -66,6 +68,10 @@ type Record struct {
 func (r Record) isRelease() bool {
 	return r.Holder == "" && r.Duration == ReleasedDuration && (!r.Note.Dead || r.Acquired == r.Renewed)
 }
+
+// isEmpty reports whether r has no claim at all, as when the lock has been deleted, or
+// replaced by the empty one from a chart.
+func (r Record) isEmpty() bool { return r.Holder == "" && r.Duration <= 0 }
 
 // Key identifies the state that a compare-and-swap on r expects. It includes the
 // UID, because a lock can be deleted and created again.

@@ -34,7 +34,7 @@ type Request struct {
 	// Base is the state that the sender last saw. A write must be a
 	// compare-and-swap on it, or a create if Base does not exist.
 	Base Record
-	// Claim and Note are what every write but Invalidate stores. Only a Lease has a note.
+	// Claim and Note are what every write but Invalidate stores.
 	Claim Claim
 	Note  Note
 	// Sender is the identity of the campaign that made the request.
@@ -44,6 +44,8 @@ type Request struct {
 	SentAt time.Time
 	// Generation is that of the sender's [View] at SentAt.
 	Generation int
+	// covers is until when an Acquire or a Renew keeps standbys out, if it succeeds.
+	covers time.Time
 	// writesBefore is the number of writes to the lock that were sent earlier.
 	writesBefore int
 }

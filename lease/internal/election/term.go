@@ -1,42 +1,38 @@
 package election
 
 import (
+	"cmp"
 	"errors"
 	"time"
 )
 
-// UncertainWriteWait is the quiet period that an [Uncertain] write starts, before
-// the lock is released or a new term begins. A server that has seen the cancellation
-// stops at once, so this only has to cover a write that is already on its way to etcd.
-const UncertainWriteWait = 500 * time.Millisecond
+var (
+	errReleased = errors.New("the lease was released")
 
-// An Outcome is what is known about a write that is no longer in flight.
-type Outcome int
-
-const (
-	// Certain means that the write has been applied, or never will be.
-	Certain Outcome = iota
-	// Uncertain means that the server may still apply the write.
-	Uncertain
+	// ErrCutOff ends a term that could not be released because of a [CutOff].
+	ErrCutOff = errors.New("the lease is left to expire, because work that was cut off may still be running")
 )
 
-var errReleased = errors.New("the lease was released")
-
 // A Term is one unbroken period in which a [Candidate] holds all its locks. It
-// admits writes from Open until TryRelease is first called, or until it ends.
+// admits work from Open until TryRelease is first called, or until it ends.
 type Term struct {
 	candidate *Candidate
 	identity  string
 
 	opened, admitsBeforeOpen, releaseRequested bool
-	// inFlight counts the writes that were admitted and have not finished.
+	// inFlight counts the tickets that have not been handed back.
 	inFlight int
+	// mustExpireUntil is when work that was cut off stops standing in the way of a release.
+	mustExpireUntil time.Time
+	// drainBegan is when the program asked its work to stop, or zero.
+	drainBegan time.Time
 
 	// err is nil until the term ends, and never changes after that.
 	err  error
 	lost bool
-	// takeoverAt is set if the term ends without a release.
-	takeoverAt time.Time
+	// These are set if the term ends without a release. coveredUntil is later than
+	// takeoverAt if the claim had been lengthened.
+	takeoverAt, coveredUntil time.Time
 }
 
 // Identity is the name that the locks know this term by.
@@ -60,11 +56,16 @@ func (t *Term) TakeoverAt() time.Time { return t.takeoverAt }
 func (t *Term) Open() { t.opened = t.opened || t.err == nil }
 
 // ContinueStandbyWrites is for the first term of a program that may write as a standby.
-// The term takes over that many writes in flight, and admits more before it is opened.
-func (t *Term) ContinueStandbyWrites(inFlight int) {
-	t.admitsBeforeOpen = true
-	t.inFlight += inFlight
-}
+// The term then admits writes before it is opened. It should also [Term.Adopt] those in flight.
+func (t *Term) ContinueStandbyWrites() { t.admitsBeforeOpen = true }
+
+// BeginDrain records that the program has asked its work to stop.
+func (t *Term) BeginDrain(now time.Time) { t.drainBegan = now }
+
+// HasUncountedWork stops admitting work, and records that the process may have work
+// that never asked for a ticket. That work lasts until the process exits, so its releases
+// no longer say that the term was drained.
+func (t *Term) HasUncountedWork() { t.releaseRequested, t.candidate.hasUncountedWork = true, true }
 
 // Opened reports whether Open was called before the term ended.
 func (t *Term) Opened() bool { return t.opened }
@@ -72,22 +73,19 @@ func (t *Term) Opened() bool { return t.opened }
 // ReleaseRequested reports whether TryRelease has ever been called.
 func (t *Term) ReleaseRequested() bool { return t.releaseRequested }
 
-// WriteFinished records that a write which [Candidate.Admit] let through has been
-// answered, or has failed.
-func (t *Term) WriteFinished(now time.Time, outcome Outcome) {
-	t.inFlight--
-	if outcome == Uncertain {
-		t.candidate.stayQuietUntil(now.Add(UncertainWriteWait))
-	}
-}
-
-// TryRelease stops admitting writes. If none is in flight, it also ends the term and
-// starts to release the locks. Otherwise the term goes on and its locks are
-// renewed, and the caller tries again when a write has finished.
-func (t *Term) TryRelease() {
+// TryRelease stops admitting work. While some is in flight, the term goes on and its
+// locks are renewed, and the caller tries again when a piece has finished. Once none is,
+// the term ends: with a release, or by being abandoned if work has lately been cut off.
+func (t *Term) TryRelease(now time.Time) {
 	t.releaseRequested = true
-	if t.err == nil && t.inFlight == 0 {
-		t.err, t.candidate.releasing = errReleased, true
+	switch c := t.candidate; {
+	case t.err != nil || t.inFlight > 0:
+	case now.Before(t.mustExpireUntil):
+		t.Abandon(now, ErrCutOff)
+	default:
+		t.err, c.releasing = errReleased, true
+		// The work stays stopped during the quiet period, so that counts as part of the drain.
+		c.prepareFarewell(now, latest(now, c.quietUntil).Sub(cmp.Or(t.drainBegan, now)))
 	}
 }
 
@@ -99,11 +97,11 @@ func (t *Term) Abandon(now time.Time, cause error) {
 		return
 	}
 	c := t.candidate
-	t.err, t.takeoverAt = cause, c.Deadline().Add(c.timings.Margin())
+	t.err, t.takeoverAt, t.coveredUntil = cause, c.Deadline().Add(c.timings.Margin()), c.coveredUntil()
 	c.observeOnly()
-	if t.inFlight > 0 {
-		// A cancelled write can still land. The next term in this process must give
-		// it the same margin as a successor in another process would.
-		c.stayQuietUntil(now.Add(c.timings.Margin()))
+	if t.inFlight > 0 || now.Before(t.mustExpireUntil) {
+		// Cancelled work can go on. This process could take its own lock back at once, but
+		// its next term must leave that work as much time as a standby would.
+		c.stayQuietUntil(latest(now.Add(c.timings.Margin()), t.coveredUntil))
 	}
 }

@@ -14,8 +14,13 @@ type Timings struct {
 // Margin is the least time between a leader's last write and a takeover.
 func (t Timings) Margin() time.Duration { return t.LeaseDuration - t.RenewDeadline }
 
-// RecordedDuration is the lease duration as the lock stores it, in whole seconds.
-// It is rounded up, because rounding down would let standbys take over early.
-func (t Timings) RecordedDuration() time.Duration {
-	return (t.LeaseDuration + time.Second - 1).Truncate(time.Second)
-}
+// deadlineSlack is the time between a write's deadline and the earliest takeover. It
+// covers the write's way to the server, where its time begins to run, the drift of the
+// clocks, and a write that lands just after its deadline.
+func (t Timings) deadlineSlack() time.Duration { return min(t.Margin()/2, 2*time.Second) }
+
+// RecordedDuration is the lease duration as the lock stores it.
+func (t Timings) RecordedDuration() time.Duration { return wholeSeconds(t.LeaseDuration) }
+
+// wholeSeconds rounds up, because rounding down would let standbys take over early.
+func wholeSeconds(d time.Duration) time.Duration { return (d + time.Second - 1).Truncate(time.Second) }

@@ -49,6 +49,20 @@ func TestTranscripts(t *testing.T) {
 			6s     watch v3 rival
 			9s     watch v4 released
 			9s     -> #2 acquire on v4`,
+		"client-go's release is followed by a quiet period": standby + `
+			1s     watch v2 released-by-client-go
+			1.5s   -> #2 acquire on v2`,
+		"so it is if the release is the first thing to be seen": `
+			0s     -> #1 read
+			0s     acquire
+			0s     #1 v1 released-by-client-go
+			0.5s   -> #2 acquire on v1`,
+		"an earlier holder's farewell does not speak for client-go": standby + `
+			1s     watch v2 released-with-an-old-note
+			1.5s   -> #2 acquire on v2`,
+		"a leader claims an emptied lock again": leader + `
+			1s     watch v3 emptied
+			1s     -> #3 renew on v3`,
 		"a standby checks a silence, and tries at the moment of expiry": `
 			0s     -> #1 read
 			0s     acquire
@@ -364,9 +378,9 @@ func (p *player) apply(now time.Time, event []string) {
 		check.NoError(p.t, p.candidate.Campaign("me"))
 	case "release":
 		if p.releasing = true; p.term != nil {
-			p.term.TryRelease()
+			p.term.TryRelease(now)
 		} else {
-			p.candidate.Withdraw()
+			p.candidate.Withdraw(now)
 		}
 	case "polling":
 		p.pacer.WatchFailed(nil)
@@ -387,7 +401,7 @@ func (p *player) answer(now time.Time, req *election.Request, result string) {
 		p.pacer.Failed(now, req, err)
 	case result == "ok":
 		base, _ := strconv.Atoi(req.Base.Version)
-		r := election.Record{Claim: req.Claim, Exists: true, Version: strconv.Itoa(base + 1)}
+		r := election.Record{Claim: req.Claim, Note: req.Note, Exists: true, Version: strconv.Itoa(base + 1)}
 		if req.Verb == election.Invalidate {
 			r.Claim = req.Base.Claim
 		}
@@ -405,7 +419,13 @@ func parseRecord(text string) (r election.Record) {
 		case word == "missing":
 			return election.Record{Version: r.Version}
 		case word == "released":
+			r.Duration, r.Note.Farewell.Drained = election.ReleasedDuration, true
+		case word == "released-by-client-go":
 			r.Duration = election.ReleasedDuration
+		case word == "released-with-an-old-note":
+			r.Duration, r.Transitions, r.Note.Farewell.Drained = election.ReleasedDuration, 1, true
+		case word == "emptied":
+			r.Duration = 0
 		case word == "relabelled":
 			r.Renewed--
 		case word == "blank":

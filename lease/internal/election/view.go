@@ -67,11 +67,13 @@ func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, possibleL
 		return v.DefaultDuration, r.Holder
 
 	// From here on the record names no holder.
+	case r.isRelease():
+		return r.waitAfterRelease(), ""
 	case !v.EverExisted:
 		// We know of no holder to wait for, as on the first start in a cluster.
 		return 0, ""
-	case r.isRelease(), r.Duration <= 0 && v.ForLife:
-		// The holder released the lock.
+	case r.Duration <= 0 && v.ForLife:
+		// The holder released the lock, or its Pod is gone.
 		return 0, ""
 	case r.Duration <= 0:
 		// Someone deleted or emptied the lock. The leader may not have noticed, and
@@ -118,6 +120,8 @@ func (v View) WhyNotFree() string {
 		return v.Pinned
 	case !v.Exists:
 		return fmt.Sprint("it was deleted, and its holder may not know for ", wait)
+	case v.isRelease() && wait == UncertainWriteWait:
+		return "it was released, but its holder's last writes may still land"
 	case v.isRelease(), v.Holder != v.PossibleLeader && v.Holder != "":
 		return fmt.Sprint("it may be an old copy, and a later holder may not know for ", wait)
 	case v.Holder == "":

@@ -71,6 +71,7 @@ func TestViewTellsAReleaseFromAShortenedClaimThatItMissed(t *testing.T) {
 			v, r := election.View{}, parseRecord("v5 released")
 			r.Acquired, r.Renewed, r.Note = c.acquired, 9, election.Note{Holder: "dead", Dead: true}
 			r.Transitions++
+			r.Note.Farewell = election.Farewell{Transitions: r.Transitions, Drained: true}
 			v.Observe(origin, parseRecord("v1 rival"))
 			v.Observe(origin, r)
 			check.Equal(t, "wait", v.ExpiresAt.Sub(origin), c.wait)

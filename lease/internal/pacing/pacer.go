@@ -155,7 +155,7 @@ func (p *Pacer) followLock() {
 func (p *Pacer) usualTime(now time.Time) time.Time {
 	view := p.lock.View()
 	switch verb := p.lock.NextVerb(now); {
-	case verb == election.Renew && view.Exists && !p.lock.NoteOutdated():
+	case verb == election.Renew && !p.lock.RenewalIsUrgent():
 		return p.lock.RenewedAt().Add(p.timings.RetryPeriod)
 	case verb != election.Read || p.lock.NeedsRead():
 		return now

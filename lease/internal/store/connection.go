@@ -22,6 +22,7 @@ import (
 	"k8s.io/client-go/util/flowcontrol"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/bypass"
 	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lease/internal/clip"
 	"github.com/stepdown/stepdown/lease/internal/election"
@@ -71,7 +72,7 @@ type Cluster struct {
 
 // NewCluster makes no request.
 func NewCluster(cfg *rest.Config, config Config) *Cluster {
-	cfg = rest.CopyConfig(cfg)
+	cfg = bypass.Exempt(cfg)
 	if cfg.UserAgent == "" {
 		cfg.UserAgent = rest.DefaultKubernetesUserAgent()
 	}

@@ -33,14 +33,8 @@ func (s leaseStore) Do(ctx context.Context, req *election.Request) (election.Rec
 	if req.Verb == election.Read {
 		return s.read(ctx)
 	}
-	note, err := encodeNote(req.Note)
-	if err != nil {
-		return election.Record{}, err
-	}
 	return s.write(ctx, req, func(lease *coordinationv1.Lease) {
-		if delete(lease.Annotations, noteAnnotation); req.Note != (election.Note{}) {
-			lease.Annotations = withEntry(lease.Annotations, noteAnnotation, note)
-		}
+		lease.Annotations = withNote(lease.Annotations, req.Note)
 		for key, value := range s.labels {
 			lease.Labels = withEntry(lease.Labels, key, value)
 		}

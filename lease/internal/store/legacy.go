@@ -48,6 +48,7 @@ func newLegacyStore(client corev1client.CoreV1Interface, cfg Config, self *metav
 		empty: func() *corev1.ConfigMap { return &corev1.ConfigMap{} },
 		decode: func(configMap *corev1.ConfigMap) election.Record {
 			r := DecodeConfigMap(configMap)
+			r.Note, _ = decodeNote(configMap.Annotations) // without one, a release is only slower
 			// Assume that the owner is running. Only readWithOwners can show otherwise.
 			if owners := s.rivalOwners(configMap, r.Holder); len(owners) > 0 {
 				r.Pinned = fmt.Sprintf("owned by the Pod %q, which has not ended", clip.Name(owners[0].Name))
@@ -76,7 +77,7 @@ func (s legacyStore) Do(ctx context.Context, req *election.Request) (election.Re
 		return election.Record{}, err
 	}
 	return s.write(ctx, req, func(configMap *corev1.ConfigMap) {
-		configMap.Annotations = withEntry(configMap.Annotations, leaderAnnotation, string(annotation))
+		configMap.Annotations = withEntry(withNote(configMap.Annotations, req.Note), leaderAnnotation, string(annotation))
 		if req.Verb == election.Shorten {
 			return // the lock stays with its holder, and so with its owner
 		}

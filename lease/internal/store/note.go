@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// noteAnnotation is where a Lease keeps its [election.Note].
+	// noteAnnotation is where a lock keeps its [election.Note].
 	noteAnnotation = "stepdown/holder"
 	noteVersion    = 1
 )
@@ -24,6 +24,23 @@ type storedNote struct {
 	Identity  string          `json:"identity"`
 	Container storedContainer `json:"container,omitzero"`
 	Dead      bool            `json:"dead,omitempty"`
+	Released  storedFarewell  `json:"released,omitzero"`
+}
+
+type storedFarewell struct {
+	Transitions int32 `json:"transitions"`
+	Drained     bool  `json:"drained,omitempty"`
+	SlowWrites  bool  `json:"slowWrites,omitempty"`
+	DrainMicros int64 `json:"drainMicros,omitempty"`
+}
+
+// withNote replaces the note in annotations, which may be nil.
+func withNote(annotations map[string]string, note election.Note) map[string]string {
+	if delete(annotations, noteAnnotation); note == (election.Note{}) {
+		return annotations
+	}
+	text, _ := encodeNote(note) // it fails only for a year after 9999
+	return withEntry(annotations, noteAnnotation, text)
 }
 
 type storedContainer struct {
@@ -37,6 +54,8 @@ type storedContainer struct {
 
 func encodeNote(note election.Note) (string, error) {
 	stored := storedNote{Version: noteVersion, Identity: note.Holder, Dead: note.Dead}
+	f := note.Farewell
+	stored.Released = storedFarewell{f.Transitions, f.Drained, f.SlowWrites, f.Drain.Microseconds()}
 	if c := note.Container; c != (election.Container{}) {
 		stored.Container = storedContainer{
 			Namespace: c.Pod.Namespace, Pod: c.Pod.Name, PodUID: c.Pod.UID,
@@ -62,6 +81,9 @@ func decodeNote(annotations map[string]string) (election.Note, error) {
 		return election.Note{}, fmt.Errorf("the Lease's annotation %s cannot be read: %w", noteAnnotation, err)
 	}
 	note := election.Note{Holder: stored.Identity, Dead: stored.Dead}
+	f := stored.Released
+	note.Farewell = election.Farewell{Transitions: f.Transitions, Drained: f.Drained, SlowWrites: f.SlowWrites}
+	note.Farewell.Drain = time.Duration(min(max(f.DrainMicros, 0), MaxDuration.Microseconds())) * time.Microsecond
 	if c := stored.Container; c != (storedContainer{}) {
 		note.Container = election.Container{
 			Pod:  election.Pod{Namespace: c.Namespace, Name: c.Pod, UID: c.PodUID},

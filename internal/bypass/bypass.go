@@ -1,0 +1,144 @@
+// Package bypass finds the writes that client-go sends without going through the guard.
+//
+// A client that was not made from one of our configs never reaches our transport
+// wrappers. But client-go calls two hooks in its package metrics for every request of
+// every client in the process. So our wrappers announce each request that they see, and a
+// request that reaches the hooks unannounced has bypassed them.
+//
+// The hooks get no value that identifies a request, so announcements are only counted.
+// It takes both hooks to judge one. The first is told whether the server answered, but not
+// the path. The second is told the path, but is also called for a request that was never
+// sent. An announcement that no hook uses up, as after a retry, hides one later bypass.
+package bypass
+
+import (
+	"context"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync"
+	"time"
+
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/metrics"
+
+	"github.com/stepdown/stepdown/internal/apirequest"
+)
+
+// ledger is global because client-go's hooks are.
+var ledger = struct {
+	sync.Mutex
+	// announced is counted by method for the first hook, and by kind of request for the second.
+	announced counts
+	// unexplained counts, by method, the answers that the first hook could not account for.
+	unexplained counts
+	watchers    map[*func(apirequest.Info)]bool
+}{announced: counts{}, unexplained: counts{}, watchers: map[*func(apirequest.Info)]bool{}}
+
+type counts map[string]int
+
+// take reports whether there was one to take.
+func (c counts) take(key string) bool {
+	had := c[key] > 0
+	if c[key]--; c[key] <= 0 {
+		delete(c, key)
+	}
+	return had
+}
+
+// Expect announces a request that one of our wrappers has seen.
+func Expect(req *http.Request) {
+	if req.Method == http.MethodGet {
+		return
+	}
+	kind := describe(req.Method, *req.URL).Kind()
+	ledger.Lock()
+	defer ledger.Unlock()
+	ledger.announced[req.Method]++
+	ledger.announced[kind]++
+}
+
+// Exempt returns a copy of cfg whose clients may write without the guard.
+func Exempt(cfg *rest.Config) *rest.Config {
+	cfg = rest.CopyConfig(cfg)
+	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper { return exempt{next} })
+	return cfg
+}
+
+type exempt struct{ next http.RoundTripper }
+
+// WrappedRoundTripper lets client-go reach the transport to close connections.
+func (e exempt) WrappedRoundTripper() http.RoundTripper { return e.next }
+
+func (e exempt) RoundTrip(req *http.Request) (*http.Response, error) {
+	Expect(req)
+	return e.next.RoundTrip(req)
+}
+
+// Watch calls report after each write that bypasses the guard, until stop is called. report
+// must not block. The hooks must have been installed.
+func Watch(report func(apirequest.Info)) (stop func()) {
+	ledger.Lock()
+	defer ledger.Unlock()
+	ledger.watchers[&report] = true
+	return func() {
+		ledger.Lock()
+		defer ledger.Unlock()
+		delete(ledger.watchers, &report)
+	}
+}
+
+// Install puts our hooks in front of client-go's present ones. client-go reads those
+// without a lock, so call it early, but after whatever registers the client's metrics.
+func Install() { install() }
+
+var install = sync.OnceFunc(func() {
+	// From v0.37 on, client-go can put off that registration until it makes a transport.
+	_, _ = rest.TransportFor(&rest.Config{})
+	metrics.RequestResult = resultHook{metrics.RequestResult}
+	metrics.RequestLatency = latencyHook{metrics.RequestLatency}
+})
+
+type resultHook struct{ next metrics.ResultMetric }
+
+func (h resultHook) Increment(ctx context.Context, code, method, host string) {
+	h.next.Increment(ctx, code, method, host)
+	if method == http.MethodGet {
+		return
+	}
+	ledger.Lock()
+	defer ledger.Unlock()
+	if answered := code != "<error>"; !ledger.announced.take(method) && answered {
+		ledger.unexplained[method]++
+	}
+}
+
+type latencyHook struct{ next metrics.LatencyMetric }
+
+func (h latencyHook) Observe(ctx context.Context, method string, template url.URL, latency time.Duration) {
+	h.next.Observe(ctx, method, template, latency)
+	if method == http.MethodGet {
+		return
+	}
+	info := describe(method, template)
+	ledger.Lock()
+	defer ledger.Unlock()
+	if ledger.announced.take(info.Kind()) || !ledger.unexplained.take(method) || info.Effect == apirequest.Harmless {
+		return
+	}
+	for report := range ledger.watchers {
+		(*report)(info)
+	}
+}
+
+// describe gives one kind to a URL and to the template that client-go makes of it. A
+// template has placeholders for names and for the values in the query.
+func describe(method string, u url.URL) apirequest.Info {
+	if u.Query().Has("dryRun") {
+		u.RawQuery = "dryRun=All"
+	}
+	// A hook is not told what prefix the server's URL has.
+	prefix, _, _ := strings.Cut(u.Path, "/apis/")
+	prefix, _, _ = strings.Cut(prefix, "/api/")
+	return apirequest.Parse(&http.Request{Method: method, URL: &u}, prefix)
+}
