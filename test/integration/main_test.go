@@ -42,7 +42,7 @@ const stubborn = "--drain-delay=1h"
 var ever time.Time
 
 func TestMain(m *testing.M) {
-	harness.Main(m, controlplane.Options{}, append(slices.Clone(operators), unruly, harness.Reaper)...)
+	harness.Main(m, controlplane.Options{}, append(slices.Clone(operators), unruly, provisioner, harness.Reaper)...)
 }
 
 // forEach runs a test once for each program, in parallel with every other.

@@ -32,6 +32,8 @@ type operator struct {
 	client kubernetes.Interface
 	lease  string
 	cancel context.CancelFunc
+	// own is a client that was not made from the Operator's config.
+	own kubernetes.Interface
 }
 
 func main() {
@@ -39,7 +41,7 @@ func main() {
 	signal.Notify(trigger, syscall.SIGUSR1)
 	var opts stepdown.Options
 	opts.AddFlags(flag.CommandLine)
-	mischief := flag.String("mischief", "", "One of cancel, fail, panic, return, register, saturate and duplicate.")
+	mischief := flag.String("mischief", "", "One of cancel, fail, panic, return, register, saturate, stray, purge and duplicate.")
 	flag.Parse()
 
 	if err := opts.Complete(); err != nil {
@@ -52,7 +54,7 @@ func main() {
 		lifecycle.Exit(err)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	op := operator{base, kubernetes.NewForConfigOrDie(base.Config), opts.Name, cancel}
+	op := operator{base, kubernetes.NewForConfigOrDie(base.Config), opts.Name, cancel, kubernetes.NewForConfigOrDie(opts.Config)}
 
 	op.Lead("mirror", op.mirror)
 	op.Lead("status", op.status)
@@ -84,6 +86,14 @@ func (op operator) misbehave(ctx context.Context, mischief string) error {
 		op.Lead("latecomer", op.mirror)
 	case "saturate":
 		op.saturate(ctx)
+	case "stray":
+		op.client = op.own
+		go wait.Forever(func() { _ = op.put(context.Background(), op.Namespace, "stray", nil) }, 10*time.Millisecond)
+	case "purge":
+		for op.client.CoreV1().ConfigMaps(op.Namespace).DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}) != nil && ctx.Err() == nil {
+			klog.FromContext(ctx).Info("Purging again")
+		}
+		klog.FromContext(ctx).Info("Purged")
 	}
 	<-ctx.Done()
 	return nil
