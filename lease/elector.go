@@ -16,11 +16,11 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/conn"
+	"github.com/stepdown/stepdown/internal/logqueue"
 	"github.com/stepdown/stepdown/internal/pod"
 	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 	"github.com/stepdown/stepdown/lease/internal/election"
-	"github.com/stepdown/stepdown/lease/internal/logqueue"
 	"github.com/stepdown/stepdown/lease/internal/pacing"
 	"github.com/stepdown/stepdown/lease/internal/statedir"
 	"github.com/stepdown/stepdown/lease/internal/store"

@@ -14,6 +14,7 @@ import (
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/logqueue"
 	"github.com/stepdown/stepdown/internal/names"
 )
 
@@ -163,7 +164,7 @@ func (g *goroutine) recordFailure(err error) bool {
 
 func (g *goroutine) reportPanic(ctx context.Context, value any, err error) {
 	// The default panic handler logs, so do not let it hold up the shutdown.
-	defer time.AfterFunc(logBlockedAfter, func() { g.stage.runner.Stop(g.name + ": " + err.Error()) }).Stop()
+	defer time.AfterFunc(logqueue.BlockedAfter, func() { g.stage.runner.Stop(g.name + ": " + err.Error()) }).Stop()
 
 	stack := string(debug.Stack())
 	g.stage.runner.log(func(l klog.Logger) {

@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/logqueue"
 	"github.com/stepdown/stepdown/internal/names"
 	"github.com/stepdown/stepdown/internal/sleep"
 )
@@ -19,7 +20,7 @@ const cacheStopTimeout = 3 * time.Second
 
 // maxOverrun is how long Run waits after the shutdown timeout for the stacks of
 // stuck goroutines to be logged.
-const maxOverrun = logBlockedAfter + time.Second
+const maxOverrun = logqueue.BlockedAfter + time.Second
 
 // Run starts every registered goroutine, waits for a reason to stop, and then
 // stops them in reverse order. Shutdown begins when ctx ends, when [Runner.Stop]

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/stepdown/stepdown/internal/handover"
+	"github.com/stepdown/stepdown/internal/logqueue"
 	"github.com/stepdown/stepdown/internal/names"
 	"github.com/stepdown/stepdown/internal/scope"
 )
@@ -50,7 +51,7 @@ type Runner struct {
 	// process holds the goroutines that are registered with the Runner itself.
 	process *Group
 
-	logWriter     logWriter
+	logs logqueue.Queue
 	stacks        stackCache
 	cacheProblems scope.CacheProblems
 	terms         handover.History

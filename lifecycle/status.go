@@ -120,7 +120,7 @@ func (r *Runner) Status() Status {
 }
 
 func (r *Runner) addProblems(status *Status) {
-	status.LogBlocked = r.logWriter.blocked() != nil
+	_, status.LogBlocked = r.logs.Pending()
 	for _, problem := range r.cacheProblems.List() {
 		status.CacheProblems = append(status.CacheProblems, CacheProblem(problem))
 	}

@@ -87,7 +87,7 @@ func (r *Runner) useTerm(term *recordedTerm) {
 // leadProcess is lead for the process, whose groups join in.
 func (r *Runner) leadProcess(writers *stage) (stopped bool) {
 	r.setPhase(names.PhaseCatchingUp)
-	if r.logWriter.blocked() != nil {
+	if _, blocked := r.logs.Pending(); blocked {
 		r.declineTerm(writers)
 		return false
 	}

@@ -9,8 +9,6 @@ import (
 
 	"github.com/go-logr/logr"
 	"github.com/go-logr/logr/funcr"
-
-	"github.com/stepdown/stepdown/lease/internal/check"
 )
 
 func TestBlockedLogKeepsOrderAndBoundsMemory(t *testing.T) {
@@ -26,21 +24,23 @@ func TestBlockedLogKeepsOrderAndBoundsMemory(t *testing.T) {
 		logger.Error(errors.New("broken"), "first")
 		synctest.Wait()
 		logger.V(3).Info("too verbose")
+		began := time.Now()
+		for range 5 {
+			q.Flush(time.Second)
+		}
+		equal(t, "time that Flush waits before the log counts as blocked", time.Since(began), BlockedAfter)
 		for i := range maxLines + 7 {
 			logger.Info("line", "n", i)
 		}
-		began := time.Now()
-		q.Flush(time.Second)
-		check.Equal(t, "time that Flush waits for a blocked log", time.Since(began), time.Second)
 
 		close(unblock)
-		q.Flush(time.Second)
+		synctest.Wait()
 		logger.Info("last")
 		q.Flush(time.Second)
-		check.Equal(t, "lines", len(lines), maxLines+3)
-		check.Equal(t, "first line", lines[0], `elector "msg"="first" "error"="broken" "lease"="l"`)
-		check.Equal(t, "last line that fitted", strings.HasSuffix(lines[maxLines], `"n"=999`), true)
-		check.Equal(t, "count of dropped lines", strings.HasSuffix(lines[maxLines+1], `"lines"=7`), true)
+		equal(t, "lines", len(lines), maxLines+3)
+		equal(t, "first line", lines[0], `elector "msg"="first" "error"="broken" "lease"="l"`)
+		equal(t, "last line that fitted", strings.HasSuffix(lines[maxLines], `"n"=999`), true)
+		equal(t, "count of dropped lines", strings.HasSuffix(lines[maxLines+1], `"lines"=7`), true)
 	})
 }
 
@@ -65,8 +65,27 @@ func TestAskingForTheVerbosityNeverBlocks(t *testing.T) {
 
 		close(unblock)
 		q.Flush(time.Second)
-		check.Equal(t, "lines", lines, 1)
-		check.Equal(t, "level 6 is enabled", logger.V(6).Enabled(), true)
-		check.Equal(t, "level 7 is enabled", logger.V(7).Enabled(), false)
+		equal(t, "lines", lines, 1)
+		equal(t, "level 6 is enabled", logger.V(6).Enabled(), true)
+		equal(t, "level 7 is enabled", logger.V(7).Enabled(), false)
 	})
+}
+
+func TestABurstLosesNoLine(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var q Queue
+		lines := 0
+		for range 2 * maxLines {
+			q.Add(logr.Discard(), func() { time.Sleep(time.Microsecond); lines++ })
+		}
+		q.Flush(time.Second)
+		equal(t, "lines", lines, 2*maxLines)
+	})
+}
+
+func equal[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s: got %v, want %v", what, got, want)
+	}
 }
