@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	coordinationv1 "k8s.io/api/coordination/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/client-go/rest"
@@ -76,6 +77,8 @@ type Elector struct {
 	// standbyWrites are the writes in flight that WriteBeforeFirstTerm allowed. Access
 	// them only in a driver update.
 	standbyWrites map[*work]struct{}
+	// warnedOfCoordination is also for driver updates only.
+	warnedOfCoordination bool
 }
 
 var _ lifecycle.Elector = (*Elector)(nil)
@@ -138,6 +141,7 @@ func newElector(opts Options, host string) *Elector {
 		LeaseWatched: func(version string) { e.connections.Watched(version) },
 		Renewed:      e.metrics.observeRenewal,
 		Updated: func(s driver.State) {
+			e.warnIfCoordinated(s)
 			if e.term != nil && e.term.state.Err() != nil {
 				e.term.reportEnd(s)
 				e.term = nil
@@ -145,6 +149,18 @@ func newElector(opts Options, host string) *Elector {
 		},
 	})
 	return e
+}
+
+// warnIfCoordinated says once that the Lease asks for coordinated leader election, in which
+// the API server picks the holder.
+func (e *Elector) warnIfCoordinated(s driver.State) {
+	if e.warnedOfCoordination || len(s.Locks()) == 0 {
+		return
+	}
+	if lease, ok := s.Locks()[0].View().Object.(*coordinationv1.Lease); ok && (lease.Spec.Strategy != nil || lease.Spec.PreferredHolder != nil) {
+		e.warnedOfCoordination = true
+		s.Logger.Info("Warning: the Lease has a strategy or a preferred holder, which stepdown ignores: remove them, and any LeaseCandidates for it")
+	}
 }
 
 // Campaign waits until this process holds the Lease, and the legacy lock if

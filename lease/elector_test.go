@@ -10,6 +10,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	coordinationv1 "k8s.io/api/coordination/v1"
+
 	"github.com/stepdown/stepdown/lease/internal/check"
 	"github.com/stepdown/stepdown/lease/internal/driver"
 	"github.com/stepdown/stepdown/lease/internal/election"
@@ -356,5 +358,25 @@ func TestGoroutinesStayFlatOverManyTerms(t *testing.T) {
 			t.Errorf("goroutines went from %d to %d", before, after)
 		}
 		a.driver.Update(func(s driver.State) { check.Equal(t, "requests remembered", s.RequestsInFlight(), 0) })
+	})
+}
+
+func TestCoordinatedElectionIsReportedOnce(t *testing.T) {
+	inWorld(t, plain, func(t *testing.T, w *world) {
+		a := w.spawn("a")
+		log := a.logging()
+		a.mustWin()
+		const warning = "Warning: the Lease has a strategy or a preferred holder"
+		check.Equal(t, "warnings about an ordinary Lease", len(log.Matching(warning)), 0)
+
+		for range 2 {
+			w.locked(func() {
+				edited := w.lease.Record
+				edited.Object = &coordinationv1.Lease{Spec: coordinationv1.LeaseSpec{PreferredHolder: new("b")}}
+				w.lease.store(edited)
+			})
+			time.Sleep(w.RetryPeriod)
+		}
+		log.WantOnce(t, warning)
 	})
 }
