@@ -15,6 +15,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/goroutines"
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 const (
@@ -34,7 +35,7 @@ const (
 //
 //	defer lifecycle.Track(ctx, key)()
 //
-// Work that outlasts Options.WorkWarnAfter is logged once with its stack, and shows
+// Work that outlasts Options.WorkWarnAfter is logged once with its place in the code, and shows
 // in the metrics and on /debug/lifecycle until it finishes. Work that outlasts
 // Options.WorkTimeout makes the Runner shut down and fail. Work that is still in progress
 // when [Finishing] ends has been cut off, and the lease is then left to expire. You do not
@@ -51,10 +52,13 @@ func Track(ctx context.Context, item string) (done func()) {
 		item = strings.ToValidUTF8(item[:maxItemBytes], "") + "..."
 	}
 	r := g.stage.runner
-	w := &work{Work: Work{Goroutine: g.name, Item: item, Started: time.Now()}, stage: g.stage, label: strconv.FormatInt(r.workCount.Add(1), 10)}
+	w := &work{
+		Work:  Work{Goroutine: g.name, Item: item, Started: time.Now()},
+		stage: g.stage, owner: owner{g, scope.ItemOf(ctx)}, label: strconv.FormatInt(r.workCount.Add(1), 10),
+	}
 	r.mu.Lock()
 	r.work[w] = true
-	w.timer = time.AfterFunc(min(r.opts.WorkWarnAfter, cmp.Or(r.opts.WorkTimeout, r.opts.WorkWarnAfter)), w.reportStuck)
+	w.countFrom(w.Started)
 	r.mu.Unlock()
 
 	// The label lets us find this goroutine's stack if the work gets stuck.
@@ -65,15 +69,51 @@ func Track(ctx context.Context, item string) (done func()) {
 	}
 }
 
+// MayTake says that the item in progress may spend the next d on purpose, for example in
+// waiting for a disk. Options.WorkWarnAfter and Options.WorkTimeout count again from the
+// end of that time. ctx is that of the reconcile, of the worker or of leader init.
+//
+// MayTake does not change what a shutdown waits for, or when it cuts the item off.
+func MayTake(ctx context.Context, d time.Duration) {
+	g, ok := goroutineFrom(ctx)
+	if !ok {
+		return
+	}
+	r, caller := g.stage.runner, owner{g, scope.ItemOf(ctx)}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for w := range r.work {
+		if w.owner == caller {
+			w.timer.Stop()
+			w.countFrom(time.Now().Add(max(0, d)))
+		}
+	}
+}
+
 // A work is one call of Track.
 type work struct {
 	Work
 	stage *stage
+	owner owner
 	label string
 
 	// Guarded by runner.mu.
+	since time.Time // when the two limits began to count
 	stuck bool
 	timer *time.Timer // until it counts as stuck, and then until it times out
+}
+
+// An owner is what a context says about the work that it belongs to.
+type owner struct {
+	goroutine *goroutine
+	item      scope.Item
+}
+
+// countFrom must be called with runner.mu held.
+func (w *work) countFrom(since time.Time) {
+	opts := w.stage.runner.opts
+	limit := min(opts.WorkWarnAfter, cmp.Or(opts.WorkTimeout, opts.WorkWarnAfter))
+	w.since, w.stuck, w.timer = since, false, time.AfterFunc(time.Until(since.Add(limit)), w.reportStuck)
 }
 
 func (w *work) String() string { return fmt.Sprintf("%s is on %q", w.Goroutine, w.Item) }
@@ -94,21 +134,22 @@ func (r *Runner) describeWork(names []string) (items []string) {
 
 func (w *work) reportStuck() {
 	r := w.stage.runner
-	stack := r.stacks.since(w.Started).With(runnerLabel, r.id).With(workLabel, w.label).String()
+	stack := r.stacks.since(w.Started).With(runnerLabel, r.id).With(workLabel, w.label).Brief()
 
 	r.mu.Lock()
-	if !r.work[w] { // it has just finished
+	if !r.work[w] || time.Now().Before(w.since) { // it has just finished, or asked for time
 		r.mu.Unlock()
 		return
 	}
 	if w.stuck = true; r.opts.WorkTimeout > 0 {
-		w.timer = time.AfterFunc(r.opts.WorkTimeout-time.Since(w.Started), w.timeOut)
+		w.timer = time.AfterFunc(r.opts.WorkTimeout-time.Since(w.since), w.timeOut)
 	}
 	r.mu.Unlock()
 
 	running := time.Since(w.Started).Round(time.Millisecond)
 	r.log(func(l klog.Logger) {
-		l.Error(nil, "Work is stuck", "name", w.Goroutine, "item", w.Item, "for", running, "stack", stack)
+		l.Info("Warning: Work is stuck or slow. If it may take this long, call lifecycle.MayTake",
+			"name", w.Goroutine, "item", w.Item, "for", running, "stack", stack)
 	})
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/go-logr/logr/funcr"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -35,9 +36,9 @@ func TestStuckWorkIsLoggedOnceWithItsOwnStack(t *testing.T) {
 		if stuck := w.Status().StuckWork; len(stuck) > 0 {
 			t.Errorf("%+v has finished, but is still listed", stuck)
 		}
-		wantList(t, w.logged("Work is stuck", "name", "item", "for"), "loop slow 1m0s")
+		wantList(t, w.logged("Warning: Work is stuck", "name", "item", "for"), "loop slow 1m0s")
 		wantList(t, w.logged("Stuck work has finished", "item", "took"), "slow 10m0s")
-		if stack := fmt.Sprint(w.logged("Work is stuck", "stack")); !strings.Contains(stack, "slowItem") || strings.Contains(stack, ".idle") {
+		if stack := fmt.Sprint(w.logged("Warning: Work is stuck", "stack")); !strings.Contains(stack, "slowItem") || strings.Contains(stack, ".idle") {
 			t.Errorf("want the stack of the item and no other, got:\n%s", stack)
 		}
 	})
@@ -70,7 +71,7 @@ func TestWorkTimeout(t *testing.T) {
 				w.forget()
 				w.ends(c.err)
 				w.expect(c.want)
-				wantList(t, w.logged("Work is stuck", "name"), "x")
+				wantList(t, w.logged("Warning: Work is stuck", "name"), "x")
 			})
 		})
 	}
@@ -81,6 +82,27 @@ func TestWorkThatFinishesBetweenTheLimitsIsNoFailure(t *testing.T) {
 		w.Lead("loop", func(ctx context.Context) error { slowItem(ctx, "a", 4*time.Minute); return idle(ctx) })
 		w.run()
 		w.pass(time.Hour)
+		w.stop()
+		w.ends()
+	})
+}
+
+func TestWorkThatMayTakeLongIsLeftAloneForThatTime(t *testing.T) {
+	bubble(t, lifecycle.Options{WorkTimeout: 2 * time.Minute}, func(t *testing.T, w *world) {
+		w.Lead("loop", func(ctx context.Context) error {
+			// The first item's word must not cover the second, which runs beside it.
+			first, second := scope.NewItem(ctx), scope.NewItem(ctx)
+			go slowItem(second, "second", 90*time.Second)
+			done := lifecycle.Track(first, "first")
+			time.Sleep(time.Nanosecond)
+			lifecycle.MayTake(first, 5*time.Minute)
+			time.Sleep(6*time.Minute + time.Second)
+			done()
+			return idle(ctx)
+		})
+		w.run()
+		w.pass(time.Hour)
+		wantList(t, w.logged("Warning: Work is stuck", "item", "for"), "second 1m0s", "first 6m0s")
 		w.stop()
 		w.ends()
 	})

@@ -14,6 +14,10 @@ import (
 var (
 	labelPattern = regexp.MustCompile(`"([\w-]+)":("(?:[^"\\]|\\.)*")`)
 	framePattern = regexp.MustCompile(`(?m)^#\t0x\w+\t+(.+?)\+0x\w+\t+(.+)$`)
+
+	// plumbing matches the functions between a program's own code and the call that it is blocked in.
+	plumbing = regexp.MustCompile(`^(runtime|sync|time|net|crypto|io|context|internal|golang\.org/x|k8s\.io/(client-go|apimachinery)|` +
+		`sigs\.k8s\.io/controller-runtime|github\.com/stepdown/stepdown/(lifecycle|lease|workers|ctrlruntime|internal))[./]`)
 )
 
 // A Stack stands for all goroutines that have the same labels and frames. It is one record
@@ -47,6 +51,23 @@ func (all Stacks) String() string {
 		records[i] = string(s)
 	}
 	return strings.Join(records, "\n\n")
+}
+
+// Brief says in one line where each goroutine is: its innermost call, and then the first
+// few that are the program's own.
+func (all Stacks) Brief() string {
+	const maxCalls = 5
+	var lines []string
+	for _, s := range all {
+		var calls []string
+		for i, f := range s.Frames() {
+			if i == 0 || len(calls) < maxCalls && !plumbing.MatchString(f.Function) {
+				calls = append(calls, f.Function+" ("+f.Position+")")
+			}
+		}
+		lines = append(lines, strings.Join(calls, " in "))
+	}
+	return strings.Join(lines, "\n")
 }
 
 // Label returns the value of a label, or "".
