@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/url"
 	"sync/atomic"
+	"time"
 
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 
@@ -107,6 +108,10 @@ func beginEffect(caller context.Context, r *Runner, name string) (*effect, error
 	if err := caller.Err(); err != nil {
 		return nil, err
 	}
+	deadline, hasDeadline := caller.Deadline()
+	if hasDeadline && time.Until(deadline) <= 0 { // the caller's timer is about to fire
+		return nil, context.DeadlineExceeded
+	}
 	s, err := writersFor(caller, r)
 	if err != nil {
 		return nil, err
@@ -134,7 +139,7 @@ func beginEffect(caller context.Context, r *Runner, name string) (*effect, error
 	// more time for it. It does not end because the caller was asked to stop.
 	ctx, cancel := context.WithCancelCause(context.WithValue(context.WithoutCancel(caller), effectKey{}, e))
 	freeTimer := context.CancelFunc(func() {})
-	if deadline, ok := caller.Deadline(); ok {
+	if hasDeadline {
 		ctx, freeTimer = context.WithDeadline(ctx, deadline)
 	}
 	ignoreCaller := context.AfterFunc(caller, func() {

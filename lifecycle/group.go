@@ -4,13 +4,118 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
+	"strings"
+	"time"
+	"unicode/utf8"
 
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/names"
 	"github.com/stepdown/stepdown/internal/scope"
 )
+
+// This file has the API of groups. supervisor.go tells the life of one.
+
+// A Condition decides when a group runs. It runs on every replica until ctx ends.
+// It calls report with nil when the group should run, and otherwise with the reason
+// why not. The group waits for the first report, and each report holds until the
+// next. report does not block.
+//
+// As for any named goroutine, an error, a panic or an early return begins a shutdown.
+type Condition func(ctx context.Context, report func(unmet error)) error
+
+// Group adds a group that runs while a condition holds, or until [Runner.StopGroup]
+// if while is nil. It may be called at any time, from any goroutine, and does not
+// wait for the group to start. Groups start after the background loops of the process.
+//
+// Each time the group starts, setup is called to register its caches and loops.
+// setup's context ends when all of those have stopped. If setup fails or panics, the
+// Runner logs that and tries again later. A failure of anything that setup has
+// registered begins a shutdown, as it would outside a group.
+//
+// A group that has no condition and is added before Run is part of the start: the
+// process is unready, and does not campaign, until the group's caches have synced.
+// If its setup fails, the process campaigns but stays unready. No other group
+// affects readiness or the election.
+//
+// Group returns and logs an error if the name is in use or shutdown has begun.
+func (r *Runner) Group(name string, while Condition, setup func(context.Context, *Group) error) error {
+	s := newSupervisor(r, name, while, setup)
+	started, err := r.addGroup(s)
+	if err != nil {
+		err = fmt.Errorf("cannot add group %q: %w", name, err)
+		r.log(func(l klog.Logger) { l.Error(err, "Registration failed") })
+		return err
+	}
+	if started != nil {
+		s.launch(started)
+	}
+	return nil
+}
+
+// addGroup returns the stage of the groups, or nil if that has not started.
+func (r *Runner) addGroup(s *supervisor) (*stage, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch other := r.groups[s.name]; {
+	case s.name == "" || strings.Contains(s.name, "/") || !utf8.ValidString(s.name):
+		return nil, errors.New("the name is invalid: it must be text that is not empty and has no slash")
+	case s.setup == nil:
+		return nil, errors.New("there is no setup function: pass one that is not nil")
+	case r.stopping.Err() != nil:
+		return nil, fmt.Errorf("the process is shutting down: %w", context.Canceled)
+	case other != nil && other.removed:
+		return nil, errors.New("a group of that name is still stopping: wait for StopGroup to return")
+	case other != nil || r.process.names[s.name]:
+		return nil, errors.New("duplicate name: give each group a name that no other group or goroutine has")
+	}
+	s.required = s.while == nil && r.runCtx == nil
+	r.groups[s.name] = s
+	return r.groupStage, nil
+}
+
+// StopGroup stops a group and removes it. It returns nil when the group's goroutines
+// have returned and their writes have been answered. The name is then free again. If
+// ctx ends first, StopGroup returns an error, and the group goes on stopping.
+//
+// A group has Options.ShutdownTimeout to stop. After that the process shuts down and
+// fails, and does not release the lease while a write loop of the group still runs.
+//
+// A group may stop itself, but it cannot wait for its own goroutines. So if ctx comes from
+// the group, StopGroup begins the stop, and at once returns an error that wraps
+// context.Canceled. With any other context it waits, whoever calls it, and gives up just
+// before the group's time has run out.
+func (r *Runner) StopGroup(ctx context.Context, name string) error {
+	r.mu.Lock()
+	s, stage := r.groups[name], r.groupStage
+	if stage == nil {
+		delete(r.groups, name)
+	} else if s != nil {
+		s.remove()
+	}
+	r.mu.Unlock()
+	if s == nil {
+		return fmt.Errorf("cannot stop group %q: there is no such group", name)
+	}
+	if stage == nil {
+		return nil
+	}
+
+	if caller, ok := goroutineFrom(ctx); ok && caller.stage.group.supervisor == s {
+		return fmt.Errorf("group %q is stopping, but one of its own goroutines cannot wait for that: %w", name, context.Canceled)
+	}
+	select {
+	case <-s.done:
+		return nil
+	case <-stage.collected: // shutdown began before the group could start
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("waiting for group %q to stop: %w", name, ctx.Err())
+	case <-time.After(r.opts.ShutdownTimeout - reserveOf(r.opts.ShutdownTimeout)/2):
+		// The group may be waiting for this very call, and can then still stop in time.
+		return fmt.Errorf("group %q has not stopped yet (if this call comes from the group, pass it the group's context): %w", name, context.Canceled)
+	}
+}
 
 // A Group is a set of caches and loops that start and stop together while the
 // process runs. A setup function that was passed to [Runner.Group] gets a new one
@@ -34,9 +139,6 @@ type Group struct {
 	// stopping ends when the group or the process begins to stop.
 	stopping context.Context
 	deadline *deadline
-
-	// awaitedTerm is true if the group was a standby when the present term began.
-	awaitedTerm atomic.Bool
 
 	// Guarded by runner.mu.
 	sealed   bool // true once nothing more can be registered
@@ -63,25 +165,12 @@ func (g *Group) Cache(name string, cache Cache) {
 		timedOut := fmt.Errorf("not caught up within %v", timeout)
 		ctx, cancel := context.WithTimeoutCause(ctx, timeout, timedOut)
 		defer cancel()
-		err := cache.CatchUp(g.withWin(ctx))
+		err := cache.CatchUp(ctx)
 		if err != nil && errors.Is(context.Cause(ctx), timedOut) && !errors.Is(err, timedOut) {
 			return fmt.Errorf("%w: %w", timedOut, err)
 		}
 		return err
 	})})
-}
-
-// withWin lets the catch-ups at the start of a term share their consistent reads. A
-// group that joins later does not share them, because it must also see what has been
-// written during the term.
-func (g *Group) withWin(ctx context.Context) context.Context {
-	switch caller, _ := goroutineFrom(ctx); {
-	case g.isProcess():
-		return scope.WithWin(ctx, &caller.stage.win)
-	case g.awaitedTerm.Load():
-		return scope.WithWin(ctx, &caller.stage.parent.win)
-	}
-	return ctx
 }
 
 // Background is like [Runner.Background]. The loop starts when the group's caches
@@ -176,18 +265,4 @@ func (g *Group) timeStep(name string) (end func()) {
 		return g.runner.timeStep(name)
 	}
 	return func() {}
-}
-
-// groupScope implements scope.Group without adding to the methods of Group.
-type groupScope struct{ group *Group }
-
-func (s groupScope) Name() string                 { return s.group.supervisor.name }
-func (s groupScope) BeginWrite() (settled func()) { return s.group.writes.begin() }
-func (s groupScope) JoinedLate() bool             { return !s.group.awaitedTerm.Load() }
-func (s groupScope) IsStopping() bool             { return s.group.isStopping() }
-
-func (s groupScope) SetUpEachTerm(idle func()) {
-	s.group.runner.mu.Lock()
-	defer s.group.runner.mu.Unlock()
-	s.group.supervisor.onIdle = idle
 }

@@ -127,46 +127,6 @@ func TestAGroupFitsIntoTheOrderOfTheProcess(t *testing.T) {
 	})
 }
 
-func TestOnlyGroupsThatAwaitedATermShareItsWin(t *testing.T) {
-	bubble(t, lifecycle.Options{Rejoin: true}, func(t *testing.T, w *world) {
-		wins := make(chan *scope.Win, 3)
-		reporting := cache{w.server("cache", 0, 0), func(ctx context.Context) error {
-			wins <- scope.WinOf(ctx)
-			return nil
-		}}
-		withCache := func(_ context.Context, g *lifecycle.Group) error {
-			g.Cache("cache", reporting)
-			return nil
-		}
-		w.Cache("own cache", reporting)
-		w.addGroup("early", nil, withCache)
-		w.onCampaign = w.job("campaign", time.Second)
-		w.run()
-		first := <-wins
-		if <-wins != first {
-			t.Error("a standby group does not share the win of the process")
-		}
-
-		w.pass(time.Second)
-		w.addGroup("late", nil, withCache)
-		if <-wins == first {
-			t.Error("a group that joined during the term shares its win")
-		}
-
-		w.pass(time.Second)
-		w.lose()
-		second := <-wins
-		if second == first {
-			t.Error("the second term has the win of the first")
-		}
-		if a, b := <-wins, <-wins; a != second || b != second {
-			t.Error("a group does not share the win of the second term")
-		}
-		w.stop()
-		w.ends()
-	})
-}
-
 func TestAGroupKeepsItsCachesAcrossTerms(t *testing.T) {
 	bubble(t, lifecycle.Options{Rejoin: true}, func(_ *testing.T, w *world) {
 		w.addGroup("g", nil, w.fullGroup)
@@ -273,7 +233,7 @@ func TestABadSetupIsRetriedAndDisturbsNoOtherGroup(t *testing.T) {
 			w.expectGroups("bad failed setup: its setup failed: "+want, "good leading : <nil>")
 			wantError(t, w.Status().Unready, "group bad: its setup failed: "+want)
 			w.pass(10 * time.Second)
-			w.expect("0s: won, open, good up\n1m2.7s: bad up")
+			w.expect("0s: won, open, good up\n1m2.75s: bad up")
 			wantError(t, w.Status().Unready, "")
 			w.stop()
 			w.ends()

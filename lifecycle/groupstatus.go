@@ -7,8 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"k8s.io/klog/v2"
-
 	"github.com/stepdown/stepdown/internal/names"
 )
 
@@ -46,43 +44,6 @@ type GroupStatus struct {
 	// Reason has the details, such as the condition's last report or the names of the
 	// goroutines. It may be nil.
 	Reason error
-}
-
-// setState changes the group's state, and logs it if the state or the reason is new.
-func (s *supervisor) setState(state groupState, reason error) {
-	r := s.runner
-	r.mu.Lock()
-	// A run's own goroutine can be a step behind the one that reports its stop.
-	overtaken := s.state == stateStopping && (state == stateStandby || state == stateCatchingUp || state == stateLeading)
-	previousState, previousReason := s.state, s.reason
-	if !overtaken {
-		s.state, s.reason = state, reason
-	}
-	synced := state == stateStandby || state == stateCatchingUp
-	switch {
-	case synced:
-		s.required, s.unready = false, nil
-	case state == stateFailed && s.required:
-		s.unready = reason
-	}
-	r.mu.Unlock()
-
-	if synced || state == stateFailed {
-		s.ready()
-	}
-	if overtaken || state == previousState && fmt.Sprint(reason) == fmt.Sprint(previousReason) {
-		return
-	}
-	const message = "Group state changed"
-	fields := []any{"group", s.name, "state", string(state)}
-	switch {
-	case state == stateFailed:
-		r.log(func(l klog.Logger) { l.Error(reason, message, fields...) })
-	case reason != nil:
-		r.log(func(l klog.Logger) { l.Info(message, append(fields, "reason", reason.Error())...) })
-	case state != stateCatchingUp: // which is brief, and is on the path of a handover
-		r.log(func(l klog.Logger) { l.Info(message, fields...) })
-	}
 }
 
 // groupStatuses returns the groups, sorted by name, and the failures that keep the

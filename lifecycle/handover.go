@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"sync"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -22,9 +21,6 @@ type recordedTerm struct {
 	recordEvent func(message string) // may be nil
 
 	account account
-
-	// reporting counts the goroutine that logs the handover and records its Event.
-	reporting sync.WaitGroup
 }
 
 // winTerm calls the Elector's Campaign, and adds the term that it wins to the history.
@@ -41,20 +37,16 @@ func (r *Runner) winTerm(ctx context.Context) (*recordedTerm, error) {
 	return won, nil
 }
 
-// Open reports the handover in the background, so that the write loops do not wait for
-// the log or the Event.
 func (t *recordedTerm) Open() {
 	t.Term.Open()
 	if t.entry == nil {
 		return
 	}
 	opened := t.entry.Open()
-	t.reporting.Go(func() {
-		if t.recordEvent != nil {
-			t.recordEvent(describeHandover(opened))
-		}
-		t.runner.log(func(l klog.Logger) { logHandover(l, opened) })
-	})
+	if t.recordEvent != nil {
+		t.recordEvent(describeHandover(opened))
+	}
+	t.runner.log(func(l klog.Logger) { logHandover(l, opened) })
 }
 
 func (t *recordedTerm) Release(ctx context.Context) error {

@@ -92,26 +92,3 @@ func TestTermThatNeverOpensIsNoHandover(t *testing.T) {
 		wantList(t, w.handoversLogged())
 	})
 }
-
-func TestWriteLoopsDoNotWaitForTheReport(t *testing.T) {
-	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
-		w.onCampaign = func(ctx context.Context) error {
-			scope.From(ctx).Won(scope.Notice{Predecessor: handover.Predecessor{Cause: handover.FirstElection}})
-			return nil
-		}
-		w.onLog = func(message string) {
-			if message == "Handover complete" {
-				time.Sleep(time.Second)
-			}
-		}
-		w.Lead("loop", w.loop("loop", 0))
-		w.run()
-		w.expect("0s: won, open, loop up")
-
-		// The exit does wait, so that even the shortest term is reported.
-		w.stop()
-		w.ends()
-		w.expect("0s: stop, loop down, release\n1s: close, returned")
-		wantList(t, w.handoversLogged(), "term-1 first-election  0s")
-	})
-}

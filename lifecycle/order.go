@@ -148,6 +148,20 @@ func (g *Group) lead(writers *stage) (stopped bool) {
 	return true
 }
 
+// awaitProcessInit holds a group back until the process has opened the guard and run
+// its leader init. It reports whether the write loops may start.
+func (s *stage) awaitProcessInit() bool {
+	if s.parent == nil {
+		return true
+	}
+	select {
+	case <-s.parent.initialized:
+	case <-s.ctx.Done():
+	case <-s.group.stopping.Done():
+	}
+	return !s.shouldStop()
+}
+
 // campaignForTerms is the eachTerm of the process. The groups run around its terms.
 func (r *Runner) campaignForTerms() {
 	groups := r.process.newStage(r.deadline.background, "groups")

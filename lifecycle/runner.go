@@ -51,7 +51,7 @@ type Runner struct {
 	// process holds the goroutines that are registered with the Runner itself.
 	process *Group
 
-	logs logqueue.Queue
+	logs          logqueue.Queue
 	stacks        stackCache
 	cacheProblems scope.CacheProblems
 	terms         handover.History
@@ -60,8 +60,7 @@ type Runner struct {
 	// notice is what the Elector has said about the term that it has just won.
 	notice atomic.Pointer[scope.Notice]
 
-	// writers is the stage of the process's write loops, or nil between terms. It changes
-	// only while mu is held.
+	// writers is the stage of the process's write loops, or nil between terms.
 	writers atomic.Pointer[stage]
 
 	// uncollected is a sign, given by another package, that the program has work which

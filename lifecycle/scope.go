@@ -2,6 +2,8 @@ package lifecycle
 
 import (
 	"context"
+	"maps"
+	"sync"
 
 	"github.com/stepdown/stepdown/internal/handover"
 	"github.com/stepdown/stepdown/internal/scope"
@@ -39,4 +41,52 @@ func (s runnerScope) Terms() *handover.History {
 		return nil
 	}
 	return &s.runner.terms
+}
+
+// groupScope implements scope.Group without adding to the methods of Group.
+type groupScope struct{ group *Group }
+
+func (s groupScope) Name() string                 { return s.group.supervisor.name }
+func (s groupScope) BeginWrite() (settled func()) { return s.group.writes.begin() }
+func (s groupScope) IsStopping() bool             { return s.group.isStopping() }
+
+func (s groupScope) SetUpEachTerm(idle func()) {
+	s.group.runner.mu.Lock()
+	defer s.group.runner.mu.Unlock()
+	s.group.supervisor.onIdle = idle
+}
+
+// A writeSet holds the writes of one group that may still land.
+type writeSet struct {
+	mu      sync.Mutex
+	pending map[chan struct{}]bool // each is closed when its write has settled
+}
+
+func newWriteSet() *writeSet { return &writeSet{pending: map[chan struct{}]bool{}} }
+
+func (w *writeSet) begin() (settled func()) {
+	write := make(chan struct{})
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.pending[write] = true
+	return func() {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		delete(w.pending, write)
+		close(write)
+	}
+}
+
+// wait returns when the writes that have begun so far have settled, or when ctx ends.
+// Later ones come from a part of the group that stops later, and may never pause.
+func (w *writeSet) wait(ctx context.Context) {
+	w.mu.Lock()
+	pending := maps.Clone(w.pending)
+	w.mu.Unlock()
+	for write := range pending {
+		select {
+		case <-write:
+		case <-ctx.Done():
+		}
+	}
 }

@@ -69,7 +69,6 @@ func (r *Runner) useTerm(term *recordedTerm) {
 			r.process.release(writers)
 		}
 		stopWatching()
-		term.reporting.Wait()
 	}
 
 	// Work that the Runner does not collect ends only with the process. So if there may be
@@ -91,7 +90,12 @@ func (r *Runner) leadProcess(writers *stage) (stopped bool) {
 		r.declineTerm(writers)
 		return false
 	}
-	defer r.offerTerm(writers)()
+	r.mu.Lock()
+	r.writers.Store(writers)
+	close(r.termBegins)
+	r.termBegins = make(chan struct{})
+	r.mu.Unlock()
+	defer r.writers.Store(nil)
 	return r.process.lead(writers)
 }
 

@@ -14,10 +14,6 @@ type Group interface {
 	// IsStopping reports whether the group has been asked to stop.
 	IsStopping() bool
 
-	// JoinedLate reports whether the present term began before the group was ready for
-	// it, so that the catch-up of the process says nothing about the group.
-	JoinedLate() bool
-
 	// SetUpEachTerm is for a group whose write loops can start only once. The Runner
 	// stops the group after a term, and runs its setup again. It calls idle when the
 	// group has stopped because of its condition, or has been removed.
@@ -45,5 +41,4 @@ type noGroup struct{}
 func (noGroup) Name() string         { return "" }
 func (noGroup) BeginWrite() func()   { return func() {} }
 func (noGroup) IsStopping() bool     { return false }
-func (noGroup) JoinedLate() bool     { return false }
 func (noGroup) SetUpEachTerm(func()) {}
