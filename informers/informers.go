@@ -5,12 +5,13 @@
 // A standby's watch can lag, so a new leader may not have seen its predecessor's
 // last writes. After each win, every cache is therefore compared with a consistent
 // list, and the write loops start only when the two agree. A cache that does not
-// catch up is repaired: with a new watch, then a new connection, then a rebuild.
+// catch up is repaired: first with a new watch, and then with a rebuild.
 //
 // [Factory] makes a cache of a whole informer factory. [Required], [Optional] and
 // [LeaderOnly] make one of single informers. Those three run the informers themselves
-// and replace their watch error handlers, so do not start their factory. In both cases,
-// make the informers' client from a config that has been through [Tap].
+// and replace their watch error handlers, so do not start their factory, and set any
+// handler of your own after making the cache. In both cases, make the informers' client
+// from a config that has been through [Tap].
 package informers
 
 import (
@@ -24,6 +25,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/stepdown/stepdown/internal/catchup"
+	"github.com/stepdown/stepdown/internal/tap"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -36,7 +38,7 @@ const awaitTimeout = 2 * time.Minute
 // Other requests pass untouched.
 //
 // The Config of a stepdown.Operator is already tapped.
-func Tap(cfg *rest.Config) *rest.Config { return catchup.Tap(cfg) }
+func Tap(cfg *rest.Config) *rest.Config { return tap.Config(cfg) }
 
 // Required returns a cache that syncs before the election and catches up after
 // each win. The process is unready, and says why, until the cache has synced and is
@@ -56,9 +58,9 @@ func Required(informers ...cache.SharedIndexInformer) lifecycle.Cache {
 // The cache starts the factory. It also starts any informer that the factory is asked
 // for later, and includes it in later catch-ups.
 //
-// A factory that is already running works too, but takes about a second longer to
-// start. Its informers are then recognised by their resource and namespace, so it is
-// an error if another running informer watches the same ones.
+// A factory that is already running works too. Its informers are then recognised by
+// their resource and namespace, so it is an error if another running informer watches
+// the same ones.
 func Factory[K comparable](factory interface {
 	Start(stopCh <-chan struct{})
 	WaitForCacheSync(stopCh <-chan struct{}) map[K]bool
@@ -103,6 +105,7 @@ func Await(ctx context.Context, c lifecycle.Cache) error {
 		ctx, cancel = context.WithTimeout(ctx, awaitTimeout)
 		defer cancel()
 	}
+	catchup.Doubt(o.informers) // the caller may have written since the win
 	return catchup.All(ctx, o.informers)
 }
 
@@ -111,7 +114,9 @@ func Await(ctx context.Context, c lifecycle.Cache) error {
 // The informer may belong to any kind of cache, a [Factory] included.
 //
 // Use it if a write loop reads state that a handler builds. A handler that only
-// queues keys does not need it. It costs a map entry for each object and handler.
+// queues keys does not need it. It costs a map entry for each object and handler. A
+// tracked handler must not wait for a write loop, which would be waiting for it: the
+// catch-up then times out, with an error that says where the handler was added.
 func TrackHandlers(informer cache.SharedIndexInformer) cache.SharedIndexInformer {
 	if informer == nil {
 		return nil
@@ -189,8 +194,8 @@ func newGroup(informers []cache.SharedIndexInformer) (g group) {
 		if informer == nil {
 			return group{err: errors.New("an informer is nil: pass the result of Informer()")}
 		}
-		followed, err := catchup.Follow(informer)
-		if err != nil {
+		followed := catchup.Wrap(informer)
+		if followed.SetWatchErrorHandlerWithContext(cache.DefaultWatchErrorHandler) != nil {
 			return group{err: fmt.Errorf("%s: %w", followed, errRunTwice)}
 		}
 		g.informers = append(g.informers, followed)
@@ -200,13 +205,8 @@ func newGroup(informers []cache.SharedIndexInformer) (g group) {
 
 // start runs each informer in a child goroutine that is named after its kind.
 func (g group) start(ctx context.Context) error {
-	seen := map[string]int{}
 	for _, informer := range g.informers {
-		name := informer.Kind()
-		if seen[name]++; seen[name] > 1 {
-			name = fmt.Sprintf("%s-%d", name, seen[name])
-		}
-		lifecycle.Go(ctx, name, func(ctx context.Context) error {
+		lifecycle.Go(ctx, informer.Kind(), func(ctx context.Context) error {
 			if informer.RunWithContext(ctx); ctx.Err() == nil {
 				return errRunTwice
 			}

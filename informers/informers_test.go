@@ -118,7 +118,7 @@ func TestEachInformerHasAName(t *testing.T) {
 				names = append(names, g.Name)
 			}
 		})
-		if want := []string{"all", "all/ConfigMap", "all/ConfigMap-2", "all/Secret"}; err != nil || !slices.Equal(names, want) {
+		if want := []string{"all", "all/ConfigMap", "all/ConfigMap#2", "all/Secret"}; err != nil || !slices.Equal(names, want) {
 			t.Errorf("got %q and %v, want %q", names, err, want)
 		}
 	})

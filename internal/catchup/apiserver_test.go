@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -20,8 +21,8 @@ import (
 	"github.com/go-logr/logr/funcr"
 	"go.uber.org/goleak"
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	corev1informers "k8s.io/client-go/informers/core/v1"
@@ -31,6 +32,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/scope"
+	"github.com/stepdown/stepdown/internal/tap"
 )
 
 func TestMain(m *testing.M) {
@@ -50,7 +52,7 @@ type apiServer struct {
 	objects map[string]*corev1.ConfigMap
 	history []event
 	// While lagging is set, watches deliver only the first visible events, and
-	// streaming lists deliver nothing.
+	// the reflector's lists deliver nothing.
 	lagging bool
 	visible int
 	// epoch silences the watches that were opened in an earlier one.
@@ -58,8 +60,6 @@ type apiServer struct {
 	conn  *fakeConn
 	// cacheVersion, if set, is the version of lists that accept any version.
 	cacheVersion int
-	// replayEnd is the event, if any, with which a replay ends.
-	replayEnd watch.EventType
 	// intercept may answer a request in the server's place.
 	intercept roundTripper
 	requests  []*http.Request
@@ -86,7 +86,7 @@ func (c *fakeConn) Close() error {
 
 func newAPIServer(names ...string) *apiServer {
 	s := &apiServer{objects: map[string]*corev1.ConfigMap{}, changed: make(chan struct{}), version: 1}
-	s.client = kubernetes.NewForConfigOrDie(Tap(s.config()))
+	s.client = kubernetes.NewForConfigOrDie(tap.Config(s.config()))
 	for _, name := range names {
 		s.put(name)
 	}
@@ -154,6 +154,7 @@ func (s *apiServer) lose(changes func(*apiServer)) {
 
 func (s *apiServer) silenceOpenWatches() { s.change(func() { s.epoch++ }) }
 func (s *apiServer) freezeConnection()   { s.change(func() { s.conn.frozen = true }) }
+func (s *apiServer) cutConnection()      { s.change(func() { s.conn.close() }) }
 
 // backUp returns a function that restores the present state, and breaks the
 // connection as the restart of the server would.
@@ -195,8 +196,6 @@ func (s *apiServer) RoundTrip(req *http.Request) (*http.Response, error) {
 		}
 	}
 	switch query := req.URL.Query(); {
-	case query.Get("timeoutSeconds") == "3":
-		return s.replay(), nil
 	case query.Has("watch"):
 		return s.watch(req, conn), nil
 	case frozen:
@@ -205,6 +204,19 @@ func (s *apiServer) RoundTrip(req *http.Request) (*http.Response, error) {
 			return nil, req.Context().Err()
 		case <-conn.open.Done():
 			return nil, net.ErrClosed
+		}
+	}
+	for isRelist(req) {
+		s.mu.Lock()
+		lagging, changed := s.lagging, s.changed
+		s.mu.Unlock()
+		if !lagging {
+			break
+		}
+		select {
+		case <-changed:
+		case <-req.Context().Done():
+			return nil, req.Context().Err()
 		}
 	}
 	return s.list(req), nil
@@ -229,26 +241,18 @@ func (s *apiServer) list(req *http.Request) *http.Response {
 	return respond(http.StatusOK, io.NopCloser(bytes.NewReader(body)))
 }
 
-func (s *apiServer) replay() *http.Response {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	var body bytes.Buffer
-	if s.lagging {
-		for _, e := range s.history[s.visible:] {
-			_ = json.NewEncoder(&body).Encode(e)
-		}
-	}
-	if s.replayEnd != "" {
-		_ = json.NewEncoder(&body).Encode(event{s.replayEnd, s.stamp("")})
-	}
-	return respond(http.StatusOK, io.NopCloser(&body))
-}
+func isStreamingList(req *http.Request) bool { return req.URL.Query().Has("sendInitialEvents") }
+
+// isOurs tells the tap's own requests from the reflector's.
+func isOurs(req *http.Request) bool { return strings.HasSuffix(req.UserAgent(), "/catch-up") }
+
+func isRelist(req *http.Request) bool { return !isOurs(req) && !req.URL.Query().Has("watch") }
 
 func (s *apiServer) watch(req *http.Request, conn *fakeConn) *http.Response {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	since, _ := strconv.Atoi(req.URL.Query().Get("resourceVersion"))
-	mustList, epoch, next := kindOf(req) == streamingList, s.epoch, 0
+	mustList, epoch, next := isStreamingList(req), s.epoch, 0
 
 	due := func() (events []event, changed <-chan struct{}) {
 		s.mu.Lock()
@@ -304,8 +308,9 @@ func answering(code int) roundTripper {
 
 // withStatus is an intercept that answers with a Status.
 func withStatus(code int32, message string) roundTripper {
-	return func(req *http.Request) (*http.Response, error) {
-		return statusResponse(req, &apierrors.StatusError{ErrStatus: metav1.Status{Status: metav1.StatusFailure, Code: code, Message: message}}), nil
+	return func(*http.Request) (*http.Response, error) {
+		body, _ := json.Marshal(metav1.Status{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Status"}, Status: metav1.StatusFailure, Code: code, Message: message})
+		return respond(int(code), io.NopCloser(bytes.NewReader(body))), nil
 	}
 }
 
@@ -352,6 +357,7 @@ type process struct {
 	t        *testing.T
 	ctx      context.Context
 	problems scope.CacheProblems
+	term     atomic.Pointer[scope.Win]
 
 	mu  sync.Mutex
 	log []string
@@ -360,7 +366,7 @@ type process struct {
 func inProcess(t *testing.T, test func(*testing.T, *process)) {
 	synctest.Test(t, func(t *testing.T) {
 		p := &process{t: t}
-		p.ctx = klog.NewContext(scope.With(t.Context(), electedRunner{problems: &p.problems}), funcr.New(func(_, line string) {
+		p.ctx = klog.NewContext(scope.With(t.Context(), electedRunner{process: p}), funcr.New(func(_, line string) {
 			p.mu.Lock()
 			defer p.mu.Unlock()
 			p.log = append(p.log, line)
@@ -368,6 +374,9 @@ func inProcess(t *testing.T, test func(*testing.T, *process)) {
 		test(t, p)
 	})
 }
+
+// win begins a term. Before the first, each call of All makes a proof of its own.
+func (p *process) win() { p.term.Store(&scope.Win{}) }
 
 func (p *process) logged(text string) (n int) {
 	p.mu.Lock()
@@ -383,10 +392,7 @@ func (p *process) logged(text string) (n int) {
 // start follows informer and runs it until the test ends.
 func (p *process) start(informer cache.SharedIndexInformer) *Informer {
 	p.t.Helper()
-	followed, err := Follow(informer)
-	if err != nil {
-		p.t.Fatal(err)
-	}
+	followed := Wrap(informer)
 	_ = followed.SetWatchErrorHandlerWithContext(func(context.Context, *cache.Reflector, error) {})
 	var running sync.WaitGroup
 	running.Go(func() { followed.RunWithContext(p.ctx) })
@@ -471,8 +477,24 @@ func queries(requests []*http.Request) (list []string) {
 
 type electedRunner struct {
 	scope.NoRunner
-	problems *scope.CacheProblems
+	process *process
 }
 
 func (electedRunner) HasElection() bool                     { return true }
-func (r electedRunner) CacheProblems() *scope.CacheProblems { return r.problems }
+func (r electedRunner) CacheProblems() *scope.CacheProblems { return &r.process.problems }
+func (r electedRunner) Win() *scope.Win                     { return r.process.term.Load() }
+
+// when applies intercept to the requests that match.
+func when(matches func(*http.Request) bool, intercept roundTripper) roundTripper {
+	return func(req *http.Request) (*http.Response, error) {
+		if !matches(req) {
+			return nil, nil
+		}
+		return intercept(req)
+	}
+}
+
+// informerOf gets ConfigMaps from the path of another resource.
+func (s *apiServer) informerOf(resource string) cache.SharedIndexInformer {
+	return cache.NewSharedIndexInformer(cache.NewListWatchFromClient(s.client.CoreV1().RESTClient(), resource, "shop", fields.Everything()), &corev1.ConfigMap{}, 0, nil)
+}

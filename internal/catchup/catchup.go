@@ -4,100 +4,153 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/retry"
 	"github.com/stepdown/stepdown/internal/scope"
+	"github.com/stepdown/stepdown/internal/tap"
 )
 
 const (
+	// diagnosisInterval is how often a wait looks at the reasons for it. Its end is noticed at once.
+	diagnosisInterval = 250 * time.Millisecond
 	// reminderInterval is how often a long wait logs what it is waiting for.
 	reminderInterval = 5 * time.Second
-	// recheckInterval is how often a wait looks for a reason to end early.
-	recheckInterval = 20 * time.Millisecond
 )
 
-var errUntapped = errors.New("its requests cannot be seen: build its client from the Operator's Config or from informers.Tap, " +
-	"and have its ListWatch pass on the context (ListWithContextFunc, or code-generator v0.33 and later)")
-
-// All returns once each informer has synced, its store reflects every write that
-// was complete when the call began, and its tracked handlers have seen that store.
-// If ctx has a [scope.Win], the writes are those that were complete at the win.
+// All returns once each informer has synced, its store has every write that was complete
+// at the win, and its tracked handlers have seen that store. Outside a term, the writes are
+// those that were complete when the call began.
 //
-// An error is never proof, so it also waits for a resource that is gone or forbidden.
+// It waits for a resource that is gone or forbidden, as for any other that is not proved.
+// It passes over an informer that the program has stopped.
 func All(ctx context.Context, informers []*Informer) error {
-	if err := awaitSync(ctx, informers, syncOptions{report: func(error) {}, hurry: true}); err != nil {
-		return err
+	if scope.From(ctx).Win() == nil {
+		Doubt(informers)
 	}
-	return catchUp(ctx, informers, never)
-}
-
-func never(*check) bool { return false }
-
-// catchUp checks the informers, and waits for each until it has passed or
-// mayLeave returns true. A check that is left goes on in the background.
-func catchUp(ctx context.Context, informers []*Informer, mayLeave func(*check) bool) error {
-	// The server of each informer limits how many lists are sent at a time.
-	group, ctx := errgroup.WithContext(ctx)
-	r := newRound(ctx)
-	for _, i := range informers {
-		group.Go(func() error {
-			if err := i.catchUp(ctx, r, mayLeave); err != nil {
-				return fmt.Errorf("cannot catch up on %s: %w", i, err)
+	// All checks run at once. The tap limits how many lists are sent at a time.
+	begin := func() {
+		for _, i := range informers {
+			_, _ = i.advance(true) // await gets any error again
+			if i.isMissing() {
+				i.Hurry() // a leader may be installing the CRD just now
 			}
+		}
+	}
+	begin()
+
+	ticker, remind := time.NewTicker(diagnosisInterval), reminder(ctx, "Waiting for the cache to catch up")
+	defer ticker.Stop()
+	for _, i := range informers {
+		err := i.await(ctx, true, ticker.C, func() error {
+			if i.IsStopped() {
+				return errStopped
+			}
+			begin() // for those that have synced meanwhile
+			remind(i, i.waitingFor())
 			return nil
 		})
+		if err == nil {
+			err = i.awaitHandlers(ctx, remind)
+		}
+		if err != nil && !i.IsStopped() {
+			return fmt.Errorf("cannot catch up on %s: %w", i, err)
+		}
 	}
-	return group.Wait()
+	return ctx.Err()
 }
 
-func (i *Informer) catchUp(ctx context.Context, r *round, mayLeave func(*check) bool) error {
-	i.lastCatchUp.Store(&catchUpStart{time.Now(), i.storeVersion()})
-	switch {
-	case i.IsStopped():
-		return nil
-	case i.stream.currentEndpoint() != nil || !i.HasSynced():
-		if c := i.startCheck(r); c != nil {
-			i.Hurry()
-			if err := c.wait(ctx, mayLeave); err != nil {
-				return err
-			}
-		}
-	case scope.HasElection(ctx):
-		return errUntapped
-	default:
-		// Without an election there is no predecessor, and the client may be a fake.
+// Doubt voids the proofs of the informers, so that the next covers every write until now.
+func Doubt(informers []*Informer) {
+	for _, i := range informers {
+		i.stream.Load().Doubt()
 	}
-	return i.awaitHandlers(ctx)
 }
 
-func (c *check) wait(ctx context.Context, mayLeave func(*check) bool) error {
-	i, logger := c.informer, klog.FromContext(ctx)
-	recheck, remind := time.NewTicker(recheckInterval), time.NewTicker(reminderInterval)
-	defer recheck.Stop()
-	defer remind.Stop()
-
-	for !i.IsStopped() {
-		if mayLeave(c) {
-			if i.pauseReadsUnlessPassed(c) && i.HasSynced() && c.round.isFirstLeftBehind(i.resourceName()) {
-				logger.Info("Warning: going on without a cache that has not caught up", "resource", i.String(), "reason", c.reason())
-			}
-			return nil
+// reminder returns a function that logs its arguments once in each reminder interval,
+// however many informers are being waited for.
+func reminder(ctx context.Context, message string) func(*Informer, error) {
+	loggedAt := time.Now()
+	return func(i *Informer, reason error) {
+		if time.Since(loggedAt) >= reminderInterval {
+			loggedAt = time.Now()
+			klog.FromContext(ctx).Info(message, "resource", i.String(), "reason", reason)
 		}
-		select {
-		case <-c.passed:
-			return nil
-		case <-recheck.C:
-		case <-remind.C:
-			logger.Info("Waiting for the cache to catch up", "resource", i.String(), "reason", c.reason())
-		case <-ctx.Done():
-			if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-				i.pauseReadsUnlessPassed(c) // the caller may go on regardless
+	}
+}
+
+// Unsynced says why each of the informers has not synced, or is nil if all have.
+func Unsynced(informers []*Informer) error {
+	var reasons []error
+	for _, i := range informers {
+		if !i.HasSynced() && !i.IsStopped() {
+			reasons = append(reasons, fmt.Errorf("cannot sync %s: %w", i, i.waitingFor()))
+		}
+	}
+	return errors.Join(reasons...)
+}
+
+// AwaitSync returns nil once the informers have synced. Until then it passes the reasons to
+// report, and logs them every few seconds.
+func AwaitSync(ctx context.Context, informers []*Informer, report func(error)) error {
+	reasons := func() error {
+		err := Unsynced(informers)
+		// Such a cache may be waiting for the very process that waits for it.
+		if slices.ContainsFunc(informers, func(i *Informer) bool {
+			return i.isMissing() || !i.HasSynced() && tap.AnswerOf(i.Problem()).IsConversionFailure()
+		}) && err != nil {
+			return fmt.Errorf("%w; if that needs this operator to be ready or to lead, "+
+				"make the cache with informers.Optional, and call informers.Await in leader init", err)
+		}
+		return err
+	}
+
+	ticker, remind := time.NewTicker(diagnosisInterval), reminder(ctx, "Waiting for the cache to sync")
+	defer ticker.Stop()
+	for _, i := range informers {
+		for !i.HasSynced() && !i.IsStopped() {
+			select {
+			case <-i.HasSyncedChecker().Done():
+			case <-ticker.C:
+				if reason := reasons(); reason != nil {
+					report(reason)
+					remind(i, reason)
+				}
+			case <-ctx.Done():
+				return retry.Interrupted(ctx, reasons())
 			}
-			return Interrupted(ctx, c.reason())
 		}
 	}
 	return nil
+}
+
+// AwaitUsable returns nil once nothing stands in the way of a later catch-up of those
+// informers that have synced. Until then it passes the obstacle to report. A replica that
+// could never lead must not look ready, or a rollout would replace the good replicas with it.
+func AwaitUsable(ctx context.Context, informers []*Informer, report func(error)) error {
+	if !scope.HasElection(ctx) {
+		return nil
+	}
+	var group errgroup.Group
+	for _, i := range informers {
+		if !i.HasSynced() || i.IsStopped() {
+			continue
+		}
+		group.Go(func() error {
+			blame := func(err error) error { return fmt.Errorf("cannot catch up on %s: %w", i, err) }
+			if i.isTapped() {
+				return i.stream.Load().AwaitListPermission(ctx, i.LastSyncResourceVersion(), func(err error) { report(blame(err)) })
+			}
+			// Nothing will change that, so the replica stays unready until it is stopped.
+			report(blame(errUntapped))
+			klog.FromContext(ctx).Error(blame(errUntapped), "This replica could not lead, so it stays unready")
+			<-ctx.Done()
+			return ctx.Err()
+		})
+	}
+	return group.Wait()
 }

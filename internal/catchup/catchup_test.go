@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"net/url"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -12,13 +11,20 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/watch"
 	corev1informers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 
-	"github.com/stepdown/stepdown/internal/scope"
+	"github.com/stepdown/stepdown/internal/retry"
+	"github.com/stepdown/stepdown/internal/tap"
+)
+
+// These are the tap's figures, as the documentation gives them.
+const (
+	pageSize      = 500
+	probeInterval = 900 * time.Millisecond
+	silenceLimit  = 80 * time.Second
 )
 
 var (
@@ -77,51 +83,6 @@ func TestQuietResourceTakesOneConsistentListOfItsOwnScope(t *testing.T) {
 	})
 }
 
-func TestOnlyCatchUpsAfterOneWinShareAConsistentRead(t *testing.T) {
-	inProcess(t, func(t *testing.T, p *process) {
-		s := newAPIServer("a")
-		informers := []*Informer{p.run(s.informer())}
-		win := scope.WithWin(p.ctx, &scope.Win{})
-		s.takeRequests()
-		if err := errors.Join(All(win, informers), All(win, informers), All(p.ctx, informers)); err != nil {
-			t.Fatal(err)
-		}
-		if got, want := queries(s.takeRequests()), []string{"limit=500", "limit=500&resourceVersion=0", "limit=500"}; !slices.Equal(got, want) {
-			t.Errorf("it sent %q, want %q", got, want)
-		}
-	})
-}
-
-func TestClustersBehindOneProxyDoNotShareAVersion(t *testing.T) {
-	inProcess(t, func(t *testing.T, p *process) {
-		east, west := newAPIServer(numbered(2*pageSize)...), newAPIServer(numbered(pageSize)...)
-		proxy := Tap(&rest.Config{QPS: -1, Transport: roundTripper(func(req *http.Request) (*http.Response, error) {
-			if strings.HasPrefix(req.URL.Path, "/east/") {
-				return east.RoundTrip(req)
-			}
-			return west.RoundTrip(req)
-		})})
-		informerOf := func(cluster string) *Informer {
-			config := rest.CopyConfig(proxy)
-			config.Host = "http://127.0.0.1/" + cluster
-			return p.run(corev1informers.NewConfigMapInformer(kubernetes.NewForConfigOrDie(config), "shop", 0, nil))
-		}
-		inEast, inWest := informerOf("east"), informerOf("west")
-		// The version of the west is now valid in the east, but too old.
-		for range pageSize {
-			west.writeElsewhere()
-		}
-		east.lag()
-		east.put("missed")
-
-		win := scope.WithWin(p.ctx, &scope.Win{})
-		if err := errors.Join(All(win, []*Informer{inWest}), All(win, []*Informer{inEast})); err != nil {
-			t.Fatal(err)
-		}
-		east.wantCurrent(t, inEast)
-	})
-}
-
 func TestChangesAfterTheListNeedNoRebuild(t *testing.T) {
 	inProcess(t, func(t *testing.T, p *process) {
 		s := newAPIServer("a", "b")
@@ -142,72 +103,6 @@ func TestChangesAfterTheListNeedNoRebuild(t *testing.T) {
 	})
 }
 
-func TestLargeListsArePagedWhereEtcdServesThem(t *testing.T) {
-	for name, tc := range map[string]struct {
-		cacheVersion int
-		want         []string
-	}{
-		"no watch cache":      {0, []string{"limit=1", "limit=500&resourceVersion=0", "continue=500&limit=500"}},
-		"a cache that lags":   {5, []string{"limit=1", "limit=500&resourceVersion=0", "limit=500", "continue=500&limit=500"}},
-		"an up-to-date cache": {503, []string{"limit=1", "limit=500&resourceVersion=0"}},
-	} {
-		t.Run(name, func(t *testing.T) {
-			inProcess(t, func(t *testing.T, p *process) {
-				s := newAPIServer(sizes["large"]...)
-				informer := p.run(s.informer())
-				s.change(func() { s.version, s.cacheVersion = 503, tc.cacheVersion })
-				s.takeRequests()
-				p.catchUpWithin(0, informer)
-				if got := queries(s.takeRequests()); !slices.Equal(got, tc.want) {
-					t.Errorf("it sent %q, want %q", got, tc.want)
-				}
-			})
-		})
-	}
-}
-
-func TestReplayProvesALargeStoreOnlyByABookmark(t *testing.T) {
-	for _, end := range []watch.EventType{watch.Bookmark, watch.Error, ""} {
-		t.Run(string(end), func(t *testing.T) {
-			inProcess(t, func(t *testing.T, p *process) {
-				s := newAPIServer(sizes["large"]...)
-				s.replayEnd = end
-				informer := p.run(s.informer())
-				s.interceptWith(only("limit=500", hanging))
-				s.lag()
-				s.put("brief")
-				s.remove("brief")
-				s.writeElsewhere()
-
-				result := p.startCatchUp(informer)
-				for more := true; more; more = s.deliver() {
-					wantWaiting(t, result, time.Second)
-				}
-				if end == watch.Bookmark {
-					wantDone(t, result)
-				} else {
-					wantWaiting(t, result, time.Minute)
-				}
-			})
-		})
-	}
-}
-
-func TestBusyLargeStoreNeedNotWaitForItsList(t *testing.T) {
-	inProcess(t, func(t *testing.T, p *process) {
-		s := newAPIServer(sizes["large"]...)
-		informer := p.run(s.informer())
-		s.interceptWith(only("limit=500", hanging))
-		p.catchUpWithin(0, informer)
-
-		s.writeElsewhere()
-		result := p.startCatchUp(informer)
-		wantWaiting(t, result, time.Second)
-		s.put("next")
-		wantDone(t, result)
-	})
-}
-
 func TestInterruptionNamesWhatWasAwaited(t *testing.T) {
 	for want, spoil := range map[string]func(*apiServer){
 		`behind on 1 of 2 objects, such as "shop/a"`: func(s *apiServer) { s.lag(); s.put("a") },
@@ -220,7 +115,7 @@ func TestInterruptionNamesWhatWasAwaited(t *testing.T) {
 				s := newAPIServer("a", "b")
 				informer := p.run(s.informer())
 				spoil(s)
-				ctx, cancel := context.WithTimeout(p.ctx, time.Minute)
+				ctx, cancel := context.WithTimeout(p.ctx, 2*time.Minute)
 				defer cancel()
 
 				err := All(ctx, []*Informer{informer})
@@ -264,6 +159,9 @@ func TestUntappedInformerIsFoundAfterItsSync(t *testing.T) {
 		if err := AwaitUsable(ctx, informers, func(err error) { reported = err }); err == nil || !errors.Is(reported, errUntapped) {
 			t.Errorf("got %v and the report %v, want an endless wait and %v", err, reported, errUntapped)
 		}
+
+		unelected := &process{t: t, ctx: t.Context()}
+		informers = []*Informer{unelected.run(corev1informers.NewConfigMapInformer(client, "shop", 0, nil))}
 		if err := errors.Join(All(t.Context(), informers), AwaitUsable(t.Context(), informers, nil)); err != nil {
 			t.Errorf("without an election, got %v", err)
 		}
@@ -289,7 +187,7 @@ func TestMissingListPermissionIsFoundAfterTheSync(t *testing.T) {
 		wantWaiting(t, result, time.Minute)
 		wantText(t, *reported.Load(), "configmaps in namespace shop", "cannot list", "grant list")
 		s.interceptWith(nil)
-		time.Sleep(maxRefusalRetry)
+		time.Sleep(retry.LongestPause)
 		wantDone(t, result)
 	})
 }
@@ -317,7 +215,7 @@ func TestResourceThatIsGoneOrForbiddenIsNeverProved(t *testing.T) {
 
 				s.put("b")
 				s.interceptWith(nil)
-				time.Sleep(2 * maxRefusalRetry)
+				time.Sleep(2 * retry.LongestPause)
 				wantDone(t, result)
 				s.wantCurrent(t, refused)
 				if problems := p.problems.List(); len(problems) > 0 {
@@ -346,7 +244,7 @@ func TestListUsesTheInformersOwnHostAndCredentials(t *testing.T) {
 		s := newAPIServer("a")
 		original := s.config()
 		original.BearerToken = "original"
-		changed := Tap(original)
+		changed := tap.Config(original)
 		changed.Host, changed.BearerToken, changed.Impersonate = "http://127.0.0.2", "other", rest.ImpersonationConfig{UserName: "guest"}
 		informer := p.run(corev1informers.NewConfigMapInformer(kubernetes.NewForConfigOrDie(changed), "shop", 0, nil))
 		s.takeRequests()
@@ -368,7 +266,7 @@ func TestExpiredCredentialsAreReplaced(t *testing.T) {
 		s := newAPIServer("a")
 		var token atomic.Value
 		token.Store("first")
-		cfg := Tap(s.config())
+		cfg := tap.Config(s.config())
 		cfg.Wrap(func(next http.RoundTripper) http.RoundTripper {
 			return roundTripper(func(req *http.Request) (*http.Response, error) {
 				req.Header.Set("Authorization", token.Load().(string))
@@ -383,7 +281,7 @@ func TestExpiredCredentialsAreReplaced(t *testing.T) {
 			}
 			return nil, nil
 		})
-		p.catchUpWithin(firstRetry, informer)
+		p.catchUpWithin(retry.FirstPause, informer)
 	})
 }
 
@@ -392,12 +290,13 @@ func TestWaitsForTrackedHandlers(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			inProcess(t, func(t *testing.T, p *process) {
 				s := newAPIServer(numbered(50)...)
-				informer, _ := Follow(Track(s.informer()))
+				tracked := Track(s.informer())
+				var informer *Informer
 				built := cache.NewStore(cache.DeletionHandlingMetaNamespaceKeyFunc)
 				slowly := func(apply func(any) error) func(any) {
 					return func(object any) { time.Sleep(time.Second); _ = apply(object) }
 				}
-				_, _ = informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+				_, _ = tracked.AddEventHandler(cache.ResourceEventHandlerFuncs{
 					AddFunc:    slowly(built.Add),
 					UpdateFunc: func(_, object any) { slowly(built.Update)(object) },
 					DeleteFunc: slowly(built.Delete),
@@ -411,7 +310,7 @@ func TestWaitsForTrackedHandlers(t *testing.T) {
 						t.Fatalf("the handler has not seen the store: it has %d of %d objects", len(built.List()), len(stored))
 					}
 				}
-				p.start(informer)
+				informer = p.start(tracked)
 				wantHandled()
 				change(s)
 				wantHandled()
@@ -431,17 +330,16 @@ func TestRemovedHandlerIsNotWaitedFor(t *testing.T) {
 	})
 }
 
-func TestEndpointNames(t *testing.T) {
-	for path, want := range map[string]string{
-		"/api/v1/nodes":                              "nodes",
-		"/api/v1/namespaces":                         "namespaces",
-		"/api/v1/namespaces/shop/pods":               "pods in namespace shop",
-		"/apis/apps/v1/deployments":                  "deployments.apps",
-		"/apis/apps/v1/namespaces/apis/deployments":  "deployments.apps in namespace apis",
-		"/clusters/east/apis/example.com/v1/widgets": "widgets.example.com",
-	} {
-		if got := (&listEndpoint{url: url.URL{Path: path}}).String(); got != want {
-			t.Errorf("%s is called %q, want %q", path, got, want)
-		}
-	}
+func TestBlockedHandlerIsNamedAndHoldsUpNoRead(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		tracked := Track(newAPIServer("a").informer())
+		_, _ = tracked.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: func(any) { <-p.ctx.Done() }})
+		informer := p.run(tracked)
+		p.win()
+		p.within(0, informer.Await)
+
+		ctx, cancel := context.WithTimeout(p.ctx, time.Minute)
+		defer cancel()
+		wantText(t, All(ctx, []*Informer{informer}), "handler that was added at catchup_test.go:")
+	})
 }

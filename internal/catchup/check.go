@@ -1,301 +1,172 @@
 package catchup
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"net"
-	"net/http"
-	"sync"
+	"math"
 	"sync/atomic"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/klog/v2"
+	"k8s.io/apimachinery/pkg/util/wait"
 
-	"github.com/stepdown/stepdown/internal/scope"
-	"github.com/stepdown/stepdown/internal/sleep"
+	"github.com/stepdown/stepdown/internal/tap"
 )
 
 const (
-	// A list gets firstListTimeout to begin its answer, and twice as long after each
-	// time that it does not. The server may itself wait 3 s for its watch cache.
-	firstListTimeout = 4 * time.Second
-	// listTimePerObject is added for a large collection.
-	listTimePerObject = 100 * time.Microsecond
+	// A store that is behind gets a new watch after restartAfter of silence, which costs little.
+	// A rebuild costs a full list, so it comes only after another rebuildAfter.
+	restartAfter = 500 * time.Millisecond
+	rebuildAfter = 3 * time.Second
 
-	// reconnectAfter is how long lists may fail, with no other request to the server
-	// succeeding, before their connection is replaced.
-	reconnectAfter = 2 * time.Second
-
-	// refusalGrace is how long a 403 or 404 must last before we go on without the
-	// resource. An API server that has just started gives both for a moment.
-	refusalGrace = 3 * time.Second
+	// applyTimeout is far longer than an informer takes to put a list into its store. The limit
+	// is for a store that never has a version, as with client-go's AtomicFIFO feature off.
+	applyTimeout = 5 * time.Second
 )
 
-// A check makes sure that one informer's store is current, and repairs it if it is
-// not. It runs until it succeeds, is replaced, or the informer stops.
+// A check proves one informer's store, and repairs it if need be. It runs until it has
+// succeeded or the informer stops, whether or not anybody is still waiting.
 type check struct {
 	informer *Informer
-	round    *round
-	began    time.Time
-	cancel   context.CancelFunc
-	// passed is closed if the check succeeds.
-	passed chan struct{}
+	stream   *tap.Stream
+	// epoch is the one that the check proves. It began no later than the check.
+	epoch          tap.Epoch
+	began          time.Time
+	versionAtStart string
+	// done is closed when the check has succeeded.
+	done chan struct{}
 
-	mu         sync.Mutex
-	waitingFor error
+	waitingFor atomic.Pointer[error]
 }
 
-// startCheck replaces the informer's check, if it has one. It returns nil if the
-// informer is not running.
-func (i *Informer) startCheck(r *round) *check {
-	i.mu.Lock()
-	defer i.mu.Unlock()
-	return i.startCheckLocked(r)
+func (c *check) status() error {
+	if err := c.waitingFor.Load(); err != nil {
+		return *err
+	}
+	return errors.New("there is no list to compare it with yet")
 }
 
-func (i *Informer) startCheckLocked(r *round) *check {
-	if i.ctx == nil || i.ctx.Err() != nil {
-		return nil
+// run returns nil once the store has every write that was complete when the check began.
+// It fails only if ctx ends.
+func (c *check) run(ctx context.Context) error {
+	var h horizon
+	if c.stream.Activity().Holding {
+		// The store is as old as the reflector's last list, and its next one is ready to go.
+		h.version = c.rebuild(ctx, errors.New("it cannot be watched"))
 	}
-	ctx, cancel := context.WithCancel(i.ctx)
-	c := &check{informer: i, round: r, began: time.Now(), cancel: cancel, passed: make(chan struct{})}
-	if replaced := i.check; replaced != nil {
-		// The new check proves all that the old one would have, so it takes over its waiters.
-		replaced.cancel()
-		c.passed = replaced.passed
-	}
-	i.check = c
-	i.checks.Go(func() {
-		defer cancel()
-		passed := c.run(ctx)
+	c.stream.Hurry()
 
-		i.mu.Lock()
-		if i.check == c {
-			if passed {
-				close(c.passed)
-			}
-			i.check = nil
-			i.listProblem.clear()
-			i.resumeReads()
-		}
-		i.mu.Unlock()
-		if passed && i.stream.isWatching() {
-			i.checkIfBroken() // the watch may have broken, and come back, during this check
-		}
-	})
-	return c
-}
-
-// checkIfBroken starts a check in the background if the informer's watch has been
-// broken since the store was last verified. That is how every replica notices a
-// restore of etcd, after which a watch can be accepted and deliver nothing.
-func (i *Informer) checkIfBroken() {
-	if _, unverified := i.stream.unverifiedBreaks(); !unverified {
-		return
-	}
-	nobody, cancel := context.WithCancel(context.Background())
-	cancel()
-
-	i.mu.Lock()
-	defer i.mu.Unlock()
-	if i.check == nil {
-		i.startCheckLocked(newRound(nobody))
-	}
-}
-
-// isAwaited reports whether work is waiting for this check.
-func (c *check) isAwaited() bool { return c.round.waiting.Err() == nil }
-
-// run reports whether the store was proved current before ctx ended.
-func (c *check) run(ctx context.Context) bool {
-	i := c.informer
-	c.waitFor(errNoList)
-	select {
-	case <-i.HasSyncedChecker().Done():
-	case <-ctx.Done():
-		return false
-	}
-	if i.stream.currentEndpoint() == nil && !scope.HasElection(ctx) {
-		return true // there is no predecessor, and the client may be a fake
-	}
-	c.waitFor(errUntapped) // unless a Factory adopts it
-	if !poll(ctx, func() bool { return i.stream.currentEndpoint() != nil }) {
-		return false
-	}
-	// An earlier check may have found the store wrong. It cannot be judged until it
-	// has been replaced, because it has no version in the meantime.
-	c.waitFor(errors.New("it is being rebuilt"))
-	if !poll(ctx, func() bool { return !i.stream.isRebuilding() }) {
-		return false
-	}
-
-	breaks, thorough := i.stream.unverifiedBreaks()
-	for suspects := sets.Set[entry](nil); ctx.Err() == nil; thorough = true {
-		found, err := c.list(ctx, thorough)
-		v := current
-		switch {
-		case ctx.Err() != nil:
-			return false
-		case err != nil:
-			v = c.rebuild(ctx, err)
-		case found.ahead != nil:
-			i.pauseReads()
-			v = c.rebuild(ctx, found.ahead)
-		case found.diff != nil:
-			v = c.await(ctx, found.diff, suspects)
-		}
-
-		switch v {
-		case current:
-			i.stream.verified(breaks)
-			c.round.locked(func() { c.round.passed.Insert(i.resourceName()) })
-			return true
-		case unsure:
-			suspects = sets.New(found.diff.pending...)
-		case lagging, wrong:
-		}
-	}
-	return false
-}
-
-// list tries until it has evidence. It returns an error if ctx ends, or if the
-// server refuses to list: the informer may still be able to rebuild its store,
-// since a streaming list needs only the right to watch.
-func (c *check) list(ctx context.Context, thorough bool) (found evidence, _ error) {
-	i := c.informer
-	c.waitFor(errors.New("the list to compare it with has not arrived"))
-	store := outlineOf(i.GetStore())
-	timeout := firstListTimeout + time.Duration(store.objects)*listTimePerObject
-	reconnectedAt := time.Now()
-
-	for r := newRetry(nil); ; {
-		var conn atomic.Pointer[net.Conn]
-		endpoint := i.stream.currentEndpoint()
-		server := endpoint.server
-		err := server.try(ctx, endpoint.resourcePath(), r, func() (err error) {
-			e := *i.stream.currentEndpoint() // with the latest credentials
-			e.timeout, e.onConn = timeout, func(used net.Conn) { conn.Store(&used) }
-			found, err = c.round.gather(ctx, i, &e, store, thorough)
+	for {
+		d, err := c.compare(ctx, h)
+		if err != nil {
 			return err
-		})
-		if err == nil || ctx.Err() != nil {
-			i.listProblem.clear()
-			return found, ctx.Err()
 		}
-		i.listProblem.set(err)
-		if errors.Is(err, errNoAnswer) {
-			timeout = min(2*timeout, answerTimeout)
-		}
-
-		switch a, failingFor := answerOf(err), time.Since(r.firstFailure); {
-		case a.code == http.StatusUnauthorized && failingFor < refusalGrace:
-			i.stream.restartWatch() // the credentials that we copied have expired, and a new watch brings new ones
-		case a.code == http.StatusUnauthorized, a.isRefusal() && (c.isAwaited() && failingFor >= settleTime || failingFor >= refusalGrace):
-			return evidence{}, err
-		case a.isRefusal(), a.isThrottling():
-		case time.Since(reconnectedAt) >= reconnectAfter && !server.retries.succeededSince(reconnectedAt) && conn.Load() != nil:
-			c.reconnect(ctx, *conn.Load(), err)
-			reconnectedAt = time.Now()
-		case server.retries.succeededSince(reconnectedAt):
-			reconnectedAt = time.Now()
+		switch v, reason := c.await(ctx, d); {
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case v == current:
+			return nil
+		case v == unsure:
+			// The next list shows whether the objects that the store lacks still exist.
+			h = horizon{d.version, d.pending}
+		default:
+			// The rebuild's own list may be cut short on its way, so the store is compared again.
+			h = horizon{version: c.rebuild(ctx, reason)}
 		}
 	}
 }
 
-// await waits for the store to catch up with the list behind d. Each time that the
-// watch has been silent for a while, it tries the next repair.
-func (c *check) await(ctx context.Context, d *diff, suspects sets.Set[entry]) (v verdict) {
-	i := c.informer
-	conn, began, mustRebuild := i.stream.currentConn(), time.Now(), false
-	repairs := []struct {
-		after  time.Duration
-		repair func()
-	}{
-		{500 * time.Millisecond, i.stream.restartWatch},
-		{1500 * time.Millisecond, func() { c.reconnect(ctx, conn, errors.New(d.String())) }},
-		{1500 * time.Millisecond, func() { mustRebuild = true }},
+// compare lists the collection, and returns how the store differs from it.
+func (c *check) compare(ctx context.Context, h horizon) (d *diff, err error) {
+	c.waitingFor.Store(nil)
+	store, before := c.informer.GetStore(), c.informer.storeVersion()
+	version, err := c.stream.List(ctx, func() tap.Visitor {
+		d = newDiff(store, before, h)
+		return d.add
+	})
+	if err != nil {
+		return nil, err
 	}
+	// The server serves the resource, so a reflector that it had refused need not wait on.
+	c.stream.Hurry()
+	d.version = version
+	return d, nil
+}
 
-	// The wait for the next repair begins anew after a repair, and when the store moves.
-	waitingSince, version := began, i.storeVersion()
+// await waits for the store to agree with the list behind d. If the verdict is wrong, the
+// store has to be rebuilt, for the reason that it returns.
+func (c *check) await(ctx context.Context, d *diff) (v verdict, reason error) {
+	if d.isAhead() {
+		return wrong, tap.Ahead(d.before, d.version)
+	}
+	listedAt := time.Now()
+	// The wait for the next repair begins anew after each repair, and when the store moves.
+	restarted, waitingSince, version := false, listedAt, c.informer.storeVersion()
 	poll(ctx, func() bool {
-		if v = d.judge(suspects); v != lagging {
+		if v = d.judge(); v != lagging {
+			reason = fmt.Errorf("its watch has lost events: %w", d.describe())
 			return true
 		}
-		c.waitFor(errors.New(d.String()))
-		if now := i.storeVersion(); now != version {
+		behind := d.describe()
+		c.waitingFor.Store(&behind)
+		if now := c.informer.storeVersion(); now != version {
 			waitingSince, version = time.Now(), now
 		}
-		if next := repairs[0]; min(i.stream.silentFor(), time.Since(waitingSince)) >= next.after {
-			next.repair()
-			repairs, waitingSince = repairs[1:], time.Now()
+
+		activity := c.stream.Activity()
+		switch stalledFor := min(activity.SilentFor, time.Since(waitingSince)); {
+		case activity.Listing:
+			// The reflector is replacing the store by itself, however slowly.
+		case activity.CannotWatch:
+			// No event will come, and the reflector's next list may be a minute away.
+			v, reason = wrong, fmt.Errorf("it cannot be watched, and %w", behind)
+		case !d.isShortOfList() && time.Since(listedAt) >= restartAfter+rebuildAfter:
+			// Versions are missing, or cannot be compared. However busy the watch is, one
+			// later change can then keep the store and the list different for good.
+			v, reason = wrong, behind
+		case !restarted && stalledFor >= restartAfter:
+			// The server may have dropped the watch without ending it.
+			c.stream.RestartWatch()
+			restarted, waitingSince = true, time.Now()
+		case restarted && stalledFor >= rebuildAfter:
+			// The event was lost, or something between us and the server holds watches back.
+			v, reason = wrong, fmt.Errorf("its watch delivers nothing: %w", behind)
 		}
-		// Without versions to compare, a later change can only be seen in a new list.
-		return mustRebuild || !d.comparable() && time.Since(began) >= reminderInterval
+		return v != lagging
 	})
-
-	switch {
-	case v == wrong:
-		i.pauseReads()
-		return c.rebuild(ctx, fmt.Errorf("its watch has lost events: %s", d))
-	case mustRebuild:
-		return c.rebuild(ctx, fmt.Errorf("its watch delivers nothing: %s", d))
-	}
-	return v
+	return v, reason
 }
 
-// reconnect closes conn, which may be nil. client-go then reopens the watches that
-// were using it on a new connection, which a balancer may give to another server.
-//
-// It does nothing while a write is in flight, since that may be on the same
-// connection. If the write hangs too, the elector's check of connections closes it.
-func (c *check) reconnect(ctx context.Context, conn net.Conn, reason error) {
-	writing := c.informer.stream.currentEndpoint().server.writes.Load() > 0
-	if conn != nil && c.isAwaited() && !writing && conn.Close() == nil {
-		klog.FromContext(ctx).Info("Replacing a connection on which a cache cannot catch up", "resource", c.informer.String(), "reason", reason)
-	}
-}
-
-// rebuild has the informer replace its store with a consistent list. Its handlers
-// get the usual events for whatever that changes.
-func (c *check) rebuild(ctx context.Context, reason error) verdict {
-	i := c.informer
-	c.waitFor(fmt.Errorf("it is being rebuilt, because %w", reason))
-	hasVersion := i.storeVersion() != ""
-	i.stream.requestRelist()
-	klog.FromContext(ctx).Info("Rebuilding the cache", "resource", i.String(), "reason", reason)
-
-	if poll(ctx, func() bool { return !i.stream.isRebuilding() }) && hasVersion {
-		return current
-	}
-	// With client-go's AtomicFIFO feature off, a store never has a version. Then we
-	// know only that the list has been requested, and have to compare again.
-	sleep.For(ctx, probeInterval)
-	return lagging
-}
-
-func (c *check) waitFor(what error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.waitingFor = what
-}
-
-// reason says why the check has not passed yet.
-func (c *check) reason() error {
-	problem := c.informer.Problem()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return cmp.Or(problem, c.waitingFor)
-}
-
-func (c *check) hasPassed() bool {
+// rebuild has the informer replace its store with a consistent list. It returns the version
+// of that list, or "" if the store was not seen to reach it.
+func (c *check) rebuild(ctx context.Context, reason error) (reached string) {
+	c.waitingFor.Store(new(fmt.Errorf("it is being rebuilt, because %w", reason)))
+	result := make(chan string, 1)
+	c.stream.Relist(&tap.Relist{
+		Reason: reason,
+		// An informer does not say when it has applied a list, and the list may have the
+		// version that the store has now. So the store gives up its version, and has one
+		// again only when its contents have been replaced.
+		Begins: func() { c.informer.GetStore().Bookmark("") },
+		Arrived: func(version string) {
+			ctx, cancel := context.WithTimeout(ctx, applyTimeout)
+			defer cancel()
+			if !poll(ctx, func() bool { return c.informer.storeVersion() == version }) {
+				version = ""
+			}
+			result <- version
+		},
+	})
 	select {
-	case <-c.passed:
-		return true
-	default:
-		return false
+	case reached = <-result:
+	case <-ctx.Done():
 	}
+	return reached
+}
+
+// poll reports whether done became true before ctx ended. Polling is the only way to
+// follow a store's version, because a bookmark reaches no event handler.
+func poll(ctx context.Context, done func() bool) bool {
+	backoff := wait.Backoff{Duration: 500 * time.Microsecond, Factor: 1.125, Steps: math.MaxInt, Cap: 50 * time.Millisecond}
+	return backoff.DelayFunc().Until(ctx, true, true, func(context.Context) (bool, error) { return done(), nil }) == nil
 }

@@ -1,7 +1,6 @@
 package catchup
 
 import (
-	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -10,10 +9,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/cache"
-
-	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // rebuildTime is the longest that a reflector sleeps before its first new list.
@@ -21,19 +17,17 @@ const rebuildTime = 1700 * time.Millisecond
 
 func TestStalledCatchUpIsRepairedStepByStep(t *testing.T) {
 	for name, tc := range map[string]struct {
-		spoil                func(*apiServer)
-		within               time.Duration
-		reconnects, rebuilds int
+		spoil    func(*apiServer)
+		within   time.Duration
+		rebuilds int
 	}{
-		"by a new watch": {func(s *apiServer) { s.silenceOpenWatches(); s.put("a") }, 600 * time.Millisecond, 0, 0},
-		"by a new connection, for the watch": {func(s *apiServer) {
-			s.silenceOpenWatches()
+		"by a new watch": {func(s *apiServer) { s.silenceOpenWatches(); s.put("a") }, 600 * time.Millisecond, 0},
+		"by a rebuild":   {func(s *apiServer) { s.lose(func(s *apiServer) { s.put("a") }) }, 3700*time.Millisecond + rebuildTime, 1},
+		"once its frozen connection has been closed": {func(s *apiServer) {
+			s.freezeConnection()
 			s.put("a")
-			time.AfterFunc(time.Millisecond, s.freezeConnection)
-		}, 2200 * time.Millisecond, 1, 0},
-		"by a new connection, for the list": {func(s *apiServer) { s.freezeConnection(); s.put("a") }, firstListTimeout + time.Second, 1, 0},
-		"by a rebuild":                      {func(s *apiServer) { s.lose(func(s *apiServer) { s.put("a") }) }, 3700*time.Millisecond + rebuildTime, 1, 1},
-		"by a rebuild, without list":        {func(s *apiServer) { s.lose(func(s *apiServer) { s.put("a") }); s.interceptWith(forbidLists) }, time.Second + rebuildTime, 0, 1},
+			time.AfterFunc(4*time.Second, s.cutConnection)
+		}, 5 * time.Second, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inProcess(t, func(t *testing.T, p *process) {
@@ -42,8 +36,8 @@ func TestStalledCatchUpIsRepairedStepByStep(t *testing.T) {
 				tc.spoil(s)
 				p.catchUpWithin(tc.within, informer)
 				s.wantCurrent(t, informer)
-				if p.logged("Replacing a connection") != tc.reconnects || p.logged("Rebuilding the cache") != tc.rebuilds {
-					t.Errorf("want %d new connections and %d rebuilds, and the log is %q", tc.reconnects, tc.rebuilds, p.log)
+				if p.logged("Rebuilding the cache") != tc.rebuilds {
+					t.Errorf("want %d rebuilds, and the log is %q", tc.rebuilds, p.log)
 				}
 			})
 		})
@@ -106,11 +100,14 @@ func restoreUnder(s *apiServer, laterWrites int) {
 		s.put("undone-" + name)
 	}
 	time.Sleep(time.Second)
+	s.interceptWith(refusingConnections)
 	restore()
 	s.put("after")
 	for range laterWrites {
 		s.put("1")
 	}
+	time.Sleep(5 * time.Second)
+	s.interceptWith(nil)
 }
 
 func TestRestoredEtcdIsNoticed(t *testing.T) {
@@ -118,6 +115,9 @@ func TestRestoredEtcdIsNoticed(t *testing.T) {
 		// With enough later writes, the server's version passes the store's again.
 		for _, laterWrites := range []int{0, 100} {
 			for _, wins := range []bool{true, false} {
+				if !wins && laterWrites > 0 {
+					continue // between wins, only the versions are compared
+				}
 				t.Run(fmt.Sprintf("%s/%d later writes/wins %v", size, laterWrites, wins), func(t *testing.T) {
 					inProcess(t, func(t *testing.T, p *process) {
 						s := newAPIServer(names...)
@@ -127,7 +127,7 @@ func TestRestoredEtcdIsNoticed(t *testing.T) {
 						if wins {
 							p.catchUpWithin(rebuildTime, informer)
 						} else {
-							time.Sleep(settleTime + rebuildTime)
+							time.Sleep(probeInterval + rebuildTime)
 						}
 						s.wantCurrent(t, informer)
 					})
@@ -177,7 +177,7 @@ func TestWinDuringARebuildWaitsForIt(t *testing.T) {
 		restore := s.backUp()
 		s.put("a")
 		time.Sleep(time.Second)
-		s.interceptWith(only("sendInitialEvents", answering(http.StatusTooManyRequests)))
+		s.interceptWith(when(isRelist, answering(http.StatusTooManyRequests)))
 		restore()
 		time.Sleep(10 * time.Second)
 
@@ -205,20 +205,6 @@ func TestOverlappingCatchUpsBothEnd(t *testing.T) {
 	})
 }
 
-func TestRepairDoesNotCutOffAWrite(t *testing.T) {
-	inProcess(t, func(t *testing.T, p *process) {
-		s := newAPIServer("a")
-		informer := p.run(s.informer())
-		s.interceptWith(only("/configmaps/slow", hanging))
-		go func() { _ = s.client.CoreV1().ConfigMaps("shop").Delete(p.ctx, "slow", metav1.DeleteOptions{}) }()
-		s.lose(func(s *apiServer) { s.put("a") })
-		p.catchUpWithin(time.Minute, informer)
-		if p.logged("Replacing a connection") > 0 {
-			t.Error("it closed the connection of a write")
-		}
-	})
-}
-
 func TestLostEventIsFoundBeforeTheStoreReachesTheList(t *testing.T) {
 	for _, name := range []string{"an update", "a create"} {
 		inProcess(t, func(t *testing.T, p *process) {
@@ -229,32 +215,6 @@ func TestLostEventIsFoundBeforeTheStoreReachesTheList(t *testing.T) {
 			s.writeElsewhere()
 			p.catchUpWithin(rebuildTime, informer)
 			s.wantCurrent(t, informer)
-		})
-	}
-}
-
-// The store's copy then looks like a change that came after the list.
-func TestRestoreIsNoticedByACheckThatSharesAVersion(t *testing.T) {
-	for size, names := range sizes {
-		t.Run(size, func(t *testing.T) {
-			inProcess(t, func(t *testing.T, p *process) {
-				s := newAPIServer(names...)
-				old := p.run(s.informer())
-				restore := s.backUp()
-				s.put("undone")
-				time.Sleep(time.Second)
-				// The old informer's connection stays open, and it hears nothing.
-				s.silenceOpenWatches()
-				s.change(func() { s.conn = &fakeConn{open: p.ctx, close: func() {}} })
-				restore()
-				rebuilt := p.run(s.informer())
-
-				win := scope.WithWin(p.ctx, &scope.Win{})
-				if err := errors.Join(All(win, []*Informer{rebuilt}), All(win, []*Informer{old})); err != nil {
-					t.Fatal(err)
-				}
-				s.wantCurrent(t, old)
-			})
 		})
 	}
 }

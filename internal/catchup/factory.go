@@ -4,26 +4,26 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"net/http"
 	"reflect"
 	"slices"
 	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 
-	"github.com/stepdown/stepdown/internal/scope"
+	"github.com/stepdown/stepdown/internal/retry"
 	"github.com/stepdown/stepdown/internal/sleep"
+	"github.com/stepdown/stepdown/internal/tap"
 )
 
-// refreshInterval is how often a [Factory] looks for informers that are new.
-const refreshInterval = 250 * time.Millisecond
+// stopTimeout is far longer than informers take to stop, unless a reflector is sleeping
+// through its backoff.
+const stopTimeout = time.Second
 
-// A SharedFactory is what all informer factories have in common. K is a
-// reflect.Type for a typed factory, and a GroupVersionResource for a dynamic or a
-// metadata factory.
+// A SharedFactory is what all informer factories have in common. K is a reflect.Type for a
+// typed factory, and a GroupVersionResource for a dynamic or a metadata factory.
 type SharedFactory[K comparable] interface {
 	Start(stopCh <-chan struct{})
 	WaitForCacheSync(stopCh <-chan struct{}) map[K]bool
@@ -31,45 +31,43 @@ type SharedFactory[K comparable] interface {
 
 // A Factory follows all informers of a shared informer factory.
 //
-// A factory runs its informers itself, all under one context, so the context of a
-// request says only which factory it is from. The factory can then be asked for
-// its informer of the requested resource. Informers that something else has
-// started do not even have that context: see foreign.go for those.
+// A factory runs its informers itself, all under one context, so the tap can say only which
+// collections are requested under that context. match.go works out whose each one is.
 type Factory struct {
-	// shared is used through reflection, because each generated factory has its own
-	// types in the signatures of InformerFor and ForResource.
+	// shared is used through reflection, because each generated factory has its own types in
+	// the signatures of InformerFor and ForResource.
 	shared reflect.Value
 	start  func(context.Context)
-	// members returns the informers that have been started.
-	members func() []member
+	// started returns the informers that the factory has started.
+	started func() []member
 
-	mu  sync.Mutex
-	ctx context.Context // nil until Run
-	// informers is keyed by store, since a factory may wrap one informer anew each
-	// time that it is asked for it.
-	informers map[cache.Store]*Informer
-	// unadopted says why an informer that has synced is not followed yet.
-	unadopted map[*Informer]error
-	// hasForeign is set if an informer runs under someone else's context.
-	hasForeign bool
+	mu sync.Mutex
+	// ctx and group are those of the latest Run.
+	ctx   context.Context
+	group *tap.Group
+	// members is keyed by store, since a factory may wrap one informer anew each time that
+	// it is asked for it.
+	members map[cache.Store]*member
+	// matched has the streams whose informer is known.
+	matched sets.Set[*tap.Stream]
+	// kinds has what discovery has said.
+	kinds map[schema.GroupVersionResource]string
 }
 
 // A member is an informer, and what its factory knows it by: a Go type or a resource.
 type member struct {
-	informer cache.SharedIndexInformer
+	plain    cache.SharedIndexInformer
 	goType   reflect.Type
 	resource schema.GroupVersionResource
+
+	informer *Informer
+	// isForeign is set if something else has started the informer.
+	isForeign bool
 }
-
-// factoryKey marks the context under which a Factory starts informers.
-type factoryKey struct{}
-
-// runningFactories finds a Factory by its stop channel, for factories that take no context.
-var runningFactories sync.Map
 
 // NewFactory returns an error if shared is not one of the known kinds of factory.
 func NewFactory[K comparable](shared SharedFactory[K]) (*Factory, error) {
-	f := &Factory{shared: reflect.ValueOf(shared), informers: map[cache.Store]*Informer{}, unadopted: map[*Informer]error{}}
+	f := &Factory{shared: reflect.ValueOf(shared)}
 	byType := reflect.TypeFor[K]() == reflect.TypeFor[reflect.Type]()
 	switch {
 	case shared == nil:
@@ -83,15 +81,16 @@ func NewFactory[K comparable](shared SharedFactory[K]) (*Factory, error) {
 	if withContext, ok := shared.(interface{ StartWithContext(context.Context) }); ok {
 		f.start = withContext.StartWithContext
 	}
+	// A wait that has already ended is the only way to learn what a factory has.
 	closed := make(chan struct{})
 	close(closed)
-	f.members = func() (members []member) {
+	f.started = func() (members []member) {
 		for key := range shared.WaitForCacheSync(closed) {
 			switch key := any(key).(type) {
 			case reflect.Type:
-				members = append(members, member{informer: f.informerForType(key), goType: key})
+				members = append(members, member{plain: f.informerForType(key), goType: key})
 			case schema.GroupVersionResource:
-				members = append(members, member{informer: f.informerForResource(key), resource: key})
+				members = append(members, member{plain: f.informerForResource(key), resource: key})
 			}
 		}
 		return members
@@ -107,7 +106,8 @@ func (f *Factory) informerForType(t reflect.Type) cache.SharedIndexInformer {
 	return informer
 }
 
-// informerForResource returns nil if the factory does not know the resource.
+// informerForResource makes the informer if the factory does not have it. It returns nil if
+// the factory does not know the resource.
 func (f *Factory) informerForResource(resource schema.GroupVersionResource) cache.SharedIndexInformer {
 	result := f.shared.MethodByName("ForResource").Call([]reflect.Value{reflect.ValueOf(resource)})
 	generic, ok := result[0].Interface().(interface {
@@ -119,148 +119,102 @@ func (f *Factory) informerForResource(resource schema.GroupVersionResource) cach
 	return generic.Informer()
 }
 
-// streamOfFactory returns the stream for a request of an informer that a Factory
-// has started, or nil.
-func streamOfFactory(req *http.Request) *stream {
-	f, _ := req.Context().Value(factoryKey{}).(*Factory)
-	if f == nil {
-		found, _ := runningFactories.Load(req.Context().Done())
-		if f, _ = found.(*Factory); f == nil {
-			return nil
-		}
-	}
-	resource, _ := resourceOf(req.URL)
-	if informer := f.informerForResource(resource); informer != nil {
-		return f.follow(informer).stream
-	}
-	return nil
-}
-
-func (f *Factory) follow(informer cache.SharedIndexInformer) *Informer {
+// refresh starts the informers that are new, looks for the streams that are not known yet,
+// and returns all informers. Its error names those that have synced and have no stream.
+func (f *Factory) refresh(ctx context.Context) (informers []*Informer, unmatched error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	i := f.informers[informer.GetStore()]
-	if i == nil {
-		i = newInformer(informer)
-		i.startsCurrent = true // it may have been asked for in the middle of a term
-		i.attach(f.ctx)
-		f.informers[informer.GetStore()] = i
+	if f.ctx.Err() != nil {
+		return nil, f.ctx.Err()
 	}
-	return i
-}
-
-// refresh starts the informers that are new, and returns all of them.
-func (f *Factory) refresh(ctx context.Context) (informers []*Informer) {
-	f.mu.Lock()
-	running := f.ctx
-	f.mu.Unlock()
-	if running.Err() == nil {
-		f.start(running)
+	f.start(f.ctx)
+	for _, m := range f.started() {
+		if store := m.plain.GetStore(); f.members[store] == nil {
+			m.informer = Wrap(m.plain)
+			m.informer.attach(f.ctx)
+			f.members[store] = &m
+		}
 	}
 
-	for _, m := range f.members() {
-		i := f.follow(m.informer)
-		informers = append(informers, i)
-		// Without an election, the client may be a fake.
-		if !i.HasSynced() || i.IsStopped() || i.stream.currentEndpoint() != nil || !scope.HasElection(ctx) {
+	var reasons []error
+	for _, m := range f.members {
+		informers = append(informers, m.informer)
+		if f.matched.Has(m.informer.stream.Load()) || m.plain.IsStopped() {
 			continue
 		}
-		err := adopt(ctx, i, m, f.namespace())
-		f.mu.Lock()
-		f.unadopted[i], f.hasForeign = err, true
-		f.mu.Unlock()
-	}
-	return informers
-}
-
-// namespace returns the one namespace that the factory is limited to, which is
-// empty for all of them, or nil if it is not known. It only helps to tell started
-// factories apart, so it does not matter much that the field is not exported.
-func (f *Factory) namespace() *string {
-	if factory := reflect.Indirect(f.shared); factory.Kind() == reflect.Struct {
-		if field := factory.FieldByName("namespace"); field.Kind() == reflect.String {
-			return new(field.String())
+		if err := f.match(ctx, m); err != nil {
+			reasons = append(reasons, fmt.Errorf("cannot catch up on %s: %w", m.informer, err))
 		}
 	}
-	return nil
+	return informers, errors.Join(reasons...)
 }
 
-// awaitAdopted returns once the tap knows the requests of each of the informers
-// that has synced. Until then it passes the reasons to report.
-func (f *Factory) awaitAdopted(ctx context.Context, report func(error)) ([]*Informer, error) {
+// awaitMatched returns the informers, once all have synced and have their streams. Until
+// then it passes the reasons to report.
+func (f *Factory) awaitMatched(ctx context.Context, report func(error)) ([]*Informer, error) {
 	for {
-		informers := f.refresh(ctx)
-		var reasons []error
-		f.mu.Lock()
-		for _, i := range informers {
-			if err, ok := f.unadopted[i]; ok && i.stream.currentEndpoint() == nil && !i.IsStopped() {
-				reasons = append(reasons, fmt.Errorf("cannot catch up on %s: %w", i, err))
-			}
+		informers, _ := f.refresh(ctx)
+		// The reason why an informer does not sync is in its stream, which may be found late.
+		if err := AwaitSync(ctx, informers, func(reason error) { report(reason); _, _ = f.refresh(ctx) }); err != nil {
+			return nil, err
 		}
-		f.mu.Unlock()
-		if len(reasons) == 0 {
+		_, unmatched := f.refresh(ctx)
+		if unmatched == nil {
 			return informers, nil
 		}
-		if report(errors.Join(reasons...)); !sleep.For(ctx, recheckInterval) {
-			return nil, Interrupted(ctx, errors.Join(reasons...))
+		report(unmatched)
+		if !sleep.For(ctx, diagnosisInterval) {
+			return nil, retry.Interrupted(ctx, unmatched)
 		}
 	}
 }
 
-// Run starts the informers that the factory has, and those that it is asked for
-// later, until ctx ends. It calls report with nil once the former can be used.
+// Run starts the informers that the factory has, and those that it is asked for later, until
+// ctx ends. It calls report with nil once the former can be used.
 func (f *Factory) Run(ctx context.Context, report func(error)) error {
 	ctx, stop := context.WithCancel(ctx)
-	running := context.WithValue(ctx, factoryKey{}, f)
 	f.mu.Lock()
-	f.ctx = running
+	f.group, f.ctx = tap.NewGroup(ctx)
+	f.members, f.matched, f.kinds = map[cache.Store]*member{}, sets.New[*tap.Stream](), map[schema.GroupVersionResource]string{}
 	f.mu.Unlock()
-	runningFactories.Store(ctx.Done(), f)
-	defer runningFactories.Delete(ctx.Done())
 	defer f.awaitStopped()
 	defer stop()
 
-	if err := AwaitSync(ctx, f.refresh(ctx), report); err != nil {
-		return err
-	}
-	informers, err := f.awaitAdopted(ctx, logEvery(ctx, "Waiting for the cache to sync", report))
+	informers, err := f.awaitMatched(ctx, report)
 	if err != nil {
 		return err
 	}
-	if err := AwaitUsable(ctx, slices.DeleteFunc(informers, func(i *Informer) bool { return !i.HasSynced() }), report); err != nil {
+	if err := AwaitUsable(ctx, informers, report); err != nil {
 		return err
 	}
-	for report(nil); sleep.For(ctx, refreshInterval); {
-		f.refresh(ctx)
+	report(nil)
+	for sleep.For(ctx, diagnosisInterval) {
+		_, _ = f.refresh(ctx) // the next catch-up reports what is unmatched
 	}
 	return nil
 }
 
 func (f *Factory) awaitStopped() {
 	f.mu.Lock()
-	informers, hasForeign := slices.Collect(maps.Values(f.informers)), f.hasForeign
-	f.mu.Unlock()
-	for _, i := range informers {
-		i.detach()
-		forgetAdopted(i.stream)
+	defer f.mu.Unlock()
+	var ours []*member
+	for _, m := range f.members {
+		m.informer.detach()
+		if !m.isForeign {
+			ours = append(ours, m)
+		}
 	}
-	// Informers that something else has started are not ours to wait for.
-	if !hasForeign {
-		ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
-		defer cancel()
-		poll(ctx, func() bool { return !slices.ContainsFunc(informers, func(i *Informer) bool { return !i.IsStopped() }) })
-	}
+	f.group.Close()
+	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
+	defer cancel()
+	poll(ctx, func() bool { return !slices.ContainsFunc(ours, func(m *member) bool { return !m.plain.IsStopped() }) })
 }
-
-// stopTimeout is far longer than informers take to stop, unless a reflector is
-// sleeping through its backoff.
-const stopTimeout = time.Second
 
 // CatchUp is [All] for the informers that the factory has now.
 func (f *Factory) CatchUp(ctx context.Context) error {
-	informers, err := f.awaitAdopted(ctx, func(error) {})
+	informers, err := f.awaitMatched(ctx, func(error) {})
 	if err != nil {
 		return err
 	}
-	return catchUp(ctx, informers, never)
+	return All(ctx, informers)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"path"
 	"runtime"
 	"slices"
 	"sync"
@@ -11,25 +12,9 @@ import (
 	"weak"
 
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
+
+	"github.com/stepdown/stepdown/internal/retry"
 )
-
-// handlerStallLimit is how long a [Set] waits for a handler that handles nothing.
-// Such a handler may be waiting for a resource that is in trouble.
-const handlerStallLimit = 10 * time.Second
-
-// AddEventHandlerWithOptions adds a handler that a Set's catch-ups wait for.
-func (i *Informer) AddEventHandlerWithOptions(handler cache.ResourceEventHandler, options cache.HandlerOptions) (cache.ResourceEventHandlerRegistration, error) {
-	if i.set == nil {
-		return i.SharedIndexInformer.AddEventHandlerWithOptions(handler, options)
-	}
-	return Track(i.SharedIndexInformer).AddEventHandlerWithOptions(handler, options)
-}
-
-// RemoveEventHandler also ends any wait for the handler.
-func (i *Informer) RemoveEventHandler(registration cache.ResourceEventHandlerRegistration) error {
-	return Track(i.SharedIndexInformer).RemoveEventHandler(registration)
-}
 
 // Track returns a wrapper of informer whose event handlers [All] waits for.
 func Track(informer cache.SharedIndexInformer) cache.SharedIndexInformer { return tracking{informer} }
@@ -62,15 +47,21 @@ func handlersOf(store cache.Store) (handlers []*trackedHandler) {
 }
 
 func (t tracking) AddEventHandler(handler cache.ResourceEventHandler) (cache.ResourceEventHandlerRegistration, error) {
-	return t.AddEventHandlerWithOptions(handler, cache.HandlerOptions{})
+	return t.add(handler, cache.HandlerOptions{})
 }
 
 func (t tracking) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHandler, period time.Duration) (cache.ResourceEventHandlerRegistration, error) {
-	return t.AddEventHandlerWithOptions(handler, cache.HandlerOptions{ResyncPeriod: &period})
+	return t.add(handler, cache.HandlerOptions{ResyncPeriod: &period})
 }
 
 func (t tracking) AddEventHandlerWithOptions(handler cache.ResourceEventHandler, options cache.HandlerOptions) (cache.ResourceEventHandlerRegistration, error) {
-	h, store := &trackedHandler{handler: handler, seen: map[cache.ObjectName]string{}}, cache.Store(t.GetStore())
+	return t.add(handler, options)
+}
+
+func (t tracking) add(handler cache.ResourceEventHandler, options cache.HandlerOptions) (cache.ResourceEventHandlerRegistration, error) {
+	// Nearly all handlers have the same type, so only the place tells a reader which one is meant.
+	_, file, line, _ := runtime.Caller(2)
+	h, store := &trackedHandler{handler: handler, addedAt: fmt.Sprint(path.Base(file), ":", line), seen: map[cache.ObjectName]string{}}, t.GetStore()
 	registration, err := t.SharedIndexInformer.AddEventHandlerWithOptions(h, options)
 	if err != nil {
 		return nil, err
@@ -95,32 +86,25 @@ func (t tracking) RemoveEventHandler(registration cache.ResourceEventHandlerRegi
 }
 
 // awaitHandlers returns once each tracked handler has handled what is in the store now.
-func (i *Informer) awaitHandlers(ctx context.Context) error {
+func (i *Informer) awaitHandlers(ctx context.Context, remind func(*Informer, error)) error {
 	handlers := handlersOf(i.GetStore())
 	for _, h := range handlers {
 		h.expect(i.GetStore())
 	}
-
-	logger := klog.FromContext(ctx)
 	for _, h := range handlers {
-		left, movedAt, remindedAt := h.left(), time.Now(), time.Now()
-		reason := func() error { return fmt.Errorf("its event handler %T has yet to handle %d objects", h.handler, left) }
+		var reason error
 		done := poll(ctx, func() bool {
-			if now := h.left(); now != left {
-				left, movedAt = now, time.Now()
-			}
-			if i.set != nil && time.Since(movedAt) >= handlerStallLimit {
-				logger.Error(reason(), "Going on without an event handler that is stuck", "resource", i.String())
+			left := h.left()
+			if left == 0 || i.IsStopped() {
 				return true
 			}
-			if time.Since(remindedAt) >= reminderInterval {
-				remindedAt = time.Now()
-				logger.Info("Waiting for the cache to catch up", "resource", i.String(), "reason", reason())
-			}
-			return left == 0 || i.IsStopped()
+			reason = fmt.Errorf("the event handler that was added at %s has yet to handle %d objects: "+
+				"a tracked handler must not wait for a write loop", h.addedAt, left)
+			remind(i, reason)
+			return false
 		})
 		if !done {
-			return Interrupted(ctx, reason())
+			return retry.Interrupted(ctx, reason)
 		}
 	}
 	return nil
@@ -134,6 +118,7 @@ func (i *Informer) awaitHandlers(ctx context.Context) error {
 type trackedHandler struct {
 	handler      cache.ResourceEventHandler
 	registration cache.ResourceEventHandlerRegistration
+	addedAt      string
 
 	mu   sync.Mutex
 	seen map[cache.ObjectName]string // nil once the handler has been removed
@@ -188,23 +173,12 @@ func (h *trackedHandler) expect(store cache.Store) {
 		return
 	}
 	h.expected = map[cache.ObjectName]objectState{}
-	objects, stillStored := store.List(), 0
-	for _, object := range objects {
-		name, err := cache.ObjectToName(object)
-		seen, ok := h.seen[name]
-		if ok {
-			stillStored++
-		}
-		if err == nil && (!ok || seen != versionOf(object)) {
+	deleted := maps.Clone(h.seen)
+	for _, object := range store.List() {
+		name, _ := cache.ObjectToName(object) // an informer stores nothing that has no name
+		if seen, ok := h.seen[name]; !ok || seen != versionOf(object) {
 			h.expected[name] = objectState{true, versionOf(object)}
 		}
-	}
-	if stillStored == len(h.seen) {
-		return // no deletion is on its way, which spares a large store the search below
-	}
-	deleted := maps.Clone(h.seen)
-	for _, object := range objects {
-		name, _ := cache.ObjectToName(object) // what has no name was never seen
 		delete(deleted, name)
 	}
 	for name := range deleted {

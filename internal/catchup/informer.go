@@ -6,7 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
+	"net/http"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -16,68 +16,72 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/stepdown/stepdown/internal/retry"
 	"github.com/stepdown/stepdown/internal/scope"
+	"github.com/stepdown/stepdown/internal/tap"
 )
 
-// drainTimeout is far longer than an informer takes to apply one event. The
-// limit is for an event that never reaches the store, as when a
-// transform rejects it.
-const drainTimeout = 5 * time.Second
+const (
+	// refusalGrace is how long a read waits for a resource that the server refuses or cannot
+	// serve. An API server that has just started does both for a moment.
+	refusalGrace = 3 * time.Second
+	// maxReadWait is how long a read waits if the server has given no such reason.
+	maxReadWait = 2 * time.Minute
+	// silentListLimit is how long a first list may send nothing before it counts as a problem.
+	silentListLimit = 5 * time.Second
+	// recentFor is how long after the start of a check the changes since then count as recent.
+	recentFor = time.Minute
+)
 
-// An Informer is a shared informer whose requests the tap can recognize.
+var (
+	errNoList   = errors.New("its first list has not arrived")
+	errStopped  = errors.New("its informer has stopped")
+	errUntapped = errors.New("its requests cannot be seen: build its client from the Operator's Config or from informers.Tap, " +
+		"and have its ListWatch pass on the context (ListWithContextFunc, or code-generator v0.33 and later)")
+)
+
+// An Informer is a shared informer that knows whether its store is current.
 type Informer struct {
 	cache.SharedIndexInformer
 
-	stream *stream
-	// listProblem is why the lists of checks are failing.
-	listProblem problem
-	// set is nil unless the informer belongs to one.
-	set *Set
-	// startsCurrent makes the first list a consistent read.
-	startsCurrent bool
+	// stream changes once for an informer of a Factory, when its real one has been found.
+	stream atomic.Pointer[tap.Stream]
+	// provedIn is the epoch of the latest proof, or nil.
+	provedIn atomic.Pointer[tap.Epoch]
+	// check is the latest, which may have ended.
+	check atomic.Pointer[check]
 
-	// behind is not nil while reads have to wait for a check.
-	behind atomic.Pointer[lag]
-	checks sync.WaitGroup
-	// lastCatchUp is nil until the first catch-up begins.
-	lastCatchUp atomic.Pointer[catchUpStart]
+	// ctx has the Runner's values. It may be read once started is closed.
+	ctx              context.Context
+	started, stopped chan struct{}
+	checks           sync.WaitGroup
 
 	mu sync.Mutex
-	// ctx is nil until the informer runs. It has the logger and the runner's
-	// values, and ends when the informer stops.
-	ctx        context.Context
-	stopChecks context.CancelFunc
-	check      *check // nil unless one is running
-	lastError  error  // the last that the reflector reported
-	onError    cache.WatchErrorHandlerWithContext
-	win        *scope.Win    // the latest term that a check was started for
-	started    chan struct{} // closed when ctx is set
+	// lastError is the last that the reflector reported.
+	lastError error
 }
 
-// Follow takes over the watch error handler of informer, which must not have been
-// started. Following an Informer again returns it as it is.
-func Follow(informer cache.SharedIndexInformer) (*Informer, error) {
-	i, followed := informer.(*Informer)
-	if !followed {
-		i = newInformer(informer)
-	}
-	return i, i.SharedIndexInformer.SetWatchErrorHandlerWithContext(i.reflectorFailed)
-}
-
-func newInformer(informer cache.SharedIndexInformer) *Informer {
-	i := &Informer{SharedIndexInformer: informer, onError: cache.DefaultWatchErrorHandler, started: make(chan struct{})}
-	i.stream = &stream{informer: i, hurry: make(chan struct{})}
-	i.stream.problem.informer, i.stream.problem.message = i, "Warning: an informer's request failed, and will be retried"
-	i.listProblem.informer, i.listProblem.message = i, "Cannot list for catch-up"
+// Wrap follows an informer that has not been started.
+func Wrap(informer cache.SharedIndexInformer) *Informer {
+	i := &Informer{SharedIndexInformer: informer, started: make(chan struct{}), stopped: make(chan struct{})}
+	i.stream.Store(tap.NewStream())
 	return i
 }
 
-// SetWatchErrorHandlerWithContext sets a handler that runs after the Informer's own.
+// SetWatchErrorHandlerWithContext also lets [Informer.Problem] know what the tap cannot
+// see: objects that do not decode, and the errors of a client that is not tapped.
 func (i *Informer) SetWatchErrorHandlerWithContext(handler cache.WatchErrorHandlerWithContext) error {
-	i.mu.Lock()
-	defer i.mu.Unlock()
-	i.onError = handler
-	return nil
+	return i.SharedIndexInformer.SetWatchErrorHandlerWithContext(func(ctx context.Context, r *cache.Reflector, err error) {
+		if ctx.Err() != nil {
+			return // client-go would log the cancellation as an error
+		}
+		if !apierrors.IsResourceExpired(err) && !apierrors.IsGone(err) && !errors.Is(err, io.EOF) {
+			i.mu.Lock()
+			i.lastError = err
+			i.mu.Unlock()
+		}
+		handler(ctx, r, err)
+	})
 }
 
 // SetWatchErrorHandler is SetWatchErrorHandlerWithContext for a handler without a context.
@@ -88,93 +92,206 @@ func (i *Informer) SetWatchErrorHandler(handler cache.WatchErrorHandler) error {
 // Run is RunWithContext for a stop channel.
 func (i *Informer) Run(stop <-chan struct{}) { i.RunWithContext(wait.ContextForChannel(stop)) }
 
-// RunWithContext runs the informer, and marks its requests for the tap. Like
-// client-go's, it returns at once if the informer has been run before.
+// RunWithContext runs the informer. ctx must have the Runner's values, since that is where
+// the informer learns of terms. Like client-go's, it returns at once if it has run before.
 func (i *Informer) RunWithContext(ctx context.Context) {
-	if !i.attach(i.set.valuesOr(ctx)) {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	marked := i.attach(ctx)
+	if marked == nil {
 		return
 	}
-	defer i.detach()
-	i.set.add(i)
-	defer i.set.remove(i)
-	i.SharedIndexInformer.RunWithContext(context.WithValue(ctx, streamKey{}, i.stream))
+	i.SharedIndexInformer.RunWithContext(marked)
+	stop()
+	i.detach()
+	i.stream.Load().Close()
 }
 
-// attach lets checks run, with the logger and the runner's values of ctx. It
-// reports false if it has been called before.
-func (i *Informer) attach(ctx context.Context) bool {
+// attach lets checks run under ctx, and returns a context that marks requests as the
+// informer's. It returns nil if it has been called before.
+func (i *Informer) attach(ctx context.Context) context.Context {
 	i.mu.Lock()
 	defer i.mu.Unlock()
 	if i.ctx != nil {
-		return false
+		return nil
 	}
-	i.ctx, i.stopChecks = context.WithCancel(context.WithoutCancel(ctx))
-	close(i.started)
-	return true
+	defer close(i.started)
+	i.ctx = ctx
+	return i.stream.Load().Attach(ctx)
 }
 
-// detach ends the informer's check, and withdraws its problems.
+// detach waits for the informer's check, once its context has ended.
 func (i *Informer) detach() {
 	i.mu.Lock()
-	i.stopChecks() // under the lock, so that no check starts during the wait
+	close(i.stopped) // under the lock, so that no check starts during the wait
 	i.mu.Unlock()
 	i.checks.Wait()
-	i.stream.problem.clear()
 }
 
-func (i *Informer) logContext() context.Context {
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
+
+// advance is the one decision on whether the store may be used. If it may, both results
+// are nil. If it never will, there is an error. Otherwise advance starts what is needed,
+// and returns a channel that is closed when it is worth asking again.
+//
+// A standby's store needs no proof, unless the caller insists.
+func (i *Informer) advance(insist bool) (<-chan struct{}, error) {
+	if !isClosed(i.started) {
+		return i.started, nil
+	}
+	stream := i.stream.Load()
+	epoch := stream.Epoch()
+	if proved := i.provedIn.Load(); proved != nil && *proved == epoch {
+		return nil, nil
+	}
+
+	switch synced := i.HasSyncedChecker().Done(); {
+	case isClosed(i.stopped):
+		return nil, errStopped
+	case !isClosed(synced):
+		return synced, nil
+	case epoch.Win == nil && !insist:
+		return nil, nil
+	case !i.isTapped():
+		return nil, i.requireTap()
+	case stream.FirstListedIn(epoch):
+		i.provedIn.Store(new(epoch))
+		return nil, nil
+	}
+
+	// A check that is running may be for an earlier epoch. It still has repairs to finish,
+	// and the next one starts when somebody asks again.
 	i.mu.Lock()
 	defer i.mu.Unlock()
-	return cmp.Or(i.ctx, context.Background())
+	if c := i.check.Load(); c != nil && (!isClosed(c.done) || c.epoch == epoch) {
+		return c.done, nil
+	}
+	if isClosed(i.stopped) || i.ctx.Err() != nil {
+		return i.stopped, nil
+	}
+	c := &check{informer: i, stream: stream, epoch: epoch, began: time.Now(), versionAtStart: i.storeVersion(), done: make(chan struct{})}
+	i.check.Store(c)
+	i.checks.Go(func() {
+		if c.run(i.ctx) == nil {
+			i.provedIn.Store(&c.epoch)
+			close(c.done)
+		}
+	})
+	return c.done, nil
 }
 
-// Kind is the Go type of the cached objects, without its package.
-func (i *Informer) Kind() string {
-	name := i.HasSyncedChecker().Name()
-	return name[strings.LastIndexAny(name, ". ")+1:]
+func (i *Informer) isTapped() bool {
+	_, isTapped := i.stream.Load().Collection()
+	return isTapped
 }
 
-// String names the resource and its namespace, or the kind if the tap has not seen
-// a request yet.
-func (i *Informer) String() string {
-	if e := i.stream.currentEndpoint(); e != nil {
-		return e.String()
+// requireTap is for an informer that has synced. Without an election there is no
+// predecessor, so nothing has to be proved and the client may be a fake.
+func (i *Informer) requireTap() error {
+	if !i.isTapped() && scope.HasElection(i.ctx) {
+		return errUntapped
 	}
-	return i.Kind()
+	return nil
 }
 
-// resourceName is like String, but without the namespace.
-func (i *Informer) resourceName() string {
-	if e := i.stream.currentEndpoint(); e != nil {
-		resource, _ := resourceOf(&e.url)
-		return resource.GroupResource().String()
+// await returns once advance is content. Each tick calls meanwhile, whose error ends the wait.
+func (i *Informer) await(ctx context.Context, insist bool, tick <-chan time.Time, meanwhile func() error) error {
+	for {
+		progress, err := i.advance(insist)
+		if progress == nil {
+			return err
+		}
+		select {
+		case <-progress:
+		case <-i.stopped:
+			return errStopped
+		case <-tick:
+			if err := meanwhile(); err != nil {
+				return err
+			}
+		case <-ctx.Done():
+			return retry.Interrupted(ctx, i.waitingFor())
+		}
 	}
-	return i.Kind()
 }
 
-// reflectorFailed sees what the tap cannot: objects that do not decode, and the
-// errors of clients that are not tapped.
-func (i *Informer) reflectorFailed(ctx context.Context, reflector *cache.Reflector, err error) {
-	if ctx.Err() != nil {
-		return // client-go would log the cancellation as an error
+// Current reports whether the store may be read without a wait. It starts the proof
+// if nobody has, and never blocks.
+func (i *Informer) Current() bool {
+	progress, err := i.advance(false)
+	return progress == nil && err == nil
+}
+
+// Await returns nil once the informer has synced and, during a term, its store has every
+// write that was complete at the win. It fails only if ctx ends, the informer stops, or
+// there is an election and the tap cannot see the informer's requests.
+func (i *Informer) Await(ctx context.Context) error {
+	if !i.Current() {
+		i.Hurry() // the caller may have just installed its CRD
+		if err := i.await(ctx, false, nil, nil); err != nil {
+			return err
+		}
 	}
-	i.mu.Lock()
-	if !apierrors.IsResourceExpired(err) && !apierrors.IsGone(err) && !errors.Is(err, io.EOF) {
-		i.lastError = err
+	return i.requireTap() // a standby has to know that it could not lead
+}
+
+// BeforeRead is [Informer.Await] for a read of the store. If the server refuses the resource
+// or cannot serve it, the wait may be long, so after a few seconds reads fail at once with the
+// reason. That keeps one resource from tying up every worker. A read of an informer that has
+// never synced is left to wait, because programs rely on that as they start.
+func (i *Informer) BeforeRead(ctx context.Context) error {
+	if i.Current() {
+		return nil
 	}
-	onError := i.onError
-	i.mu.Unlock()
-	onError(ctx, reflector, err)
+	giveUp := func() error {
+		c := i.check.Load()
+		if c == nil || isClosed(c.done) {
+			return nil
+		}
+		if waited := time.Since(c.began); waited >= maxReadWait || waited >= refusalGrace && i.HasOwnProblem() {
+			return i.waitingFor()
+		}
+		return nil
+	}
+	ticker := time.NewTicker(diagnosisInterval)
+	defer ticker.Stop()
+	err := giveUp()
+	if err == nil {
+		err = i.await(ctx, false, ticker.C, giveUp)
+	}
+	if err != nil {
+		return fmt.Errorf("the cache of %s is not current: %w", i, err)
+	}
+	return nil
+}
+
+// waitingFor says why the store is not current yet.
+func (i *Informer) waitingFor() error {
+	c, problem := i.check.Load(), i.Problem()
+	switch {
+	case c == nil:
+		return cmp.Or(problem, errNoList)
+	case problem == nil:
+		return c.status()
+	}
+	return fmt.Errorf("%w: %w", c.status(), problem)
 }
 
 // Problem returns the reason why requests for the informer are failing, or nil.
 func (i *Informer) Problem() error {
-	if err := cmp.Or(i.stream.problem.get().err, i.listProblem.get().err); err != nil || i.HasSynced() {
+	if err := i.stream.Load().Problem(); err != nil || i.HasSynced() {
 		return err
 	}
 	i.mu.Lock()
 	defer i.mu.Unlock()
-	if a := answerOf(i.lastError); a.code != 0 {
+	if a := tap.AnswerOf(i.lastError); a.Code != 0 {
 		return a
 	} else if i.lastError != nil {
 		return unreadableError{i.lastError}
@@ -185,47 +302,56 @@ func (i *Informer) Problem() error {
 // An unreadableError is a list that the server sent and the reflector rejected.
 type unreadableError struct{ error }
 
-// hasOwnProblem reports whether the informer is in trouble because of its
-// resource, so that other informers may well be healthy.
-func (i *Informer) hasOwnProblem() bool {
+// HasOwnProblem reports whether the informer is in trouble because of its resource, so that
+// other informers may well be healthy.
+func (i *Informer) HasOwnProblem() bool {
 	err := i.Problem()
-	_, unreadable := errors.AsType[unreadableError](err)
-	return unreadable || answerOf(err).isAboutResource()
+	if err == nil {
+		return !i.HasSynced() && i.stream.Load().Activity().SilentFor >= silentListLimit
+	}
+	_, isUnreadable := errors.AsType[unreadableError](err)
+	return isUnreadable || tap.AnswerOf(err).IsAboutResource()
+}
+
+// isMissing reports whether the informer is waiting for its resource to be installed.
+func (i *Informer) isMissing() bool {
+	return !i.HasSynced() && tap.AnswerOf(i.Problem()).Code == http.StatusNotFound
 }
 
 // Hurry makes an informer that is waiting to retry a request send it now.
-func (i *Informer) Hurry() { i.stream.retryNow() }
+func (i *Informer) Hurry() {
+	// A list that is kept back for the win is for the check to let go.
+	if stream := i.stream.Load(); !stream.Activity().Holding {
+		stream.Hurry()
+	}
+}
+
+// IsRecent reports whether a check began within the last minute, and the store received the
+// given version of an object after that. It is for ordering work, and is false for versions
+// that cannot be compared.
+func (i *Informer) IsRecent(resourceVersion string) bool {
+	c := i.check.Load()
+	return c != nil && time.Since(c.began) < recentFor && tap.IsBefore(c.versionAtStart, resourceVersion)
+}
 
 func (i *Informer) storeVersion() string { return i.GetStore().LastStoreSyncResourceVersion() }
 
-// clearStoreVersion is called just before the list of a rebuild. The store has a
-// version again only when that list has replaced its contents, and there is no
-// other way to tell when that has happened. It reports whether the store had one.
-func (i *Informer) clearStoreVersion(ctx context.Context) (hadVersion bool) {
-	// Events that the reflector has queued would set the version too.
-	version, movedAt := i.storeVersion(), time.Now()
-	poll(ctx, func() bool {
-		if now := i.storeVersion(); now != version {
-			version, movedAt = now, time.Now()
-		}
-		return !isBefore(version, i.LastSyncResourceVersion()) || time.Since(movedAt) >= drainTimeout
-	})
-	i.GetStore().Bookmark("")
-	return version != ""
+// Kind is the Go type of the cached objects, without its package.
+func (i *Informer) Kind() string {
+	name := i.HasSyncedChecker().Name()
+	return name[strings.LastIndexAny(name, ". ")+1:]
 }
 
-// poll reports whether done became true before ctx ended. Polling is the only way
-// to follow a store's version: a bookmark reaches no event handler.
-func poll(ctx context.Context, done func() bool) bool {
-	backoff := wait.Backoff{Duration: 500 * time.Microsecond, Factor: 1.125, Steps: math.MaxInt, Cap: 50 * time.Millisecond}
-	return backoff.DelayFunc().Until(ctx, true, true, func(context.Context) (bool, error) { return done(), nil }) == nil
+// Namespace is empty for all namespaces, and until the tap has seen a request.
+func (i *Informer) Namespace() string {
+	collection, _ := i.stream.Load().Collection()
+	return collection.Namespace
 }
 
-// Interrupted returns the error of ctx, together with what was being waited for.
-// The latter is kept as text only, so that a stop is not taken for a failure.
-func Interrupted(ctx context.Context, waitingFor error) error {
-	if waitingFor == nil {
-		return ctx.Err()
+// String names the resource and its namespace, or the kind if the tap has seen no request.
+func (i *Informer) String() string {
+	if collection, ok := i.stream.Load().Collection(); ok {
+		return collection.String()
 	}
-	return fmt.Errorf("%s: %w", waitingFor.Error(), ctx.Err())
+	return i.Kind()
 }

@@ -17,8 +17,8 @@
 // A connection is closed only if all of these hold:
 //
 //   - Somebody has waited on it in vain, for something that a healthy server would have
-//     sent. The [Checker] waits for the Lease's next renewal. Package tap waits for what a
-//     cache needs.
+//     sent. The [Checker] waits for the Lease's next renewal. An election that has to
+//     share a connection waits for the answer to its own request.
 //   - It is not delivering a response. If it is, then it is slow and not broken, and
 //     what is awaited may just be queued behind that response.
 //   - It has no write in flight, or else a write is hanging on it too.
@@ -29,7 +29,6 @@ package conn
 import (
 	"crypto/tls"
 	"io"
-	"math"
 	"net"
 	"net/http"
 	"net/http/httptrace"
@@ -42,9 +41,6 @@ const (
 	// with no pause of maxPause. A broken server's bookmarks are smaller, and a minute apart.
 	bookmarkSize = 4 << 10
 	maxPause     = 2 * time.Second
-
-	// SpareWrites makes [Close] take no write for hanging, however long it has waited.
-	SpareWrites time.Duration = math.MaxInt64
 )
 
 // mu guards connections, and every field of a connection or a request that changes.
@@ -72,6 +68,13 @@ func (c *connection) forgetIfUnused() {
 	if len(c.requests) == 0 && c.monitors == 0 {
 		delete(connections, c.socket)
 	}
+}
+
+// IsDelivering reports whether a response is flowing on the connection.
+func IsDelivering(socket net.Conn) bool {
+	mu.Lock()
+	defer mu.Unlock()
+	return connections[socket] != nil && connections[socket].isDelivering()
 }
 
 // Close closes a connection on which the caller has waited in vain, if the rule allows

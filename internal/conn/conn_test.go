@@ -40,18 +40,17 @@ func (l *link) RoundTrip(req *http.Request) (*http.Response, error) {
 }
 
 func TestTheRule(t *testing.T) {
-	const waited = 10 * time.Second
+	const waited, never = 10 * time.Second, time.Hour
 	for name, tc := range map[string]struct {
 		method       string
 		link         link
 		hangingAfter time.Duration
 		closes       bool
 	}{
-		"a silent watch":                 {http.MethodGet, link{pause: time.Hour}, SpareWrites, true},
-		"a watch with bookmarks":         {http.MethodGet, link{piece: 600, pause: time.Second * 3}, SpareWrites, true},
+		"a silent watch":                 {http.MethodGet, link{pause: time.Hour}, never, true},
+		"a watch with bookmarks":         {http.MethodGet, link{piece: 600, pause: time.Second * 3}, never, true},
 		"a list that trickles":           {http.MethodGet, link{piece: 600, pause: time.Second}, 0, false},
-		"a list that has stopped":        {http.MethodGet, link{piece: 1 << 20, pause: 7 * time.Second}, SpareWrites, true},
-		"a write that is to be spared":   {http.MethodPatch, link{pause: time.Hour}, SpareWrites, false},
+		"a list that has stopped":        {http.MethodGet, link{piece: 1 << 20, pause: 7 * time.Second}, never, true},
 		"a write that may yet be served": {http.MethodPatch, link{pause: time.Hour}, 2 * waited, false},
 		"a write that hangs":             {http.MethodPatch, link{pause: time.Hour}, waited / 2, true},
 	} {

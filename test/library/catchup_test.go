@@ -262,24 +262,15 @@ func TestEveryKindOfCacheCatchesUp(t *testing.T) {
 
 func TestLargeCacheCatchesUp(t *testing.T) {
 	t.Parallel()
-	with := func(text string) proxy.Match {
-		return func(r proxy.Request) bool { return strings.Contains(r.URI, text) }
+	s := ofSecrets(embed(t))
+	names := []string{"a", "ignored"}
+	for n := range 600 { // a page has 500
+		names = append(names, fmt.Sprint("ballast-", n))
 	}
-	list, replay := with("resourceVersion=0"), with("timeoutSeconds=3&")
-	for name, tc := range map[string]struct{ proof, withheld proxy.Match }{"by its list": {list, replay}, "by a replay": {replay, list}} {
-		t.Run(name, func(t *testing.T) {
-			s := ofSecrets(embed(t))
-			names := []string{"a", "ignored"}
-			for n := range 2000 {
-				names = append(names, fmt.Sprint("ballast-", n))
-			}
-			s.create(names...)
-			s.proxy.Inject(proxy.Stall(), tc.withheld)
-			underOperator((*subject).typed)(s)
-			s.lagThrough(misses["delete"])
-			s.Await(ever, tc.proof, proxy.Succeeded)
-		})
-	}
+	s.create(names...)
+	underOperator((*subject).typed)(s)
+	s.lagThrough(misses["delete"])
+	s.Await(ever, proxy.Succeeded, func(r proxy.Request) bool { return strings.Contains(r.URI, "resourceVersion=0") })
 }
 
 func TestLeaderOnlyCacheIsFilledAfterTheWin(t *testing.T) {

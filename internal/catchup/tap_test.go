@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -16,6 +17,9 @@ import (
 	corev1informers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/stepdown/stepdown/internal/retry"
+	"github.com/stepdown/stepdown/internal/tap"
 )
 
 func refusingConnections(*http.Request) (*http.Response, error) { return nil, syscall.ECONNREFUSED }
@@ -23,7 +27,7 @@ func refusingConnections(*http.Request) (*http.Response, error) { return nil, sy
 // failingInTheStream accepts a streaming list and then sends an error event, after
 // which a reflector tries again without telling anyone.
 func failingInTheStream(req *http.Request) (*http.Response, error) {
-	if kindOf(req) != streamingList {
+	if !isStreamingList(req) {
 		return withStatus(http.StatusInternalServerError, "conversion webhook for Widget failed")(req)
 	}
 	const event = `{"type":"ERROR","object":{"kind":"Status","apiVersion":"v1","status":"Failure","code":429,"reason":"TooManyRequests"}}`
@@ -36,12 +40,12 @@ func TestSaysWhyItCannotSyncAndRecovers(t *testing.T) {
 		reasons   []string
 		recovery  time.Duration
 	}{
-		"forbidden":          {withStatus(403, "no role"), []string{"no role: grant list and watch"}, maxRefusalRetry + rebuildTime},
-		"no CRD":             {answering(404), []string{"install its CustomResourceDefinition", "informers.Await"}, maxRefusalRetry + rebuildTime},
+		"forbidden":          {withStatus(403, "no role"), []string{"no role: grant list and watch"}, retry.LongestPause + rebuildTime},
+		"no CRD":             {answering(404), []string{"install its CustomResourceDefinition", "informers.Await"}, retry.LongestPause + rebuildTime},
 		"throttled":          {answering(429), []string{"429 Too Many Requests"}, 2 * probeInterval},
 		"refused":            {refusingConnections, []string{"refused"}, 2 * probeInterval},
 		"broken watch cache": {withStatus(429, "storage is (re)initializing"), []string{"storage is (re)initializing"}, 2 * probeInterval},
-		"error event":        {failingInTheStream, []string{"conversion webhook for Widget failed", "informers.Await"}, maxRefusalRetry + rebuildTime},
+		"error event":        {failingInTheStream, []string{"conversion webhook for Widget failed", "informers.Await"}, retry.LongestPause + rebuildTime},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inProcess(t, func(t *testing.T, p *process) {
@@ -68,10 +72,10 @@ func TestErrorHandlerHearsOfARefusal(t *testing.T) {
 	inProcess(t, func(t *testing.T, p *process) {
 		s := newAPIServer()
 		s.interceptWith(answering(http.StatusForbidden))
-		informer, _ := Follow(s.informer())
+		informer := Wrap(s.informer())
 		var heard atomic.Int32
 		_ = informer.SetWatchErrorHandlerWithContext(func(context.Context, *cache.Reflector, error) { heard.Add(1) })
-		ctx, cancel := context.WithTimeout(p.ctx, reportInterval+time.Minute)
+		ctx, cancel := context.WithTimeout(p.ctx, 3*time.Minute)
 		defer cancel()
 		if informer.RunWithContext(ctx); heard.Load() != 2 {
 			t.Errorf("the handler was called %d times, want once at first and once later", heard.Load())
@@ -95,7 +99,7 @@ func TestStopsAtOnceDuringAnOutage(t *testing.T) {
 	inProcess(t, func(t *testing.T, p *process) {
 		s := newAPIServer()
 		s.interceptWith(refusingConnections)
-		informer, _ := Follow(s.informer())
+		informer := Wrap(s.informer())
 		ctx, cancel := context.WithTimeout(p.ctx, 10*time.Minute)
 		defer cancel()
 		began := time.Now()
@@ -117,7 +121,7 @@ func TestTapLeavesOtherRequestsAlone(t *testing.T) {
 func TestTappingTwiceChangesNothing(t *testing.T) {
 	inProcess(t, func(t *testing.T, p *process) {
 		s := newAPIServer("a")
-		informer := p.run(corev1informers.NewConfigMapInformer(kubernetes.NewForConfigOrDie(Tap(Tap(s.config()))), "shop", 0, nil))
+		informer := p.run(corev1informers.NewConfigMapInformer(kubernetes.NewForConfigOrDie(tap.Config(tap.Config(s.config()))), "shop", 0, nil))
 		s.lose(func(s *apiServer) { s.put("a") })
 		s.bookmark()
 		p.catchUpWithin(rebuildTime, informer)
@@ -139,7 +143,7 @@ func TestSilentWatchesAreReopened(t *testing.T) {
 		informers := p.runMany(s, "", 20)
 		s.silenceOpenWatches()
 		s.put("b")
-		time.Sleep(silenceLimit + silenceRecheck)
+		time.Sleep(silenceLimit + 5*time.Second)
 		for _, informer := range informers {
 			s.wantCurrent(t, informer)
 		}
@@ -147,7 +151,7 @@ func TestSilentWatchesAreReopened(t *testing.T) {
 }
 
 func TestHealthyWatchesCostFewRequests(t *testing.T) {
-	for bookmarks, most := range map[bool]int{true: 0, false: int(4*time.Minute/reopenInterval) + 1} {
+	for bookmarks, most := range map[bool]int{true: 0, false: 2 * 17} {
 		inProcess(t, func(t *testing.T, p *process) {
 			s := newAPIServer("a")
 			p.runMany(s, "", 50)
@@ -180,7 +184,7 @@ func TestInformersShareOneProbeInAnOutage(t *testing.T) {
 					informers := p.runMany(s, "", n)
 
 					s.interceptWith(outage)
-					s.change(s.conn.close)
+					s.cutConnection()
 					time.Sleep(30 * time.Second)
 					s.takeRequests()
 					time.Sleep(time.Minute)
@@ -201,38 +205,13 @@ func TestInformersShareOneProbeInAnOutage(t *testing.T) {
 	}
 }
 
-func TestLongOutageHalvesTheProbes(t *testing.T) {
-	// The server returns at various moments between two probes.
-	for extra := time.Duration(0); extra < 2*probeInterval; extra += probeInterval / 3 {
-		inProcess(t, func(t *testing.T, p *process) {
-			s := newAPIServer("a")
-			informers := p.runMany(s, "", 2)
-			s.interceptWith(answering(http.StatusServiceUnavailable))
-			s.change(s.conn.close)
-			time.Sleep(2*longOutage + extra)
-			s.takeRequests()
-			time.Sleep(time.Minute)
-			if sent, most := len(s.takeRequests()), int(time.Minute/(2*probeInterval))+1; sent > most {
-				t.Errorf("it sent %d requests in a minute, want at most %d", sent, most)
-			}
-
-			s.put("b")
-			s.interceptWith(nil)
-			time.Sleep(2 * time.Second)
-			for _, informer := range informers {
-				s.wantCurrent(t, informer)
-			}
-		})
-	}
-}
-
 func TestResourceThatStaysDownAfterALongOutageCostsOneProbe(t *testing.T) {
 	for _, down := range []string{"tenant0", "tenant1"} {
 		inProcess(t, func(t *testing.T, p *process) {
 			s := newAPIServer("a")
 			informers := p.runMany(s, "tenant", 2)
 			s.interceptWith(answering(http.StatusServiceUnavailable))
-			s.change(s.conn.close)
+			s.cutConnection()
 			time.Sleep(time.Minute)
 
 			s.put("b")
@@ -248,15 +227,15 @@ func TestResourceThatStaysDownAfterALongOutageCostsOneProbe(t *testing.T) {
 }
 
 func TestCatchUpIsGentleOnTheServer(t *testing.T) {
-	const listTime = 5 * time.Millisecond
+	const listTime, maxConcurrent = 5 * time.Millisecond, 32
 	for seats, tc := range map[int32]struct {
 		within   time.Duration
 		rejected int32
-	}{100: {25 * listTime, 0}, 1: {170 * listTime, 2 * maxConcurrent}} {
+	}{100: {5 * listTime, 0}, 1: {time.Second + 160*listTime, maxConcurrent}} {
 		inProcess(t, func(t *testing.T, p *process) {
 			s := newAPIServer("a")
 			informers := p.runMany(s, "", 160)
-			var active, tooMany, rejected, consistent atomic.Int32
+			var active, tooMany, rejected atomic.Int32
 			s.interceptWith(func(req *http.Request) (*http.Response, error) {
 				n := active.Add(1)
 				defer active.Add(-1)
@@ -269,15 +248,13 @@ func TestCatchUpIsGentleOnTheServer(t *testing.T) {
 					resp.Header.Set("Retry-After", "1")
 					return resp, nil
 				}
-				if !req.URL.Query().Has("resourceVersion") {
-					consistent.Add(1)
-				}
 				time.Sleep(listTime)
 				return nil, nil
 			})
+			p.win()
 			p.catchUpWithin(tc.within, informers...)
-			if tooMany.Load() > 0 || rejected.Load() > tc.rejected || consistent.Load() > maxConcurrent {
-				t.Errorf("with %d seats: %d lists over the limit, %d rejected, %d consistent", seats, tooMany.Load(), rejected.Load(), consistent.Load())
+			if tooMany.Load() > 0 || rejected.Load() > tc.rejected {
+				t.Errorf("with %d seats: %d lists over the limit, %d rejected", seats, tooMany.Load(), rejected.Load())
 			}
 		})
 	}
@@ -306,5 +283,82 @@ func TestPlainListIsTriedIfOnlyWatchesFail(t *testing.T) {
 		s.interceptWith(only("watch=true", answering(http.StatusBadGateway)))
 		informers := []*Informer{p.start(s.informer())}
 		p.within(2*time.Second, func(ctx context.Context) error { return AwaitSync(ctx, informers, func(error) {}) })
+	})
+}
+
+func TestErrorHandlerHearsOfAnOutage(t *testing.T) {
+	for name, tc := range map[string]struct {
+		outage roundTripper
+		length time.Duration
+		heard  bool
+	}{
+		"503":               {answering(http.StatusServiceUnavailable), 12 * time.Second, true},
+		"500":               {withStatus(500, "etcdserver: no leader"), 12 * time.Second, true},
+		"a bad certificate": {func(*http.Request) (*http.Response, error) { return nil, errors.New("x509: expired") }, 12 * time.Second, true},
+		// client-go would not call the handler for this either, and would not list again.
+		"refused connections": {refusingConnections, 12 * time.Second, false},
+		"a moment of 503":     {answering(http.StatusServiceUnavailable), time.Second, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inProcess(t, func(t *testing.T, p *process) {
+				s := newAPIServer("a")
+				heard := make([]atomic.Int32, 50) // more than can get a turn to probe
+				for n := range heard {
+					informer := Wrap(s.informer())
+					_ = informer.SetWatchErrorHandler(func(*cache.Reflector, error) { heard[n].Add(1) })
+					go informer.RunWithContext(p.ctx)
+				}
+				time.Sleep(2 * time.Second)
+				s.interceptWith(tc.outage)
+				s.cutConnection()
+				time.Sleep(tc.length)
+				s.interceptWith(nil)
+				time.Sleep(2 * time.Second)
+				for n := range heard {
+					if got := heard[n].Load(); (got > 0) != tc.heard {
+						t.Fatalf("handler %d was called %d times", n, got)
+					}
+				}
+				if relisted := slices.ContainsFunc(s.takeRequests(), isRelist); relisted != tc.heard {
+					t.Errorf("it listed again: %v", relisted)
+				}
+			})
+		})
+	}
+}
+
+func TestCutWatchCostsOnlyANewWatch(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer(sizes["large"]...)
+		informer := p.run(s.informer())
+		p.win()
+		p.within(0, informer.Await)
+		s.takeRequests()
+		for range 4 {
+			time.Sleep(30 * time.Second)
+			s.cutConnection()
+		}
+		time.Sleep(10 * time.Second)
+		p.within(0, informer.BeforeRead)
+		sent := s.takeRequests()
+		if len(sent) != 4 || slices.ContainsFunc(sent, func(req *http.Request) bool { return !req.URL.Query().Has("watch") || isStreamingList(req) }) {
+			t.Errorf("four cuts cost %q, want four watches", queries(sent))
+		}
+	})
+}
+
+func TestOutageCostsOneListOfOneObject(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s := newAPIServer(sizes["large"]...)
+		p.run(s.informer())
+		s.interceptWith(refusingConnections)
+		s.cutConnection()
+		time.Sleep(time.Minute)
+		s.interceptWith(nil)
+		time.Sleep(time.Minute)
+		lists := slices.DeleteFunc(s.takeRequests()[1:], func(req *http.Request) bool { return req.URL.Query().Has("watch") })
+		if got := queries(lists); !slices.Equal(got, []string{"limit=1"}) {
+			t.Errorf("it sent the lists %q", got)
+		}
 	})
 }

@@ -1,4 +1,4 @@
-package catchup
+package tap
 
 import (
 	"bytes"
@@ -22,10 +22,14 @@ type listing struct {
 	entries []entry
 }
 
-type scanner func(io.Reader, visitor) (page, error)
+type entry struct{ key, version string }
+
+type scanner func(io.Reader, Visitor) (page, error)
 
 func (scan scanner) all(encoded []byte) (l listing, err error) {
-	l.page, err = scan(bytes.NewReader(encoded), func(key, version string) { l.entries = append(l.entries, entry{key, version}) })
+	l.page, err = scan(bytes.NewReader(encoded), func(name cache.ObjectName, version string) {
+		l.entries = append(l.entries, entry{name.String(), version})
+	})
 	return l, err
 }
 
