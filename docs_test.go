@@ -67,28 +67,28 @@ func TestReadmeCodeComesFromTheExamples(t *testing.T) {
 }
 
 func TestEveryFlagIsDocumented(t *testing.T) {
-	page, flags := read(t, "docs/operating.md"), flag.NewFlagSet("", flag.ContinueOnError)
+	page, flags := read(t, "docs/configuration.md"), flag.NewFlagSet("", flag.ContinueOnError)
 	new(Options).AddFlags(flags)
 	flags.VisitAll(func(f *flag.Flag) {
 		if !strings.Contains(page, "-"+f.Name+"`") {
-			t.Errorf("docs/operating.md lacks --%s", f.Name)
+			t.Errorf("docs/configuration.md lacks --%s", f.Name)
 		}
 	})
 	for _, name := range findAll(t, "(?m)^\\| `--([a-z-]+)`", page) {
 		if flags.Lookup(name) == nil {
-			t.Errorf("docs/operating.md lists --%s, which does not exist", name)
+			t.Errorf("docs/configuration.md lists --%s, which does not exist", name)
 		}
 	}
 }
 
 func TestEveryMetricIsDocumented(t *testing.T) {
 	sameNames(t, "metrics",
-		findAll(t, "(?m)^\\| `(stepdown_\\w+)`", read(t, "docs/monitoring.md")),
+		findAll(t, "(?m)^\\| `(stepdown_\\w+)`", read(t, "docs/metrics.md")),
 		findAll(t, `"(stepdown_\w+)"`, librarySource(t)))
 }
 
 func TestEveryCauseOfAHandoverIsDocumented(t *testing.T) {
-	_, section, _ := strings.Cut(read(t, "docs/monitoring.md"), "| `cause` | Why")
+	_, section, _ := strings.Cut(read(t, "docs/metrics.md"), "| `cause` | Why")
 	table, _, _ := strings.Cut(section, "\n\n")
 	var causes []string
 	for _, cause := range handover.Causes() {
@@ -105,12 +105,12 @@ func sameNames(t *testing.T, what string, documented, inCode []string) {
 }
 
 func TestDocumentedLogMessagesAreInTheCode(t *testing.T) {
-	_, table, _ := strings.Cut(read(t, "docs/monitoring.md"), "## When something is stuck")
+	table := read(t, "docs/on-call.md")
 	source := librarySource(t)
 	for _, cell := range findAll(t, "(?m)^\\| (`.*?) \\|", table) {
 		for _, message := range findAll(t, "`(.*?)`", cell) {
 			if !strings.Contains(source, message) {
-				t.Errorf("docs/monitoring.md tells users to search for %q, which nothing logs", message)
+				t.Errorf("docs/on-call.md tells users to search for %q, which nothing logs", message)
 			}
 		}
 	}
@@ -118,7 +118,7 @@ func TestDocumentedLogMessagesAreInTheCode(t *testing.T) {
 
 func TestLinksLeadToFilesAndHeadings(t *testing.T) {
 	pages, _ := filepath.Glob("docs/*.md")
-	for _, page := range append(pages, "README.md") {
+	for _, page := range append(pages, "README.md", "CHANGELOG.md") {
 		for _, link := range regexp.MustCompile(`\]\(([^():#]*)(?:#([^()]*))?\)`).FindAllStringSubmatch(read(t, page), -1) {
 			target, anchor := page, link[2]
 			if link[1] != "" {
@@ -129,6 +129,15 @@ func TestLinksLeadToFilesAndHeadings(t *testing.T) {
 			} else if anchor != "" && !slices.Contains(anchors(t, target), anchor) {
 				t.Errorf("%s links to #%s, but %s has no such heading", page, anchor, target)
 			}
+		}
+	}
+}
+
+func TestEachPageIsNamedAsItsTitle(t *testing.T) {
+	pages, _ := filepath.Glob("docs/*.md")
+	for _, page := range pages {
+		if want := anchors(t, page)[0] + ".md"; filepath.Base(page) != want {
+			t.Errorf("%s should be named %s", page, want)
 		}
 	}
 }

@@ -25,12 +25,13 @@
 //
 // # The invariant
 //
-// A term is one unbroken period in which a candidate holds the lock. When a term
-// begins, no earlier term can admit another write, and each write that an earlier term
-// did admit has been answered, or has had time to land. That time is the margin if the
-// write was in flight when its term was lost or abandoned, and at least
-// [UncertainWriteWait] if it had ended without a clear answer, or if its process is
-// proved dead.
+// A term is one unbroken period in which a candidate holds the lock. It keeps an account
+// of the work that it starts: writes to the API server, and side effects anywhere else.
+// When a term begins, no earlier term can start more work, and each piece that an earlier
+// term did start is known to have ended, or has had the time that the lock promised it.
+// For a write that is its deadline, which the API server enforces. For other work it is
+// what is left of the claim, as under an elector that never releases. If its process is
+// proved dead, any work gets only [UncertainWriteWait].
 //
 // There are two exceptions. A program can choose to write without a term until it first
 // wins ([Term.ContinueStandbyWrites]). And a candidate whose first sight of the lock is a
@@ -55,23 +56,26 @@
 //     holder for a release. That includes a dead holder's shortened claim, which has
 //     the same duration (see Record.isRelease). Nor does it trust a record that may be
 //     an old copy ([View.Observe]).
-//  4. Each of the program's writes must be admitted by the term, which checks the
-//     deadline at that moment ([Candidate.Admit]). So it does not matter if a
-//     timer is late or a loop ignores its context. A term that has ended never
-//     resumes.
-//  5. A leader releases the lock only after it has stopped admitting writes, and
-//     every admitted write has finished ([Term.TryRelease]). If the outcome of a write
-//     is uncertain, it then waits out a quiet period ([Term.WriteFinished]).
-//  6. A term that is lost or abandoned may leave writes in flight. Other replicas
-//     give those the margin, by 2 and 3. The same process could take its own lock back
-//     at once, so if any write was in flight it starts a quiet period of one margin. In
-//     a quiet period it neither begins a term nor releases a lock ([Term.Abandon]).
+//  4. Each piece of work must be admitted by the term, which checks the deadline at
+//     that moment ([Candidate.Admit]). So it does not matter if a timer is late or a
+//     loop ignores its context. A term that has ended never resumes. A write is given a
+//     deadline before the end of our claim, and no later claim ends sooner than an earlier
+//     one (Lock.setDuration). A write that needs more time waits for a longer claim.
+//  5. A leader releases the lock only after it has stopped admitting work, and all of
+//     that has finished ([Term.TryRelease]). The [Outcome] of each piece says whether the
+//     release must first wait out a quiet period, or must not happen at all. The release
+//     says that this was done ([Farewell]). After one that does not, the standby waits.
+//  6. A term that is lost or abandoned may leave work in flight. Other replicas wait
+//     for the claim to expire, by 3. The same process could take its own lock back at
+//     once, so it starts a quiet period that is just as long. In a quiet period it neither
+//     begins a term nor releases a lock ([Term.Abandon]).
 //  7. Each campaign has a new identity, so a late answer or a late write from one
 //     campaign cannot be mistaken for part of the next ([Candidate.Campaign]).
 //
-// This assumes that the API server's compare-and-swap works, and that the margin
-// covers both the drift between two clocks over one lease duration and the time
-// from the admission of a write until it lands. A freeze in between counts too.
+// This assumes that the API server's compare-and-swap and its timeouts work. The slack
+// between a write's deadline and the end of the claim has to cover the drift between two
+// clocks, and the time from the write's admission until the server starts its timer. A
+// freeze in between counts too.
 //
 // Nothing above depends on when requests are sent, or how often. Package pacing
 // decides that, and a mistake there can cost a term but cannot add a writer.
@@ -99,5 +103,5 @@
 // wait a whole lease duration. So releasing a lock includes changing it in a way
 // that makes any such write conflict ([Lock.NeedsRelease]).
 //
-// Read candidate.go and term.go first, then lock.go and view.go.
+// Read candidate.go, term.go and account.go first, then lock.go and view.go.
 package election

@@ -31,6 +31,11 @@ import (
 //     That matters only if the runtime has lost track of the holder, and has started
 //     another container beside it.
 //
+// Nothing else in a Pod is proof. The kubelet also restarts a container that it has lost, so
+// a higher restart count or a new ID is not. A forced deletion does not wait for the kubelet,
+// the garbage collector sets the phase Failed without asking it, and a node that is not
+// ready may only be cut off from the API server.
+//
 // The other checks are for when an assumption fails, as when the node's clock is set back
 // during a restart. A living holder stops naming a container as soon as it sees it exit,
 // and a standby drops its proof if the Lease contradicts it during the quiet period.
