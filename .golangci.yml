@@ -28,7 +28,7 @@ linters:
     depguard:
       rules:
         lifecycle-stays-small:
-          files: ["**/lifecycle/*.go"]
+          files: ["**/lifecycle/*.go", "!$test"]
           deny:
             - pkg: k8s.io/client-go
               desc: lifecycle declares interfaces that the other packages satisfy

@@ -24,14 +24,24 @@ const runnerLabel = "runner"
 // strayPatience is how long a goroutine gets to notice that its loop has been cancelled.
 const strayPatience = 50 * time.Millisecond
 
-// harmless matches the first function of goroutines that a write loop starts without
-// knowing it, and that do nothing by themselves. Missing one only costs time.
-var harmless = regexp.MustCompile(`^(` + strings.Join([]string{
-	`net\.`, `net/http\.`, `net/http/internal/http2\.`, `golang\.org/x/net/http2\.`, `crypto/tls\.`, // connections
-	`k8s\.io/client-go/(util/workqueue|transport)\.`,
-	`sigs\.k8s\.io/controller-runtime/pkg/(internal/syncs|controller/priorityqueue)\.`,
-	`github\.com/stepdown/stepdown/(lifecycle\.|lease[./]|internal/)`, // our own, whose work is counted
-}, "|") + `)`)
+var (
+	// starter matches functions that only start or repeat another one.
+	starter = regexp.MustCompile(`^(sync|k8s\.io/apimachinery/pkg/util/wait)\.`)
+
+	// harmless matches the first function of goroutines that a write loop starts without
+	// knowing it, and that do nothing by themselves. Missing one only costs time.
+	harmless = regexp.MustCompile(`^(` + strings.Join([]string{
+		`(context|net|net/http|net/http/internal/http2|crypto/tls|database/sql)\.`, // connections
+		`golang\.org/x/net/http2\.`, `google\.golang\.org/grpc[./]`,
+		`k8s\.io/client-go/(util/workqueue|transport|informers|tools/(cache|record|events))[./]`,
+		`k8s\.io/apimachinery/pkg/watch\.`,
+		`sigs\.k8s\.io/controller-runtime/pkg/(internal/syncs|controller/priorityqueue)\.`,
+		`github\.com/stepdown/stepdown/(lifecycle\.|lease[./]|internal/)`, // our own, whose work is counted
+	}, "|") + `)`)
+
+	// inHandler matches a goroutine that an informer has lent to the program's event handler.
+	inHandler = regexp.MustCompile(`\.On(Add|Update|Delete)\+`)
+)
 
 // findStray describes a stray, or returns "" if there is none.
 func (r *Runner) findStray() string {
@@ -50,10 +60,16 @@ func (r *Runner) firstStray() string {
 		if role != names.RoleWrite && role != names.RoleInit {
 			continue
 		}
-		// A goroutine without frames is just ending.
-		frames := slices.DeleteFunc(stack.Frames(), func(f goroutines.Frame) bool { return strings.HasPrefix(f.Function, "sync.") })
-		if len(frames) > 0 && !harmless.MatchString(frames[len(frames)-1].Function) {
-			first := frames[len(frames)-1]
+		frames := stack.Frames()
+		if len(frames) == 0 {
+			continue // it is just ending
+		}
+		// Between two rounds, "go wait.Until(worker)" has nothing but starters.
+		first := frames[len(frames)-1]
+		if own := slices.DeleteFunc(frames, func(f goroutines.Frame) bool { return starter.MatchString(f.Function) }); len(own) > 0 {
+			first = own[len(own)-1]
+		}
+		if !harmless.MatchString(first.Function) || inHandler.MatchString(string(stack)) {
 			return fmt.Sprintf("%s has left a goroutine running, in %s (%s): start it with lifecycle.Go, or wait for it",
 				stack.Label(nameLabel), first.Function, first.Position)
 		}
