@@ -136,6 +136,7 @@ func (op *Operator) serveMetrics(opts Options) (err error) {
 		if err := op.wrappers.verify(op.Config); err != nil {
 			return err
 		}
+		opts.logIgnored(klog.FromContext(ctx))
 		op.logElection(klog.FromContext(ctx))
 		defer op.watchBypasses(ctx)()
 		return op.Metrics.Run(ctx, report)

@@ -78,6 +78,7 @@ type Options struct {
 	NoClientMetrics bool
 
 	commandLine *commandLine // set from AddFlags until Complete
+	unusedFlags []string
 	logsSetUp   bool
 }
 
@@ -85,22 +86,18 @@ type Options struct {
 // request. [New] calls it, so you only need to call it if you want those fields
 // earlier.
 func (o *Options) Complete() error {
-	var unused []string
 	if o.commandLine != nil {
 		if err := o.commandLine.apply(o, os.Args[1:]); err != nil {
 			_ = o.setUpLogs() // so that the caller logs err in the requested format
 			return err
 		}
 		if o.Lifecycle.Elector != nil {
-			unused = o.commandLine.electorFlags(o)
+			o.unusedFlags = o.commandLine.electorFlags(o)
 		}
 		o.commandLine = nil
 	}
 	if err := o.setUpLogs(); err != nil {
 		return err
-	}
-	if len(unused) > 0 {
-		klog.Background().Info("Warning: the program supplies its own elector, so these flags have no effect unless it passes them on", "flags", unused)
 	}
 
 	var contextNamespace string
@@ -127,11 +124,17 @@ func (o *Options) setUpLogs() error {
 	if err := logging.Setup(o.LogFormat, o.Verbosity, o.Logger); err != nil {
 		return err
 	}
-	if o.LogFormat == "json" && o.Logger.GetSink() != nil {
-		klog.Background().Info("Warning: --logging-format has no effect, because the program supplies its own logger")
-	}
-	if o.logsSetUp = true; o.Version != "" {
-		klog.Background().Info("Starting", "version", o.Version)
-	}
+	o.logsSetUp = true
 	return nil
+}
+
+// logIgnored warns of settings that have no effect. It is left until Run, whose context may
+// have another logger than klog's.
+func (o *Options) logIgnored(logger klog.Logger) {
+	if len(o.unusedFlags) > 0 {
+		logger.Info("Warning: the program supplies its own elector, so these flags have no effect unless it passes them on", "flags", o.unusedFlags)
+	}
+	if o.LogFormat == "json" && o.Logger.GetSink() != nil {
+		logger.Info("Warning: --logging-format has no effect, because the program supplies its own logger")
+	}
 }

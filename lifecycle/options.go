@@ -58,7 +58,7 @@ type Options struct {
 	// program uses that signal itself, for example to reload its configuration.
 	IgnoreHangup bool
 
-	// Version appears in the last line that [Runner.Main] logs.
+	// Version appears in the first and the last line that [Runner.Main] logs.
 	Version string
 }
 

@@ -45,6 +45,9 @@ func (r *Runner) Run(ctx context.Context) error {
 		running.Store(r, true)
 		defer running.Delete(r)
 	}
+	if r.opts.Version != "" {
+		r.log(func(l klog.Logger) { l.Info("Starting", "version", r.opts.Version) })
+	}
 	r.logPhase(names.PhaseStarting)
 	if err := r.opts.Validate(); err != nil {
 		r.fail(err)
