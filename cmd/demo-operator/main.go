@@ -16,10 +16,12 @@ import (
 	"time"
 
 	"k8s.io/client-go/kubernetes"
+	_ "k8s.io/client-go/plugin/pkg/client/auth" // for kubeconfigs that sign in with OIDC
 
 	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/conditions"
 	"github.com/stepdown/stepdown/informers"
+	"github.com/stepdown/stepdown/leaderroute"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -27,6 +29,7 @@ func main() {
 	opts := stepdown.Options{Name: "demo-operator", Version: buildVersion()}
 	opts.AddFlags(flag.CommandLine)
 	drainDelay := flag.Duration("drain-delay", 0, "Step down in slow motion: keep mirroring for this long, ignoring every context.")
+	leaderService := flag.String("leader-service", "", "Make the Service of this `name` reach only the leader.")
 	printVersion := flag.Bool("version", false, "Print the version and exit.")
 	flag.Parse()
 	if *printVersion {
@@ -40,6 +43,9 @@ func main() {
 	client, err := kubernetes.NewForConfig(op.Config)
 	check(err)
 	check(register(op.Runner, client, op.Namespace, statusName, *drainDelay))
+	if *leaderService != "" {
+		check(leaderroute.Add(op, *leaderService))
+	}
 	op.Main(context.Background())
 }
 

@@ -26,8 +26,9 @@ func TestPodDeletion(t *testing.T) {
 	}
 }
 
-func TestRollout(t *testing.T) {
-	in := install(t)
+// rollOut replaces both Pods. Each old leader must release, with a ready standby at all times.
+func (in *installation) rollOut() history {
+	t := in.t
 	leader, standby := in.settled()
 	old, before := sets.New(leader.pod(), standby), len(in.recorder.history().pods)
 	must(t, errorOf(client.AppsV1().Deployments(in.namespace).Patch(running, in.deployment, types.MergePatchType,
@@ -48,7 +49,11 @@ func TestRollout(t *testing.T) {
 			t.Fatalf("at %s there was no ready standby", h.pods[i-1].moment)
 		}
 	}
+	return h
+}
 
+func TestRollout(t *testing.T) {
+	h := install(t).rollOut()
 	used := sets.New[string]()
 	for _, pod := range h.livePods() {
 		used.Insert(pod.Spec.NodeName)

@@ -8,7 +8,9 @@ import (
 	"github.com/stepdown/stepdown/test/harness"
 )
 
-func TestMain(m *testing.M) { harness.Main(m, controlplane.Options{}, harness.StockManager, harness.Reaper) }
+func TestMain(m *testing.M) {
+	harness.Main(m, controlplane.Options{}, harness.StockManager, harness.Reaper)
+}
 
 func TestFaults(t *testing.T) { tryAll(t, true, func(f Fault) bool { return !f.Slow }) }
 

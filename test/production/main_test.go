@@ -44,7 +44,7 @@ var ever time.Time
 func TestMain(m *testing.M) {
 	// The tests mostly wait, so the number of cores is too low a default.
 	_ = flag.Set("test.parallel", "8")
-	harness.Main(m, controlplane.Options{GarbageCollector: true}, harness.DemoOperator, oldRelease, customized, cobraExample)
+	harness.Main(m, controlplane.Options{GarbageCollector: true}, harness.DemoOperator, oldRelease, customized, cobraExample, routeExample, harness.StockManager)
 }
 
 // parallel returns a scenario of the demo operator for a test that leaves the

@@ -17,14 +17,17 @@ import (
 
 	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/ctrlruntime"
+	"github.com/stepdown/stepdown/leaderroute"
 	"github.com/stepdown/stepdown/test/bench/peer"
 )
 
 var (
 	adapter      = peer.Flags.Bool("adapter", false, "Run on stepdown's manager.")
 	warmUp       = peer.Flags.Bool("warm-up", true, "Set EnableWarmup, and sync the mirror's informer before the election. False leaves both to the manager.")
+	release      = peer.Flags.Bool("release-on-cancel", true, "Set LeaderElectionReleaseOnCancel.")
 	informers    = peer.Flags.Int("informers", 0, "Also keep this many informers of Secrets, each in a namespace of its own.")
 	widgets      = peer.Flags.String("widgets", "", "Also run a controller for the Widgets of this `group/version`.")
+	service      = peer.Flags.String("leader-service", "", "Under the adapter, make the Service of this name reach only the leader.")
 	patchTimeout = peer.Flags.Duration("patch-timeout", 0, "Update copies by a patch with this timeout.")
 )
 
@@ -38,6 +41,9 @@ func run(opts peer.Options) error {
 		mgr, err := ctrlruntime.NewManager(opts.Config, options, stepdown.Options{LogFormat: "json"})
 		if err == nil {
 			err = setUp(mgr, opts, job)
+		}
+		if err == nil && *service != "" {
+			err = leaderroute.Add(mgr.Operator(), *service)
 		}
 		if err == nil {
 			mgr.Main(context.Background())
@@ -62,7 +68,7 @@ func managerOptions(opts peer.Options, job peer.Job) ctrl.Options {
 		LeaderElection:                true,
 		LeaderElectionID:              opts.Lease,
 		LeaderElectionNamespace:       opts.Namespace,
-		LeaderElectionReleaseOnCancel: true,
+		LeaderElectionReleaseOnCancel: *release,
 		LeaseDuration:                 &opts.LeaseDuration,
 		RenewDeadline:                 &opts.RenewDeadline,
 		RetryPeriod:                   &opts.RetryPeriod,
