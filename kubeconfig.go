@@ -56,6 +56,9 @@ func loadKubeconfig(rules *clientcmd.ClientConfigLoadingRules) (*rest.Config, st
 	// Report a bad certificate here, with the file's name, rather than later from
 	// every client.
 	if _, err := rest.TLSConfigFor(cfg); err != nil {
+		if cfg.AuthProvider != nil {
+			err = fmt.Errorf("%w (an auth provider works only in a program that imports k8s.io/client-go/plugin/pkg/client/auth)", err)
+		}
 		return nil, "", err
 	}
 	namespace, _, err := current.Namespace()
@@ -78,6 +81,9 @@ func checkCurrentContext(config *clientcmdapi.Config) error {
 		return fmt.Errorf("its context %q names the cluster %q, which does not exist: its clusters are %q", name, current.Cluster, slices.Sorted(maps.Keys(config.Clusters)))
 	case config.Clusters[current.Cluster].Server == "":
 		return fmt.Errorf("its cluster %q has no server", current.Cluster)
+	case current.AuthInfo != "" && config.AuthInfos[current.AuthInfo] == nil:
+		// clientcmd would go on without credentials, and the server's 403s would point to RBAC.
+		return fmt.Errorf("its context %q names the user %q, who does not exist: its users are %q", name, current.AuthInfo, slices.Sorted(maps.Keys(config.AuthInfos)))
 	}
 	return nil
 }

@@ -51,6 +51,8 @@ func TestBrokenContextNamesTheCause(t *testing.T) {
 		`names the cluster "gone", which does not exist: its clusters are ["here"]`: {"cluster: here", "cluster: gone"},
 		`current context "gone" does not exist`:                                     {"current-context: here", "current-context: gone"},
 		`no current context: its contexts are ["here"]`:                             {"current-context: here", ""},
+		`names the user "gone", who does not exist`:                                 {"cluster: here", "cluster: here, user: gone"},
+		`imports k8s.io/client-go/plugin/pkg/client/auth`:                           {"contexts: [{name: here, context: {", "users: [{name: me, user: {auth-provider: {name: oidc}}}]\ncontexts: [{name: here, context: {user: me, "},
 		`cluster "here" has no server`:                                              {"https://127.0.0.1:1", ""},
 	} {
 		path := write(t, "config", strings.Replace(kubeconfig(1, ""), edit[0], edit[1], 1))

@@ -17,6 +17,7 @@ import (
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/pflag"
+	_ "k8s.io/client-go/plugin/pkg/client/auth" // for kubeconfigs that sign in with OIDC
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/drill"

@@ -108,6 +108,10 @@ func (c *cluster) join(ctx context.Context, kubeconfig string) error {
 	} else if err != nil {
 		return err
 	}
+	// clientcmd would go on without credentials.
+	if here := file.Contexts[file.CurrentContext]; here != nil && here.AuthInfo != "" && file.AuthInfos[here.AuthInfo] == nil {
+		return fmt.Errorf("its current context names the user %q, who does not exist", here.AuthInfo)
+	}
 	if c.namespace, _, err = current.Namespace(); err != nil {
 		return err
 	}

@@ -16,6 +16,10 @@ import (
 func TestBadUsage(t *testing.T) {
 	t.Parallel()
 	missing, notYAML := filepath.Join(t.TempDir(), "missing"), save(t, "bad.yaml", "a: [")
+	noUser := save(t, "kubeconfig", `
+current-context: here
+contexts: [{name: here, context: {cluster: here, user: gone}}]
+clusters: [{name: here, cluster: {server: "http://127.0.0.1:1"}}]`)
 	for says, args := range map[string][]string{
 		"name the operator's binary":        {},
 		"unknown flag: --leader-elect":      {"--leader-elect", "/bin/sh"},
@@ -34,6 +38,7 @@ func TestBadUsage(t *testing.T) {
 		"--report: open":                    {"--report", missing + "/page.html", "--", "/bin/sh"},
 		"--kubeconfig is empty":             {"--kubeconfig=", "--", "/bin/sh"},
 		"cannot use the kubeconfig":         {"--kubeconfig", missing, "--", "/bin/sh"},
+		`names the user "gone"`:             {"--kubeconfig", noUser, "--", "/bin/sh"},
 		"export KUBEBUILDER_ASSETS=$(setup": {"--", "/bin/sh"},
 	} {
 		// The cluster in the caller's KUBECONFIG works, and must not be used.
