@@ -19,3 +19,12 @@ metadata:
 rules:
   - nonResourceURLs: [/metrics]
     verbs: [get]
+---
+# Bind this to whoever is on call. The page shows error messages and the keys of work items.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: demo-operator-debug-reader
+rules:
+  - nonResourceURLs: [/debug/lifecycle]
+    verbs: [get]

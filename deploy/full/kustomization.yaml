@@ -6,8 +6,14 @@ resources:
   - ../base
 components:
   - ../components/flowschema
+  - ../components/events
   - ../components/alerts
   - ../components/dashboard
+# kube-prometheus-stack reads only the ServiceMonitors and rules that have the name of its
+# Helm release in this label.
+# labels:
+#   - pairs:
+#       release: kube-prometheus-stack
 images:
   - name: demo-operator
     newTag: dev

@@ -119,4 +119,8 @@ func TestTheServiceMonitorsTokenMayScrape(t *testing.T) {
 	prometheus := scraper{token: tokenOf(t, namespace, account.Name)}
 	prometheus.expect(t, operator, "/metrics", http.StatusOK, "leader_election_master_status")
 	prometheus.expect(t, operator, "/debug/lifecycle", http.StatusForbidden)
+
+	// The alerts send whoever is on call to that page.
+	bind(t, s.Target, operatorName+"-debug-reader-"+namespace)
+	scraper{token: tokenOf(t, s.Target, "on-call")}.expect(t, operator, "/debug/lifecycle", http.StatusOK, "leading")
 }

@@ -98,13 +98,18 @@ func TestAUsersServerFinishesItsRequestsAfterTheHandover(t *testing.T) {
 
 func TestAUsersServerLingers(t *testing.T) {
 	s := newCustomized(t, "--shutdown-linger=1h", "--shutdown-timeout=2h")
-	a := s.Start("a")
-	a.Logs("Lease acquired")
-	b := s.Standby("b")
-	a.Send(syscall.SIGTERM)
-	b.Renews(3)
-	probe(t, a, "/readyz", 500)
-	callWebhook(t, a)()
+	leader := s.Start("leader")
+	leader.Logs("Lease acquired")
+	replicas := []*harness.Actor{leader, s.Standby("standby")}
+	for _, r := range replicas {
+		r.Send(syscall.SIGTERM)
+		r.Logs("Shutdown begins")
+	}
+	leader.Renews(3)
+	for _, r := range replicas {
+		probe(t, r, "/readyz", 500)
+		callWebhook(t, r)()
+	}
 }
 
 func TestAWedgedElectorFailsLiveness(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -25,6 +26,8 @@ var (
 	samplePattern      = regexp.MustCompile(`(?m)^(\w+)(?:\{(.*)\})? \S+$`)
 	// These series only grow. A process's start time does so at each restart.
 	growingPattern = regexp.MustCompile(`_(total|bucket|sum|count|start_time_seconds)$`)
+
+	variables = strings.NewReplacer("$namespace", "ns", "$job", "operator", "$__rate_interval", "4m")
 )
 
 // dashboardQueries returns PromQL expressions that must all have a result. They are
@@ -103,13 +106,41 @@ func TestEveryDashboardQueryFindsRealSeries(t *testing.T) {
 	s.Eventually(func(ctx context.Context) error { return errorOf(b.Metric(ctx, "stepdown_last_handover_info")) })
 	s.Eventually(func(ctx context.Context) error { return errorOf(broken.Metric(ctx, "stepdown_cache_problems")) })
 
-	variables := strings.NewReplacer("$namespace", "ns", "$job", "operator", "$__rate_interval", "4m")
 	var checks []string
 	for _, query := range dashboardQueries(t) {
 		checks = append(checks, fmt.Sprintf(`{"expr": %q, "eval_time": "10m", "exp_samples": [{"labels": "{}", "value": 1}]}`,
 			"group("+variables.Replace(query)+")"))
 	}
-	series, err := json.Marshal(append(scrape(t, b), scrape(t, broken)...))
+	evaluate(t, append(scrape(t, b), scrape(t, broken)...), checks)
+}
+
+func TestTheDashboardShowsAHandoverBeforeTheFirstScrape(t *testing.T) {
+	t.Parallel()
+	var series []promtoolSeries
+	for pod, values := range map[string]struct{ counter, start string }{
+		"old":       {"1x10", "1x10"},
+		"new":       {"_x8 1 1 1", "_x8 2 2 2"},
+		"restarted": {"1x10", "1x8 2 2"},
+		"unscraped": {"1x3 stale _ _ 1x3", "1x3 stale _ _ 1x3"},
+	} {
+		labels := fmt.Sprintf(`{namespace="ns",job="operator",pod=%q`, pod)
+		series = append(series, promtoolSeries{"process_start_time_seconds" + labels + "}", values.start})
+		for _, name := range []string{"s_total", "_gap_seconds_sum", "_gap_seconds_count"} {
+			series = append(series, promtoolSeries{"stepdown_handover" + name + labels + `,cause="released"}`, values.counter})
+		}
+	}
+	queries := dashboardQueries(t)
+	var checks []string
+	for metric, want := range map[string]int{"stepdown_handovers_total": 2, "stepdown_handover_gap_seconds_sum": 1} {
+		query := queries[slices.IndexFunc(queries, func(q string) bool { return strings.Contains(q, metric) })]
+		checks = append(checks, fmt.Sprintf(`{"expr": %q, "eval_time": "10m", "exp_samples": [{"labels": "{cause=\"released\"}", "value": %d}]}`, variables.Replace(query), want))
+	}
+	evaluate(t, series, checks)
+}
+
+// evaluate has promtool make the checks on series with one sample a minute.
+func evaluate(t *testing.T, input []promtoolSeries, checks []string) {
+	series, err := json.Marshal(input)
 	file := filepath.Join(t.TempDir(), "tests.yaml")
 	must(t, err, os.WriteFile(file, fmt.Appendf(nil, `{"tests": [{"interval": "1m", "input_series": %s, "promql_expr_test": [%s]}]}`,
 		series, strings.Join(checks, ",")), 0o600))

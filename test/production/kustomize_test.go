@@ -26,12 +26,13 @@ func render(t *testing.T, dir string) manifests {
 	return objects
 }
 
-// renderInto renders the base and the FlowSchema through an overlay that moves
-// them to another namespace.
+// renderInto renders the base and the components that need no CRD through an overlay that
+// moves them to another namespace.
 func renderInto(t *testing.T, namespace string) manifests {
 	t.Helper()
 	objects, err := kustomize.RenderOverlay(types.Kustomization{
-		Namespace: namespace, Resources: []string{deployDir + "/base"}, Components: []string{deployDir + "/components/flowschema"},
+		Namespace: namespace, Resources: []string{deployDir + "/base"},
+		Components: []string{deployDir + "/components/flowschema", deployDir + "/components/events"},
 	})
 	must(t, err)
 	return objects

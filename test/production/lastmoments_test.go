@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/internal/drill/replica"
 	"github.com/stepdown/stepdown/test/harness"
 )
@@ -43,17 +44,17 @@ func TestTheFinalScrapeComesAfterTheHandover(t *testing.T) {
 	s.Settle()
 }
 
-func TestServersLingerWhileTheSuccessorWorks(t *testing.T) {
+func TestALeaderLingersBeforeItStepsDown(t *testing.T) {
 	s := parallel(t, lasting...)
 	a, b := s.Leader("a", "--shutdown-linger=1h", "--shutdown-timeout=2h"), s.Standby("b")
 	probe(t, a, "/readyz", 200)
 	a.Send(syscall.SIGTERM)
-	a.Logs("Lease released")
-	b.Works()
-	b.Renews(2)
+	a.Logs("Shutdown begins")
+	a.Renews(2)
+	a.Works()
 	probe(t, a, "/readyz", 500)
 	probe(t, a, "/livez", 200)
-	contains(t, page(t, a, "/metrics"), `stepdown_phase{phase="stopping"} 1`)
+	s.Never("the standby took over during the linger", b.Sent, proxy.Claim)
 }
 
 func TestTheLastWaitsEndByThemselves(t *testing.T) {

@@ -20,6 +20,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/rand"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
 	"github.com/stepdown/stepdown/internal/drill/proxy"
@@ -185,6 +186,16 @@ func TestTheOperatorRunsAsDeployed(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestTheOperatorMayRecordEventsInOtherNamespaces(t *testing.T) {
+	in := install(t)
+	events := kubernetes.NewForConfigOrDie(in.account).CoreV1().Events(metav1.NamespaceDefault)
+	eventually(t, "it may create an Event", func(ctx context.Context) bool {
+		return errorOf(events.Create(ctx, &corev1.Event{ObjectMeta: metav1.ObjectMeta{Name: in.namespace}}, metav1.CreateOptions{})) == nil
+	})
+	must(t, errorOf(events.Patch(in.ctx, in.namespace, types.MergePatchType, []byte(`{"count":2}`), metav1.PatchOptions{})))
+	awaitAccess(t, in.namespace, operatorName, allow("patch", "events.k8s.io", "events"))
 }
 
 func TestThePodIsRestricted(t *testing.T) {

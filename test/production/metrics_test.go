@@ -42,6 +42,7 @@ var promisedSeries = []string{
 	"stepdown_refused_writes_total{name}",
 	"stepdown_shutdown_step_seconds{step}",
 	"stepdown_stuck_work_items",
+	"stepdown_unguarded_writes_total",
 	"workqueue_adds_total{name}",
 	"workqueue_depth{name}",
 	"workqueue_longest_running_processor_seconds{name}",

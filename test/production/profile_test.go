@@ -165,8 +165,9 @@ func TestATimingThatDoesNotFitTheDetectedProfile(t *testing.T) {
 	s.Never("it campaigned", proxy.Lease)
 }
 
-func TestProfileWhenDiscoveryIsSilent(t *testing.T) {
+func TestTheProfileWaitsUntilDiscoveryAnswers(t *testing.T) {
 	a := parallel(t).Add("a")
-	a.Proxy.Inject(proxy.Stall(), func(r proxy.Request) bool { return r.URI == "/apis" })
-	expectTimings(t, a.Start(), openShiftFigures, "discovery", true)
+	a.Proxy.Inject(proxy.Stall().Once(), func(r proxy.Request) bool { return r.URI == "/apis" })
+	a.Start().Logs("Election timings", "profile", "kubernetes")
+	a.Awaits(ever, proxy.Faulted)
 }
