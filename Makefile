@@ -60,7 +60,7 @@ api: ## Check that the module builds for Linux, macOS and Windows, with the reco
 baseline: ## Record the exported API in .ci/api.txt.
 	@api=$$(go run ./test/cmd/api) && echo "$$api" >.ci/api.txt
 
-bench: ## Measure against client-go and controller-runtime. Try ARGS=-quick.
+bench: ## Measure against client-go and controller-runtime. Try ARGS=-quick or ARGS=-h.
 	@go -C test build -o ../bin/ ./bench && exec bin/bench $(ARGS)
 
 soak: $(SOAKS) ## Run all the tests that are too slow for CI.

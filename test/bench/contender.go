@@ -1,9 +1,7 @@
 package main
 
 import (
-	"fmt"
-	"os"
-	"path/filepath"
+	"context"
 	"slices"
 
 	"github.com/stepdown/stepdown/test/harness"
@@ -13,36 +11,41 @@ import (
 type contender struct {
 	name    string
 	program harness.Program
+	// flags are separated by spaces.
+	flags string
 	// polls is true of the peers, whose times are seconds of waiting.
 	polls bool
 }
 
 // Of each pair, the first keeps a status and the second is a plain reconciler.
 var (
-	stepdown = contender{"stepdown", harness.DemoOperator, false}
-	adapter  = contender{"stepdown adapter", harness.ControllerRuntime, false}
+	stepdown = contender{name: "stepdown", program: harness.DemoOperator}
+	adapter  = contender{name: "adapter", program: harness.ControllerRuntime}
 
-	clientGo     = contender{"client-go", harness.ClientGo, true}
-	stockManager = contender{"controller-runtime", harness.StockManager, true}
-	// coldManager is the stock manager with its default of starting informers only once
-	// it leads. It takes part only where that is the subject.
-	coldManager = contender{"controller-runtime, cold", harness.StockManager, true}
+	clientGo     = contender{name: "client-go", program: harness.ClientGo, polls: true}
+	stockManager = contender{name: "stock", program: harness.StockManager, polls: true}
 
 	ours       = []contender{stepdown, adapter}
 	peers      = []contender{clientGo, stockManager}
 	contenders = slices.Concat(ours, peers)
 )
 
-// addBaseline enters the demo operator of another checkout as a contender.
-func addBaseline(checkout string) error {
-	dir, err := filepath.Abs(filepath.Join(checkout, string(harness.DemoOperator)))
-	if err == nil {
-		_, err = os.Stat(dir)
+// These take part only where their difference is the subject.
+var (
+	// coldManager starts its informers only once it leads.
+	coldManager = contender{name: "stock, cold", program: harness.StockManager, polls: true}
+	// defaultManager does so too, and leaves its Lease to expire.
+	defaultManager = contender{name: "stock, default", program: harness.StockManager, flags: "--warm-up=false --release-on-cancel=false", polls: true}
+)
+
+// lastRelease builds our contenders as they were in the last release.
+func lastRelease(ctx context.Context) (released []contender, err error) {
+	for _, c := range ours {
+		c.name += " at " + string(harness.LastRelease)
+		if c.program, err = harness.LastRelease.Program(ctx, c.program); err != nil {
+			return nil, err
+		}
+		released = append(released, c)
 	}
-	if err != nil {
-		return fmt.Errorf("-baseline must name a checkout of stepdown: %w", err)
-	}
-	ours = slices.Insert(ours, 1, contender{"baseline", harness.Program(dir), false})
-	contenders = slices.Concat(ours, peers)
-	return nil
+	return released, nil
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -70,10 +71,12 @@ func (b *bench) withFleets(ctx context.Context, of []contender, t timings, stand
 
 func noArgs(contender) []string { return nil }
 
+func (f *fleet) replicaName(n int) string { return fmt.Sprintf("%s-%d", f.contender.program.Name(), n) }
+
 // start starts a replica. since is a time before its first request.
 func (f *fleet) start(ctx context.Context) (r *replica.Replica, since time.Time, err error) {
-	name := fmt.Sprintf("%s-%d", f.contender.program.Name(), len(f.Replicas()))
-	if r, err = f.Add(ctx, name, f.contender.program, append([]string{"--leader-elect-profile=" + f.timings.profile}, f.args...)...); err != nil {
+	args := slices.Concat([]string{"--leader-elect-profile=" + f.timings.profile}, strings.Fields(f.contender.flags), f.args)
+	if r, err = f.Add(ctx, f.replicaName(len(f.Replicas())), f.contender.program, args...); err != nil {
 		return nil, since, err
 	}
 	since = time.Now()

@@ -10,18 +10,25 @@ import (
 )
 
 var (
-	plainWrite   = measure{"Write", "without the guard", seconds}
-	guardedWrite = measure{"Write", "with the guard", seconds}
+	plainWrite   = measure{"Write", "a write without the guard", seconds}
+	guardedWrite = measure{"Write", "a write with the guard", seconds}
+	guardShare   = measure{"Write", "added by the guard, in percent", quotient}
 )
 
 var guardSection = section{
-	name:  "guard",
-	timed: (*bench).guardOverhead,
+	name: "guard",
+	timed: func(b *bench, ctx context.Context) error {
+		errs := []error{b.guardOverhead(ctx)}
+		for _, n := range bystanderCounts {
+			errs = append(errs, b.searchStrays(ctx, n))
+		}
+		return errors.Join(errs...)
+	},
 	tables: func(plan) []table {
 		return []table{{
-			"The guard's cost",
-			"ConfigMap updates in random order, straight to the server, since a proxy's time would make the guard's share look smaller.",
-			[]measure{plainWrite, guardedWrite},
+			"The cost of the guard, and of the search for stray goroutines",
+			"The writes are ConfigMap updates in random order, with no proxy. The search is the time between the last write loop's return and the release.",
+			append([]measure{plainWrite, guardedWrite, guardShare}, rowsFor(bystanderCounts, straySearch)...),
 		}}
 	},
 }
@@ -43,8 +50,8 @@ func (b *bench) guardOverhead(ctx context.Context) (err error) {
 	}
 	term.Open()
 
-	plain, plainErr := newWriter(ctx, d.Account, d.Target, "without")
-	guarded, guardedErr := newWriter(ctx, elector.Guard(d.Account), d.Target, "guarded")
+	plain, plainErr := newWriter(ctx, d.Account, d.Target)
+	guarded, guardedErr := newWriter(ctx, elector.Guard(d.Account), d.Target)
 	if err := errors.Join(plainErr, guardedErr); err != nil {
 		return err
 	}
@@ -58,5 +65,6 @@ func (b *bench) guardOverhead(ctx context.Context) (err error) {
 			b.add(measures[i], stepdown, took.Seconds())
 		}
 	}
+	b.record(guardShare, stepdown, 100*(b.sample(guardedWrite, stepdown).Median()/b.sample(plainWrite, stepdown).Median()-1))
 	return term.Release(ctx)
 }

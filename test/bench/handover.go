@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"syscall"
@@ -15,7 +16,8 @@ import (
 // settling lets a standby hear of a change, and a finished process be cleared away.
 const settling = 200 * time.Millisecond
 
-// A handover is a graceful change of leader, as the proxies saw it.
+// A handover is a graceful change of leader, as the proxies saw it. Its release is zero if
+// the Lease was left to expire.
 type handover struct {
 	signalled               time.Time
 	release, acquire, write proxy.Request
@@ -55,10 +57,10 @@ func (f *fleet) handOver(ctx context.Context) (h handover, err error) {
 	if h.acquire, err = successor.Await(ctx, h.signalled, proxy.Claim, proxy.Succeeded); err != nil {
 		return h, err
 	}
-	if h.release, err = f.leader.Await(ctx, h.signalled, proxy.Release, proxy.Succeeded); err != nil {
-		return h, err
-	}
 	err = collect(ctx, f.leader)
+	if releases := f.Recorder.Requests(f.leader.Sent, proxy.Release, proxy.Succeeded); len(releases) > 0 {
+		h.release = releases[0]
+	}
 	f.leader, f.standbys = successor, slices.DeleteFunc(f.standbys, func(r *replica.Replica) bool { return r == successor })
 	return h, err
 }
@@ -69,6 +71,32 @@ func (f *fleet) timeHandover(ctx context.Context) (handover, error) {
 		return handover{}, err
 	}
 	if err := f.awaitMoment(ctx); err != nil {
+		return handover{}, err
+	}
+	return f.handOver(ctx)
+}
+
+// inTurns gives each fleet a standby, and then calls sample for one fleet after the other.
+// The order is random, so that none is always first after the processes have started.
+func inTurns(ctx context.Context, fleets []*fleet, sample func(*fleet) error) error {
+	if err := together(fleets, func(f *fleet) error { return f.fill(ctx, 1) }); err != nil {
+		return err
+	}
+	for _, i := range rand.Perm(len(fleets)) {
+		if err := sample(fleets[i]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// awaitTurn is awaitMoment for inTurns. It can be short, because the other fleets' turns
+// have already taken a random part of the retry period, and our standbys do not poll.
+func awaitTurn(ctx context.Context) error { return sleep(ctx, settling+rand.N(settling)) }
+
+// timeTurn is timeHandover for inTurns.
+func (f *fleet) timeTurn(ctx context.Context) (handover, error) {
+	if err := errors.Join(f.leaveWork(ctx), awaitTurn(ctx)); err != nil {
 		return handover{}, err
 	}
 	return f.handOver(ctx)

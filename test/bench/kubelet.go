@@ -20,7 +20,7 @@ var kubeletSection = section{
 	name: "kubelet",
 	timed: func(b *bench, ctx context.Context) error {
 		for _, profile := range slices.Repeat(kubeletProfiles, b.slowSamples) {
-			// The peers and a baseline make no use of the report.
+			// The peers make no use of the report.
 			for _, c := range []contender{stepdown, adapter} {
 				if err := b.takeoverOnReport(ctx, c, profile); err != nil {
 					return err

@@ -12,9 +12,9 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"path/filepath"
 	"runtime/debug"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -25,62 +25,67 @@ import (
 	"github.com/stepdown/stepdown/test/harness"
 )
 
+// chartFile is drawn from the section growth.
+const chartFile = "docs/handover.svg"
+
 // A bench is one run.
 type bench struct {
 	plan
 	results
 	cp    *controlplane.ControlPlane
 	began time.Time
+
+	withRelease, save bool
 }
 
 func main() {
+	b := &bench{plan: fullPlan, began: time.Now()}
 	quick := flag.Bool("quick", false, "Take few samples, and leave out the slowest faults.")
 	only := flag.String("sections", "", "Run only these, separated by commas: "+sectionNames()+".")
-	chartFile := flag.String("chart", "", "Draw handover against cached objects in this SVG `file`.")
 	faults := flag.String("faults", "", "In the sections parity and informers, run only the faults that match this `regexp`.")
-	baseline := flag.String("baseline", "", "Also measure the demo operator of the checkout in this `directory`.")
+	flag.BoolVar(&b.withRelease, "release", false, "In the section handover, also measure commit "+string(harness.LastRelease)+". That needs the repository's history.")
+	flag.BoolVar(&b.save, "save", false, "Replace these sections' results in "+pageFile+", "+resultsFile+" and "+chartFile+".")
 	flag.Parse()
 	chosen, err := choose(*only)
 	onlyFaults, faultsErr := parseFaults(*faults)
-	if *baseline != "" {
-		err = errors.Join(err, addBaseline(*baseline))
-	}
-	if err := errors.Join(err, faultsErr, checkUsage(chosen, *chartFile)); err != nil {
+	if err := errors.Join(err, faultsErr, b.checkUsage(*quick)); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(2)
 	}
 
-	b := &bench{plan: fullPlan, began: time.Now()}
 	if *quick {
 		b.plan = quickPlan
 	}
 	b.onlyFaults = onlyFaults
 	klog.SetLogger(logr.Discard())
-	process.Main("bench", func(ctx context.Context) error { return b.run(ctx, chosen, *chartFile) })
+	process.Main("bench", func(ctx context.Context) error { return b.run(ctx, chosen) })
 }
 
-func checkUsage(chosen []section, chartFile string) error {
+func (b *bench) checkUsage(quick bool) error {
 	info, ok := debug.ReadBuildInfo()
+	race := ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+	_, noPage := os.Stat(pageFile)
 	switch {
 	case flag.NArg() > 0:
 		return fmt.Errorf("%q is not a flag: name sections with -sections", flag.Arg(0))
-	case chartFile != "" && !slices.ContainsFunc(chosen, func(s section) bool { return s.name == growthSection.name }):
-		return errors.New("the chart is of the section growth: add it to -sections")
-	case chartFile != "" && len(contenders) > len(styles):
-		return errors.New("the chart has no line for a baseline: leave out -chart or -baseline")
-	case ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}):
-		return errors.New("the race detector would slow the proxies and every replica: build without -race")
-	}
-	if _, err := os.Stat(filepath.Dir(chartFile)); err != nil {
-		return fmt.Errorf("the chart could not be saved: %w", err)
+	case race && (b.save || !quick):
+		return errors.New("the race detector would slow the proxies and every replica: build without -race, or only try the benchmark out with -quick")
+	case b.save && noPage != nil:
+		return fmt.Errorf("-save must run in the root of the checkout: %w", noPage)
 	}
 	return nil
 }
 
-func (b *bench) run(ctx context.Context, chosen []section, chartFile string) (err error) {
+func (b *bench) run(ctx context.Context, chosen []section) (err error) {
 	for _, c := range contenders {
 		b.progress("Building " + string(c.program))
 		if _, err := c.program.Build(ctx); err != nil {
+			return err
+		}
+	}
+	if b.withRelease {
+		b.progress("Building the last release")
+		if b.released, err = lastRelease(ctx); err != nil {
 			return err
 		}
 	}
@@ -94,13 +99,22 @@ func (b *bench) run(ctx context.Context, chosen []section, chartFile string) (er
 		return err
 	}
 
-	printHeading(os.Stdout, server.GitVersion)
-	err = b.measure(ctx, chosen, func(s section, took timing) error {
-		b.printSection(os.Stdout, s, took)
-		if s.name == growthSection.name && chartFile != "" && ctx.Err() == nil {
-			return b.drawGrowth(chartFile)
+	machine := describeMachine(server.GitVersion)
+	fmt.Print("# Benchmark\n\n", machine)
+	if b.save {
+		if err := save(".", machineBlock, machine, machine); err != nil {
+			return err
 		}
-		return nil
+	}
+	var files sync.Mutex // The sections that only wait can end together.
+	err = b.measure(ctx, chosen, func(s section, took timing) error {
+		files.Lock()
+		defer files.Unlock()
+		err := b.report(s, took, ctx.Err() == nil)
+		if s.name == growthSection.name && b.save && ctx.Err() == nil {
+			err = errors.Join(err, b.drawGrowth(chartFile))
+		}
+		return err
 	})
 	fmt.Printf("\nThe whole run took %v.\n", time.Since(b.began).Round(time.Second))
 	return err

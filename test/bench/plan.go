@@ -35,6 +35,7 @@ type plan struct {
 	kinds       []int
 	groupRounds int
 
+	// reapings is also the number of searches for strays.
 	guardedWrites, reapings int
 }
 
@@ -44,11 +45,11 @@ type size struct{ objects, quiet, changing int }
 
 var (
 	fullPlan = plan{
-		rounds: 7, perRound: 3, slowSamples: 7, pollRounds: 2, faultRounds: 3,
-		slowFaults: true, outageLength: 2 * time.Minute,
-		sizes: []size{{1, 3, 3}, {10_000, 3, 7}, {100_000, 3, 7}}, peerSamples: 3, backlogSamples: 5,
-		replicas: []int{5, 10, 20}, replicaRounds: 3,
-		kinds: []int{20, 200, 1_000}, groupRounds: 3,
+		rounds: 7, perRound: 3, slowSamples: 5, pollRounds: 1, faultRounds: 3,
+		slowFaults: true, outageLength: 90 * time.Second,
+		sizes: []size{{1, 3, 3}, {10_000, 3, 3}, {100_000, 3, 3}}, peerSamples: 1, backlogSamples: 3,
+		replicas: []int{5, 20}, replicaRounds: 3,
+		kinds: []int{20, 200}, groupRounds: 3,
 		guardedWrites: 5_000, reapings: 21,
 	}
 	quickPlan = plan{

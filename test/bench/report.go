@@ -14,24 +14,35 @@ type table struct {
 	rows        []measure
 }
 
-func printHeading(w io.Writer, serverVersion string) {
-	fmt.Fprintf(w, "# Benchmark\n\n%s/%s, %d CPUs, %s, kube-apiserver %s, etcd without fsync. ",
+// machineBlock is the name under which the description of the machine is saved.
+const machineBlock = "machine"
+
+func describeMachine(serverVersion string) string {
+	return fmt.Sprintf("Measured on %s/%s with %d CPUs, %s, kube-apiserver %s and etcd without fsync, all on loopback. "+
+		"The timings are 15/10/2 s unless stated. A cell is median / 95th percentile (samples). With fewer than 20 samples, that percentile is the largest.\n",
 		runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), runtime.Version(), serverVersion)
-	fmt.Fprint(w, "Each replica reaches the server through a recording proxy on loopback. Timings are 15/10/2 s unless stated.\n\n",
-		"A cell is median / p95 (samples). With fewer than 20 samples the p95 is the largest.\n")
 }
 
-// printSection makes one write, so that no line of progress lands inside a table.
-func (b *bench) printSection(w io.Writer, s section, took timing) {
-	var text strings.Builder
-	for _, t := range s.tables(b.plan) {
-		b.printTable(&text, t)
+// report prints a section, and saves it if -save is set and it has results.
+func (b *bench) report(s section, took timing, complete bool) error {
+	var first, all strings.Builder
+	for n, t := range s.tables(b.plan) {
+		if n == 0 {
+			b.printTable(&first, t)
+		}
+		b.printTable(&all, t)
 	}
-	fmt.Fprintf(w, "%s\nThe section %s took %v.\n", &text, s.name, took)
+	// One write, so that no line of progress lands inside a table.
+	full := fmt.Sprintf("%s\nThe section %s took %v.\n", &all, s.name, took)
+	fmt.Print(full)
+	if !b.save || !complete || first.Len() == 0 {
+		return nil
+	}
+	return save(".", s.name, first.String(), full)
 }
 
 func (r *results) printTable(w io.Writer, t table) {
-	columns := slices.DeleteFunc(slices.Concat(contenders, []contender{coldManager}), func(c contender) bool {
+	columns := slices.DeleteFunc(slices.Concat(ours, r.released, peers, []contender{coldManager, defaultManager}), func(c contender) bool {
 		return !slices.ContainsFunc(t.rows, func(m measure) bool { return len(r.sample(m, c)) > 0 })
 	})
 	if len(columns) == 0 {
@@ -60,7 +71,11 @@ func summary(s Sample, u unit) string {
 	case u == yesOrNo:
 		return fmt.Sprintf("%.0f of %d", s.Sum(), len(s))
 	}
-	return fmt.Sprintf("%s / %s (%s)", u.format(s.Median()), u.format(s.P95()), number(float64(len(s))))
+	median, p95 := u.format(s.Median()), u.format(s.P95())
+	if _, suffix, ok := strings.Cut(p95, " "); ok {
+		median = strings.TrimSuffix(median, " "+suffix)
+	}
+	return fmt.Sprintf("%s / %s (%s)", median, p95, number(float64(len(s))))
 }
 
 // printMarkdown pads the cells, so that a table can be read in a terminal too.

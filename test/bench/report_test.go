@@ -32,10 +32,10 @@ func TestTableShowsOnlyMeasuredContenders(t *testing.T) {
 
 Note.
 
-|                                          | stepdown            | client-go |
-| ---------------------------------------- | ------------------- | --------- |
-| the process exits                        | –                   | 2 of 3    |
-| the server's return to holding the Lease | 200 ms / 300 ms (3) | –         |
+|                                          | stepdown         | client-go |
+| ---------------------------------------- | ---------------- | --------- |
+| the process exits                        | –                | 2 of 3    |
+| the server's return to holding the Lease | 200 / 300 ms (3) | –         |
 `
 	if got.String() != want {
 		t.Errorf("got%swant%s", &got, want)

@@ -14,6 +14,8 @@ func (m measure) String() string { return m.subject + ", " + m.row }
 type results struct {
 	mu      sync.Mutex
 	samples map[cell]Sample
+	// released are our contenders at the last release, if they take part.
+	released []contender
 }
 
 type cell struct {

@@ -45,7 +45,7 @@ type step func(*bench, context.Context) error
 
 // The parity faults come last because they take longest, and hold up nothing there.
 var sections = []section{
-	handoverSection, openShiftSection, takeoverSection, kubeletSection, restartSection, rejoinSection,
+	handoverSection, cutOffSection, routeSection, openShiftSection, takeoverSection, kubeletSection, restartSection, rejoinSection,
 	faultSection, idleSection, outageSection, backlogSection, growthSection, informerSection,
 	guardSection, reapingSection, childrenSection, changesSection, replicaSection, groupSection, paritySection,
 }

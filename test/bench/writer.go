@@ -16,7 +16,7 @@ type writer struct {
 	object     *corev1.ConfigMap
 }
 
-func newWriter(ctx context.Context, cfg *rest.Config, namespace, name string) (*writer, error) {
+func newWriter(ctx context.Context, cfg *rest.Config, namespace string) (*writer, error) {
 	cfg = rest.CopyConfig(cfg)
 	cfg.QPS = -1
 	client, err := corev1client.NewForConfig(cfg)
@@ -24,7 +24,7 @@ func newWriter(ctx context.Context, cfg *rest.Config, namespace, name string) (*
 		return nil, err
 	}
 	w := &writer{configMaps: client.ConfigMaps(namespace)}
-	w.object, err = w.configMaps.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{})
+	w.object, err = w.configMaps.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "written-"}}, metav1.CreateOptions{})
 	return w, err
 }
 
