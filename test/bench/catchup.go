@@ -19,14 +19,14 @@ func catchUp(a activity, n int) measure {
 	return measure{"Catch-up", objects(n) + ", " + a.name, seconds}
 }
 
-func catchUpGrowth(a activity, from, to int) measure {
-	return measure{"Catch-up", objects(to) + " against " + number(float64(from)) + ", " + a.name, quotient}
+func (a activity) inLists(n int) measure {
+	return measure{"Handover in metadata lists", objects(n) + ", " + a.name, quotient}
 }
 
-func (b *bench) compareCatchUps(from, to int) {
+func (b *bench) compareWithList(n int) {
 	for _, c := range ours {
 		for _, a := range activities {
-			b.record(catchUpGrowth(a, from, to), c, b.sample(catchUp(a, to), c).Median()/b.sample(catchUp(a, from), c).Median())
+			b.record(a.inLists(n), c, b.sample(a.handover(n), c).Median()/b.sample(metadataList(n), c).Median())
 		}
 	}
 }

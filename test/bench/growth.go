@@ -4,10 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
-	"github.com/stepdown/stepdown/internal/drill/history"
-	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/test/harness"
 )
 
@@ -40,8 +37,7 @@ var growthSection = section{
 	ownServer: true,
 	tables: func(p plan) []table {
 		handovers := table{title: "Handover against cached objects", note: "The objects are sources with 256 bytes of data. " +
-			"Only one has a copy, so the time is not that of a long queue. In a changing resource it is edited up to ten times a second, " +
-			"and the samples are spread evenly over the time between two edits."}
+			"Only one has a copy, so the time is not that of a long queue. In a changing resource it is edited up to ten times a second."}
 		catchUps := table{title: "Catch-up", note: "By the successor's log. The list is a consistent, metadata-only read of the sources and the copies at once, " +
 			"through the same kind of proxy, and is not decoded."}
 		sizes := table{title: "Resident memory", note: "A standby with its caches synced, and the same process once it leads and is idle again."}
@@ -50,11 +46,9 @@ var growthSection = section{
 			catchUps.rows = append(catchUps.rows, catchUp(quiet, s.objects), catchUp(changing, s.objects), metadataList(s.objects))
 			sizes.rows = append(sizes.rows, residentMemory(standby, s.objects), residentMemory(leader, s.objects))
 		}
-		ratios := table{title: "Growth of the catch-up", note: "Its median at one size, divided by its median at the size before."}
-		for n := 1; n < len(p.sizes); n++ {
-			for _, a := range activities {
-				ratios.rows = append(ratios.rows, catchUpGrowth(a, p.sizes[n-1].objects, p.sizes[n].objects))
-			}
+		ratios := table{title: "Handover against one metadata list", note: "The median of the one, divided by the median of the other."}
+		for _, s := range p.sizes {
+			ratios.rows = append(ratios.rows, quiet.inLists(s.objects), changing.inLists(s.objects))
 		}
 		return []table{handovers, catchUps, ratios, sizes}
 	},
@@ -70,7 +64,7 @@ func (b *bench) growth(ctx context.Context) (err error) {
 	defer func() { err = errors.Join(err, d.Close()) }()
 
 	have := 1 // the source that is mirrored
-	for n, s := range b.sizes {
+	for _, s := range b.sizes {
 		if err := b.populate(ctx, d, have, s.objects); err != nil {
 			return err
 		}
@@ -80,9 +74,7 @@ func (b *bench) growth(ctx context.Context) (err error) {
 				return fmt.Errorf("%s with %s: %w", c.name, objects(s.objects), err)
 			}
 		}
-		if n > 0 {
-			b.compareCatchUps(b.sizes[n-1].objects, s.objects)
-		}
+		b.compareWithList(s.objects)
 	}
 	return nil
 }
@@ -95,16 +87,14 @@ func (b *bench) takeTurn(ctx context.Context, f *fleet, s size) error {
 	}
 	for n := range max(s.quiet, s.changing) {
 		for _, a := range activities {
-			samples := b.samplesOf(f.contender, a, s)
-			if n >= samples {
+			if n >= b.samplesOf(f.contender, a, s) {
 				continue
 			}
-			phase := churnPeriod * time.Duration(2*n+1) / time.Duration(2*samples)
-			if err := b.sampleGrowth(ctx, f, a, s.objects, phase); err != nil {
+			if err := b.sampleGrowth(ctx, f, a, s.objects); err != nil {
 				return err
 			}
 		}
-		if f.contender == stepdown && n < s.quiet {
+		if !f.contender.polls && n < s.quiet {
 			if err := b.sampleList(ctx, f, s.objects); err != nil {
 				return err
 			}
@@ -124,24 +114,7 @@ func (p plan) samplesOf(c contender, a activity, s size) int {
 	return samples
 }
 
-// timeHandoverInChurn is timeHandover while the source keeps changing, with TERM so long
-// after an edit. A catch-up may end with the next edit, so if the phase were left to
-// chance, it would decide the median of a few samples.
-func (f *fleet) timeHandoverInChurn(ctx context.Context, phase time.Duration) (handover, error) {
-	defer f.Churn(ctx, churnPeriod)()
-	if err := errors.Join(f.leaveWork(ctx), f.awaitMoment(ctx)); err != nil {
-		return handover{}, err
-	}
-	if _, err := f.Recorder.Wait(ctx, time.Now(), proxy.From(history.Outsider), proxy.Succeeded); err != nil {
-		return handover{}, err
-	}
-	if err := sleep(ctx, phase); err != nil {
-		return handover{}, err
-	}
-	return f.handOver(ctx)
-}
-
-func (b *bench) sampleGrowth(ctx context.Context, f *fleet, a activity, n int, phase time.Duration) error {
+func (b *bench) sampleGrowth(ctx context.Context, f *fleet, a activity, n int) error {
 	if err := f.fill(ctx, 1); err != nil {
 		return err
 	}
@@ -150,13 +123,12 @@ func (b *bench) sampleGrowth(ctx context.Context, f *fleet, a activity, n int, p
 		return err
 	}
 
-	var h handover
-	var err error
+	stopChurn := func() {}
 	if a.churns {
-		h, err = f.timeHandoverInChurn(ctx, phase)
-	} else {
-		h, err = f.timeHandover(ctx)
+		stopChurn = f.Churn(ctx, churnPeriod)
 	}
+	h, err := f.timeHandover(ctx)
+	stopChurn()
 	if err != nil {
 		return err
 	}

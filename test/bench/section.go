@@ -46,7 +46,7 @@ type step func(*bench, context.Context) error
 // The parity faults come last because they take longest, and hold up nothing there.
 var sections = []section{
 	handoverSection, cutOffSection, routeSection, openShiftSection, takeoverSection, kubeletSection, restartSection, rejoinSection,
-	faultSection, idleSection, outageSection, backlogSection, growthSection, informerSection,
+	faultSection, idleSection, outageSection, cutSection, backlogSection, growthSection, informerSection, kindSection,
 	guardSection, reapingSection, childrenSection, changesSection, replicaSection, groupSection, paritySection,
 }
 

@@ -21,11 +21,13 @@ var cacheFaults = []Fault{
 	{Name: "etcd is restored under the leader", Heavy: true, private: true, Slow: true, StopsStock: true, run: restoreUnderLeader},
 	{Name: "the standby misses an event", run: lostEvent},
 	{Name: "the standby's large cache lags by 2 s", run: laggingLargeCache},
+	{Name: "a kind may be listed but not watched", run: unwatchableKind},
 	{Name: "another kind's CRD is deleted", run: deletedDefinition},
 	{Name: "another kind's conversion webhook is dead", run: deadConversionWebhook},
 	{Name: "another kind is forbidden", run: refusedKind(http.StatusForbidden, "the role was withdrawn")},
 	{Name: "another kind's watch cache answers 429", run: refusedKind(http.StatusTooManyRequests, "storage is (re)initializing")},
-	{Name: "the owners' version is not served for 4 s", run: unservedOwners},
+	{Name: "the owners' version is not served for 4 s", run: unservedOwners("adapter")},
+	{Name: "the owners' version is not served for 4 s, without the adapter", run: unservedOwners("client-go")},
 	{Name: "consistent lists come from etcd", Heavy: true, Slow: true, run: listsFromEtcd(controlplane.ConsistentListsFromEtcd)},
 	{Name: "the server has no watch cache", Heavy: true, Slow: true, run: listsFromEtcd(controlplane.NoWatchCache)},
 }
@@ -92,20 +94,24 @@ func lostEvent(tr *trial) time.Duration {
 	return b.Awaits(ever, tr.Copy, proxy.Object(tr.Target, "missed"), proxy.Succeeded).Answered.Sub(sent)
 }
 
-// In laggingLargeCache the catch-up learns the server's version from a list that selects
-// no object. If that version were too old, the successor would copy an old source, and
-// the checker would report the write.
+// In laggingLargeCache the catch-up takes its list from the watch cache. If that list were
+// too old, the successor would copy an old source, and the checker would report the write.
 func laggingLargeCache(tr *trial) time.Duration {
 	tr.Must(tr.Populate(tr.Context(), 600))
 	a, b := tr.pair()
 	sources := func(r proxy.Request) bool { return r.Resource == "configmaps" && r.Namespace == tr.Namespace }
 	b.Proxy.Inject(proxy.Lag(2*time.Second), sources, proxy.Before(time.Now()))
 	a.Works()
-	took := tr.handOver(a, syscall.SIGTERM)
-	if tr.adapter {
-		b.Awaits(ever, sources, proxy.Verb("list"), proxy.Succeeded, func(r proxy.Request) bool { return strings.Contains(r.URI, "metadata.name") })
-	}
-	return took
+	return tr.handOver(a, syscall.SIGTERM)
+}
+
+// In unwatchableKind the standby's reflector has had time to begin its long pauses.
+func unwatchableKind(tr *trial) time.Duration {
+	a, b := tr.Leader("a"), tr.Add("b")
+	b.Proxy.Inject(proxy.Fail(http.StatusForbidden, "cannot watch"), proxy.Resource("configmaps"), proxy.Verb("watch"))
+	tr.awaitCampaign(b.Start())
+	tr.sleep(8 * time.Second)
+	return tr.handOver(a, syscall.SIGTERM)
 }
 
 // pairWithWidgets starts a leader and a standby that have a second controller, for
@@ -141,7 +147,7 @@ func deletedDefinition(tr *trial) time.Duration {
 	crd := harness.WidgetDefinition(tr.Widgets().Group, "v1")
 	a, b := tr.pairWithWidgets(crd)
 	tr.Undefine(crd)
-	return tr.mirrorGoesOn(a, b, "could not find the requested resource")
+	return tr.mirrorGoesOn(a, b, "404 Not Found")
 }
 
 func deadConversionWebhook(tr *trial) time.Duration {
@@ -164,28 +170,31 @@ func refusedKind(code int, reason string) func(*trial) time.Duration {
 }
 
 // In unservedOwners the program deletes children whose owner is missing. It returns the
-// time from the owners' return until it has deleted an orphan.
-func unservedOwners(tr *trial) time.Duration {
-	tr.Program = harness.Reaper
-	tr.Args = append(slices.Clone(tr.timings), "--form="+map[bool]string{true: "adapter", false: "stock"}[tr.adapter])
-	owners := tr.Owners()
-	a := tr.Start("a")
-	a.Awaits(ever, owners.Child("first-zombie"))
-	b := tr.standby("b")
-	letIn := b.Proxy.Inject(proxy.Stall(), proxy.Claim)
-	a.Send(syscall.SIGTERM)
-	a.Exits(0)
+// time from the owners' return until it has deleted an orphan. form is how the program uses
+// stepdown, if it does.
+func unservedOwners(form string) func(*trial) time.Duration {
+	return func(tr *trial) time.Duration {
+		tr.Program = harness.Reaper
+		tr.Args = append(slices.Clone(tr.timings), "--form="+map[bool]string{true: form, false: "stock"}[tr.adapter])
+		owners := tr.Owners()
+		a := tr.Start("a")
+		a.Awaits(ever, owners.Child("first-zombie"))
+		b := tr.standby("b")
+		letIn := b.Proxy.Inject(proxy.Stall(), proxy.Claim)
+		a.Send(syscall.SIGTERM)
+		a.Exits(0)
 
-	owners.Serve(false)
-	owners.Create("late")
-	owners.Child("late")
-	reaped := owners.Child("zombie")
-	letIn()
-	b.Awaits(ever, proxy.Claim, proxy.Succeeded)
-	tr.sleep(4 * time.Second)
-	owners.Serve(true)
-	served := time.Now()
-	return b.Awaits(ever, reaped).Answered.Sub(served)
+		owners.Serve(false)
+		owners.Create("late")
+		owners.Child("late")
+		reaped := owners.Child("zombie")
+		letIn()
+		b.Awaits(ever, proxy.Claim, proxy.Succeeded)
+		tr.sleep(4 * time.Second)
+		owners.Serve(true)
+		served := time.Now()
+		return b.Awaits(ever, reaped).Answered.Sub(served)
+	}
 }
 
 // listsFromEtcd hands over a large, quiet cache on a server that cannot answer a

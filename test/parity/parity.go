@@ -39,7 +39,7 @@ type Fault struct {
 }
 
 // Faults lists every fault.
-var Faults = slices.Concat(connectionFaults, cacheFaults, writeFaults, processFaults, ThrottledHandovers)
+var Faults = slices.Concat(connectionFaults, cacheFaults, writeFaults, outsideFaults, processFaults, ThrottledHandovers)
 
 // A Setup says where and on what the program runs.
 type Setup struct {
@@ -91,8 +91,11 @@ func (tr *trial) withInformers(n int) {
 }
 
 // standby starts a replica, and waits until it campaigns.
-func (tr *trial) standby(name string) *harness.Actor {
-	r := tr.Start(name)
+func (tr *trial) standby(name string, args ...string) *harness.Actor {
+	return tr.awaitCampaign(tr.Start(name, args...))
+}
+
+func (tr *trial) awaitCampaign(r *harness.Actor) *harness.Actor {
 	r.Awaits(ever, proxy.Lease, proxy.Answered)
 	if tr.jitter > 0 {
 		tr.sleep(tr.jitter + rand.N(tr.jitter))

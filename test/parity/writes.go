@@ -2,7 +2,9 @@ package parity
 
 import (
 	"context"
+	"math"
 	"net/http"
+	"net/url"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -17,8 +19,9 @@ import (
 
 var writeFaults = []Fault{
 	{Name: "a patch times out in a slow webhook", run: abandonedPatch},
-	{Name: "a write is answered 502 at TERM", run: uncertainWrite(http.StatusBadGateway, "bad gateway")},
-	{Name: "a write times out in etcd at TERM", run: uncertainWrite(http.StatusInternalServerError, "etcdserver: request timed out")},
+	{Name: "a write is answered 502 at TERM", run: uncertainWrite(proxy.FailAndDeliver(http.StatusBadGateway, "bad gateway", landsAfter), deadlineOf)},
+	{Name: "a write times out in etcd at TERM", run: uncertainWrite(
+		proxy.FailAndDeliver(http.StatusInternalServerError, "etcdserver: request timed out", landsAfter).AsServer(), quietPeriod)},
 }
 
 // In abandonedPatch the program gives up on a patch and sends a newer one. The
@@ -49,23 +52,36 @@ func abandonedPatch(tr *trial) time.Duration {
 	return took
 }
 
-// quietPeriod is how long stepdown promises to wait for a write with an uncertain outcome.
-const quietPeriod = 500 * time.Millisecond
+const landsAfter = 100 * time.Millisecond
 
-// In uncertainWrite a write that seemed to fail lands a moment later. The adapter
-// must leave its quiet period between that answer and the release.
-func uncertainWrite(code int, message string) func(*trial) time.Duration {
+// quietPeriod is how long stepdown promises to wait after the server's own 5xx.
+func quietPeriod(proxy.Request) time.Duration { return 500 * time.Millisecond }
+
+// deadlineOf is how long it promises to wait if a proxy has answered, since the server may
+// then work on the write until its timeout. A write without one would never be over.
+func deadlineOf(write proxy.Request) time.Duration {
+	if uri, err := url.ParseRequestURI(write.URI); err == nil {
+		if timeout, err := time.ParseDuration(uri.Query().Get("timeout")); err == nil {
+			return timeout - time.Second // it began to count a little before the write arrived
+		}
+	}
+	return math.MaxInt64
+}
+
+// In uncertainWrite a write that seemed to fail lands a moment later. The adapter must
+// leave the promised time between that write and the release.
+func uncertainWrite(fault proxy.Fault, promised func(proxy.Request) time.Duration) func(*trial) time.Duration {
 	return func(tr *trial) time.Duration {
 		a, _ := tr.pair()
-		a.Proxy.Inject(proxy.FailAndDeliver(code, message, 100*time.Millisecond), tr.Copy)
+		a.Proxy.Inject(fault, tr.Copy)
 		tr.Edit(harness.Source)
 		a.Awaits(ever, proxy.Faulted)
 		took := tr.handOver(a, syscall.SIGTERM)
 		for _, write := range tr.Recorder.Requests(a.Sent, tr.Copy, proxy.Faulted) {
 			tr.Await(write.Arrived.Add(-1), a.Sent, tr.Copy, proxy.Answered)
 			if tr.adapter {
-				if gap := a.Awaits(ever, proxy.Release).Arrived.Sub(write.Arrived); gap < quietPeriod {
-					tr.t.Errorf("it released the Lease %v after %s, want %v or more", gap, write, quietPeriod)
+				if gap := a.Awaits(ever, proxy.Release).Arrived.Sub(write.Arrived); gap < promised(write) {
+					tr.t.Errorf("it released the Lease %v after %s, want %v or more", gap, write, promised(write))
 				}
 			}
 		}

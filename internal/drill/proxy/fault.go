@@ -25,6 +25,8 @@ type Fault struct {
 
 	// failure is what the proxy answers in place of the server.
 	failure *metav1.Status
+	// asServer makes that answer look like the server's own.
+	asServer bool
 	// deliver passes a request on although the proxy has answered it.
 	deliver bool
 	// dropEvent is the text by which the watch event to drop is known.
@@ -95,6 +97,13 @@ func Lag(d time.Duration) Fault { return Fault{name: "lag", holdEvents: d} }
 // that is already open.
 func (f Fault) Once() Fault {
 	f.once = true
+	return f
+}
+
+// AsServer returns a fault whose failure has an Audit-Id, by which a client tells the API
+// server's own answers from those of a proxy.
+func (f Fault) AsServer() Fault {
+	f.asServer = true
 	return f
 }
 

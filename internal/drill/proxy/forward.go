@@ -80,6 +80,9 @@ func (p *Proxy) forward(w http.ResponseWriter, req *http.Request, conn *connecti
 		})
 	}
 	if fault.failure != nil {
+		if fault.asServer {
+			w.Header().Set("Audit-Id", "injected")
+		}
 		return writeStatus(w, fault.failure) == nil
 	}
 	giveUp := ctx.Done()

@@ -2,12 +2,17 @@ package main
 
 import (
 	"context"
+	"fmt"
+	"net/http"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/util/workqueue"
+	"k8s.io/klog/v2"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
@@ -40,6 +45,9 @@ func addMirrorController(mgr ctrl.Manager, job peer.Job) error {
 			RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[ctrl.Request](10*time.Millisecond, 10*time.Second),
 		}).
 		Complete(reconcile.Func(func(ctx context.Context, req ctrl.Request) (ctrl.Result, error) {
+			if *outside != "" && req.Name == "disk" {
+				return ctrl.Result{}, callOutside(ctx)
+			}
 			return ctrl.Result{}, r.Reconcile(ctx, req.NamespacedName)
 		}))
 }
@@ -52,4 +60,40 @@ func addWidgetController(mgr ctrl.Manager, apiVersion string) error {
 	return ctrl.NewControllerManagedBy(mgr).For(widget).Complete(reconcile.Func(func(ctx context.Context, req ctrl.Request) (ctrl.Result, error) {
 		return ctrl.Result{}, client.IgnoreNotFound(mgr.GetCache().Get(ctx, req.NamespacedName, widget.DeepCopy()))
 	}))
+}
+
+// callOutside knows nothing of stepdown, as the SDK of a cloud would not.
+func callOutside(ctx context.Context) error {
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, *outside+"/disk", nil)
+	if err != nil {
+		return err
+	}
+	resp, err := http.DefaultClient.Do(req)
+	if err != nil {
+		return err
+	}
+	return resp.Body.Close()
+}
+
+// addKindControllers logs a line when each of its controllers has reconciled.
+func addKindControllers(mgr ctrl.Manager, kinds int) error {
+	var started atomic.Int64
+	for n := range kinds {
+		object := &unstructured.Unstructured{}
+		object.SetAPIVersion(fmt.Sprintf("group%d.example.com/v1", n/10))
+		object.SetKind(fmt.Sprint("Kind", n))
+		reconciled := sync.OnceFunc(func() {
+			if started.Add(1) == int64(kinds) {
+				klog.Background().Info("Reconciled every kind")
+			}
+		})
+		err := ctrl.NewControllerManagedBy(mgr).For(object).Complete(reconcile.Func(func(context.Context, ctrl.Request) (ctrl.Result, error) {
+			reconciled()
+			return ctrl.Result{}, nil
+		}))
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -29,6 +29,8 @@ var (
 	widgets      = peer.Flags.String("widgets", "", "Also run a controller for the Widgets of this `group/version`.")
 	service      = peer.Flags.String("leader-service", "", "Under the adapter, make the Service of this name reach only the leader.")
 	patchTimeout = peer.Flags.Duration("patch-timeout", 0, "Update copies by a patch with this timeout.")
+	kinds        = peer.Flags.Int("kinds", 0, "Also run a controller for each of this many kinds, from Kind0 in group0.example.com, with ten in a group.")
+	outside      = peer.Flags.String("outside", "", "Call this `URL` in each reconcile of the source named disk.")
 )
 
 func main() { peer.Main(run) }
@@ -108,6 +110,9 @@ func setUp(mgr ctrl.Manager, opts peer.Options, job peer.Job) error {
 		if err := addWidgetController(mgr, *widgets); err != nil {
 			return err
 		}
+	}
+	if err := addKindControllers(mgr, *kinds); err != nil {
+		return err
 	}
 	return addMirrorController(slowManager{mgr, opts}, job)
 }
