@@ -93,6 +93,7 @@ type Runner struct {
 	groups     map[string]*supervisor
 	groupStage *stage        // the stage of the supervisors; nil until it starts
 	termBegins chan struct{} // closed and replaced when a term begins
+	termsBegun int
 }
 
 var runnerCount atomic.Int64

@@ -29,11 +29,11 @@ func (s runnerScope) StopBeforeRelease(ctx context.Context) context.Context {
 	return s.runner.stopBeforeRelease(ctx)
 }
 
-func (s runnerScope) Win() *scope.Win {
+func (s runnerScope) TermNumber() int {
 	if writers := s.runner.writers.Load(); writers != nil {
-		return &writers.win
+		return writers.termNumber
 	}
-	return nil
+	return 0
 }
 
 func (s runnerScope) Terms() *handover.History {

@@ -11,7 +11,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/stepdown/stepdown/internal/names"
-	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // progressInterval is how often a stage that is slow to stop logs which
@@ -44,8 +43,8 @@ type stage struct {
 	// account is that of the term. The stages of its groups share it.
 	account *account
 
-	// win is shared by the catch-ups at the start of the term.
-	win scope.Win
+	// termNumber is set only for the stage of the process's write loops.
+	termNumber int
 
 	// initialized is closed when leader init has returned. resignBy is nil unless Resign
 	// ends the term, and is then the time by which the release must be over.

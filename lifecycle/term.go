@@ -91,6 +91,8 @@ func (r *Runner) leadProcess(writers *stage) (stopped bool) {
 		return false
 	}
 	r.mu.Lock()
+	r.termsBegun++
+	writers.termNumber = r.termsBegun
 	r.writers.Store(writers)
 	close(r.termBegins)
 	r.termBegins = make(chan struct{})

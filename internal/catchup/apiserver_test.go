@@ -357,7 +357,7 @@ type process struct {
 	t        *testing.T
 	ctx      context.Context
 	problems scope.CacheProblems
-	term     atomic.Pointer[scope.Win]
+	term     atomic.Int32
 
 	mu  sync.Mutex
 	log []string
@@ -376,7 +376,7 @@ func inProcess(t *testing.T, test func(*testing.T, *process)) {
 }
 
 // win begins a term. Before the first, each call of All makes a proof of its own.
-func (p *process) win() { p.term.Store(&scope.Win{}) }
+func (p *process) win() { p.term.Add(1) }
 
 func (p *process) logged(text string) (n int) {
 	p.mu.Lock()
@@ -482,7 +482,7 @@ type electedRunner struct {
 
 func (electedRunner) HasElection() bool                     { return true }
 func (r electedRunner) CacheProblems() *scope.CacheProblems { return &r.process.problems }
-func (r electedRunner) Win() *scope.Win                     { return r.process.term.Load() }
+func (r electedRunner) TermNumber() int                     { return int(r.process.term.Load()) }
 
 // when applies intercept to the requests that match.
 func when(matches func(*http.Request) bool, intercept roundTripper) roundTripper {

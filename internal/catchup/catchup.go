@@ -29,7 +29,7 @@ const (
 // It waits for a resource that is gone or forbidden, as for any other that is not proved.
 // It passes over an informer that the program has stopped.
 func All(ctx context.Context, informers []*Informer) error {
-	if scope.From(ctx).Win() == nil {
+	if scope.From(ctx).TermNumber() == 0 {
 		Doubt(informers)
 	}
 	// All checks run at once. The tap limits how many lists are sent at a time.

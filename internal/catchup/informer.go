@@ -157,7 +157,7 @@ func (i *Informer) advance(insist bool) (<-chan struct{}, error) {
 		return nil, errStopped
 	case !isClosed(synced):
 		return synced, nil
-	case epoch.Win == nil && !insist:
+	case epoch.Term == 0 && !insist:
 		return nil, nil
 	case !i.isTapped():
 		return nil, i.requireTap()

@@ -24,8 +24,9 @@ type Runner interface {
 	// Won is called by a campaign that has won, before it returns.
 	Won(Notice)
 
-	// Win is new for each term, from before its catch-up begins. It is nil on a standby.
-	Win() *Win
+	// TermNumber counts the terms of this process. A term has its number from before its
+	// catch-up begins. It is zero on a standby.
+	TermNumber() int
 
 	// CutOff records that some work of the present term was interrupted, or cannot be
 	// seen, and so may go on somewhere. If the term ends within a lease duration, the
@@ -100,7 +101,7 @@ type NoRunner struct{}
 func (NoRunner) HasElection() bool                                     { return false }
 func (NoRunner) IsStopping() bool                                      { return false }
 func (NoRunner) Won(Notice)                                            {}
-func (NoRunner) Win() *Win                                             { return nil }
+func (NoRunner) TermNumber() int                                       { return 0 }
 func (NoRunner) CutOff(string)                                         {}
 func (NoRunner) ReleaseLast(string)                                    {}
 func (NoRunner) StopBeforeRelease(ctx context.Context) context.Context { return ctx }

@@ -120,7 +120,7 @@ func (s *Stream) roundTrip(req *http.Request, e *endpoint) (*http.Response, erro
 // wake it. Here a win can.
 func (s *Stream) holdForWin(ctx context.Context) {
 	var holding bool
-	isStandby := s.Epoch().Win == nil
+	isStandby := s.Epoch().Term == 0
 	s.locked(func() {
 		holding = s.cannotWatch && s.relist == nil && isStandby
 		s.holding = holding

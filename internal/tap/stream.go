@@ -54,8 +54,8 @@ type Stream struct {
 // An Epoch is a period for which one proof of a store holds. It ends with the term, and
 // whenever there is a reason to doubt the store.
 type Epoch struct {
-	// Win is nil on a standby.
-	Win    *scope.Win
+	// Term is zero on a standby.
+	Term   int
 	doubts int64
 }
 
@@ -98,7 +98,7 @@ func (s *Stream) Collection() (Collection, bool) {
 }
 
 // Epoch returns the present epoch. It takes no lock, since every read of a cache asks.
-func (s *Stream) Epoch() Epoch { return Epoch{scope.From(s.context()).Win(), s.doubts.Load()} }
+func (s *Stream) Epoch() Epoch { return Epoch{scope.From(s.context()).TermNumber(), s.doubts.Load()} }
 
 // Doubt begins a new epoch.
 func (s *Stream) Doubt() { s.doubts.Add(1) }
