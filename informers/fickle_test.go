@@ -113,6 +113,17 @@ func (s *fickleServer) write() {
 	}
 }
 
+// apply adds or deletes the named object.
+func (s *fickleServer) apply(change watch.EventType, name string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	state, e := maps.Clone(s.states[s.version()]), &event{change, configMap(name, s.version()+1)}
+	if state[name] = e.Object; change == watch.Deleted {
+		delete(state, name)
+	}
+	s.states, s.events = append(s.states, state), append(s.events, e)
+}
+
 // changeWeather begins or ends a period in which lists, watches or both fail.
 func (s *fickleServer) changeWeather() {
 	s.mu.Lock()

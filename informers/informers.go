@@ -12,6 +12,13 @@
 // and replace their watch error handlers, so do not start their factory, and set any
 // handler of your own after making the cache. In both cases, make the informers' client
 // from a config that has been through [Tap].
+//
+// # Event handlers
+//
+// Informers run on standbys, where no worker takes anything from a work queue. A handler
+// that is added at startup would fill its queue with every key that has ever existed. So
+// ask for the informers at startup, but make the queue and add its handlers in the write
+// loop. A new handler is first told of each object in the store, so it misses nothing.
 package informers
 
 import (

@@ -16,9 +16,12 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
+	"k8s.io/apimachinery/pkg/watch"
 	kubeinformers "k8s.io/client-go/informers"
 	corev1informers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/fake"
+	"k8s.io/client-go/rest"
 	clienttesting "k8s.io/client-go/testing"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
@@ -186,4 +189,36 @@ func TestTrackedHandlersAreWaitedForInEveryKindOfCache(t *testing.T) {
 			})
 		})
 	}
+}
+
+// A queue that had been filled on the standby would give the leader every key that has gone.
+func TestObjectsThatComeAndGoLeaveNothingOnAStandby(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newFickleServer(1)
+		s.calm = true
+		client := kubernetes.NewForConfigOrDie(informers.Tap(&rest.Config{Host: "http://127.0.0.1", QPS: -1, Transport: s}))
+		factory := kubeinformers.NewSharedInformerFactory(client, 0)
+		informer, elector := factory.Core().V1().ConfigMaps().Informer(), &handElector{wins: make(chan *handTerm, 1)}
+		var handled []string
+		r := lifecycle.New(lifecycle.Options{Elector: elector})
+		r.Cache("objects", informers.Factory(factory))
+		r.Lead("control", control(informer, func(_ context.Context, name cache.ObjectName) error {
+			handled = append(handled, name.Name)
+			return nil
+		}))
+
+		err := during(t, r, func(lifecycle.Status) {
+			for n := range 1500 {
+				s.apply(watch.Added, fmt.Sprint("passing-", n))
+				s.apply(watch.Deleted, fmt.Sprint("passing-", n))
+			}
+			s.apply(watch.Added, "staying")
+			time.Sleep(10 * time.Second)
+			elector.wins <- &handTerm{}
+			time.Sleep(time.Second)
+		})
+		if err != nil || !slices.Equal(handled, []string{"staying"}) {
+			t.Errorf("the leader found %d keys in its queue, and ended with %v; want only the one that exists", len(handled), err)
+		}
+	})
 }
