@@ -236,6 +236,24 @@ func TestListFromAWatchCacheThatLagsIsNoProof(t *testing.T) {
 	})
 }
 
+func TestReadFromBeforeACheckDoesNotVouchForItsList(t *testing.T) {
+	inProcess(t, func(t *testing.T, p *process) {
+		s, watchCache := newAPIServer("a"), newAPIServer("a")
+		first, second := p.run(s.informer()), p.run(s.informerIn("yard"))
+		p.catchUpWithin(0, first)
+		time.Sleep(time.Millisecond)
+
+		s.interceptWith(only("resourceVersion=0", watchCache.RoundTrip))
+		s.lag()
+		s.put("new")
+		result := p.startCatchUp(second)
+		wantWaiting(t, result, time.Second)
+		s.deliver()
+		wantDone(t, result)
+		s.wantCurrent(t, second)
+	})
+}
+
 func TestRebuildCountsOnlyOnceAComparisonAgrees(t *testing.T) {
 	inProcess(t, func(t *testing.T, p *process) {
 		s := newAPIServer("a", "b")

@@ -235,7 +235,7 @@ func TestCatchUpIsGentleOnTheServer(t *testing.T) {
 		inProcess(t, func(t *testing.T, p *process) {
 			s := newAPIServer("a")
 			informers := p.runMany(s, "", 160)
-			var active, tooMany, rejected atomic.Int32
+			var active, tooMany, rejected, consistent atomic.Int32
 			s.interceptWith(func(req *http.Request) (*http.Response, error) {
 				n := active.Add(1)
 				defer active.Add(-1)
@@ -248,13 +248,16 @@ func TestCatchUpIsGentleOnTheServer(t *testing.T) {
 					resp.Header.Set("Retry-After", "1")
 					return resp, nil
 				}
+				if !req.URL.Query().Has("resourceVersion") {
+					consistent.Add(1)
+				}
 				time.Sleep(listTime)
 				return nil, nil
 			})
 			p.win()
 			p.catchUpWithin(tc.within, informers...)
-			if tooMany.Load() > 0 || rejected.Load() > tc.rejected {
-				t.Errorf("with %d seats: %d lists over the limit, %d rejected", seats, tooMany.Load(), rejected.Load())
+			if tooMany.Load() > 0 || rejected.Load() > tc.rejected || consistent.Load() > 2*maxConcurrent {
+				t.Errorf("with %d seats: %d lists over the limit, %d rejected, %d consistent", seats, tooMany.Load(), rejected.Load(), consistent.Load())
 			}
 		})
 	}

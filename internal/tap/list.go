@@ -58,32 +58,54 @@ func (s *Stream) ask(ctx context.Context, send func(*endpoint) error, isWorthARe
 // succeeded or ctx has ended. begin is called before each attempt, and returns the Visitor
 // for that attempt.
 func (s *Stream) List(ctx context.Context, begin func() Visitor) (version string, err error) {
+	calledAt := time.Now()
 	err = s.ask(ctx, func(e *endpoint) (err error) {
-		version, err = e.listConsistently(ctx, begin)
+		version, err = e.listSince(ctx, calledAt, begin)
 		return err
 	}, func(error) bool { return true })
 	return version, err
 }
 
-func (e *endpoint) listConsistently(ctx context.Context, begin func() Visitor) (string, error) {
-	visit, objects := begin(), map[cache.ObjectName]string{}
-	first, err := e.page(ctx, url.Values{"limit": {pageSize}}, func(name cache.ObjectName, version string) { objects[name] = version })
-	if err != nil || first.next == "" {
-		for name, version := range objects {
-			visit(name, version)
+// A consistentRead says that every write to a resource before sentAt is at or below version.
+type consistentRead struct {
+	sentAt  time.Time
+	version string
+}
+
+// listSince lists the collection with every write from before the given time.
+//
+// Usually that is one consistent list. But a whole list of any version is as good, if it turns
+// out to be no older than a consistent read that was sent after that time. A watch cache
+// answers such a list at once and in one piece, which matters in two cases:
+//
+//   - The collection has more than one page. A watch cache walks all the remaining objects for
+//     each page, and before Kubernetes 1.34 pages come from etcd.
+//   - The resource has an informer in each of many namespaces. On a busy cluster, each
+//     consistent read waits for up to 100 ms until the watch cache has heard from etcd.
+func (e *endpoint) listSince(ctx context.Context, since time.Time, begin func() Visitor) (string, error) {
+	visit, shared := begin(), &e.resource().read
+	read := shared.Load()
+	if read == nil || !read.sentAt.After(since) {
+		sentAt, objects := time.Now(), map[cache.ObjectName]string{}
+		first, err := e.page(ctx, url.Values{"limit": {pageSize}}, func(name cache.ObjectName, version string) { objects[name] = version })
+		if err != nil {
+			return "", err
 		}
-		return first.version, err
+		read = &consistentRead{sentAt, first.version}
+		shared.Store(read)
+		if first.next == "" { // this page is the whole list
+			for name, version := range objects {
+				visit(name, version)
+			}
+			return first.version, nil
+		}
 	}
 
-	// The collection is large, and pages are the slow way to read it. A watch cache walks all
-	// the remaining objects for each one, and before Kubernetes 1.34 they come from etcd. But
-	// it answers a list of any version in one piece, and the first page has usually just
-	// brought it up to date. Such a list is as good as a consistent one if it is no older.
 	version, err := e.list(ctx, url.Values{"resourceVersion": {"0"}}, visit)
-	if err != nil || AtLeast(version, first.version) {
+	if err != nil || AtLeast(version, read.version) {
 		return version, err
 	}
-	// etcd has served the first page, and nothing moves a quiet watch cache forward. So a
+	// etcd has served the consistent read, and nothing moves a quiet watch cache forward. So a
 	// request for "not older than" would only fail after three seconds.
 	return e.list(ctx, url.Values{}, begin())
 }

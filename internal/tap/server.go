@@ -3,11 +3,11 @@ package tap
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 )
 
 const (
@@ -34,10 +34,8 @@ type server struct {
 	nextInLine *semaphore.Weighted
 	reopens    *rate.Limiter
 
-	mu sync.Mutex
-	// turns lets only one request of each resource stand in line. Otherwise a resource with
-	// one informer could wait behind another that has one in each of a thousand namespaces.
-	turns map[schema.GroupVersionResource]*semaphore.Weighted
+	mu        sync.Mutex
+	resources map[string]*resource
 	// cost is how many slots a request takes. It doubles with each 429.
 	cost        int64
 	throttledAt time.Time
@@ -48,8 +46,27 @@ type server struct {
 func newServer() *server {
 	return &server{
 		slots: semaphore.NewWeighted(maxConcurrent), nextInLine: semaphore.NewWeighted(1),
-		reopens: rate.NewLimiter(rate.Every(reopenInterval), 1), turns: map[schema.GroupVersionResource]*semaphore.Weighted{},
+		reopens: rate.NewLimiter(rate.Every(reopenInterval), 1), resources: map[string]*resource{},
 	}
+}
+
+// A resource is what the informers of one resource share.
+type resource struct {
+	// turn lets only one of their requests stand in line. Otherwise a resource with one
+	// informer could wait behind another that has one in each of a thousand namespaces.
+	turn *semaphore.Weighted
+	read atomic.Pointer[consistentRead]
+}
+
+func (e *endpoint) resource() *resource {
+	// A proxy can serve several clusters on one host, and tells them apart by the path.
+	s, path := e.server, e.groupPath()+"/"+e.Resource.Resource
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.resources[path] == nil {
+		s.resources[path] = &resource{turn: semaphore.NewWeighted(1)}
+	}
+	return s.resources[path]
 }
 
 // try waits for the turn of a request, calls send, and records the result in failures.
@@ -60,7 +77,7 @@ func (e *endpoint) try(ctx context.Context, failures *streak, hurry <-chan struc
 	if err := s.probe.wait(ctx, *failures, hurry); err != nil {
 		return err
 	}
-	release, err := s.acquire(ctx, e.Resource)
+	release, err := s.acquire(ctx, e.resource())
 	if err != nil {
 		return err
 	}
@@ -80,8 +97,8 @@ func (e *endpoint) try(ctx context.Context, failures *streak, hurry <-chan struc
 	return err
 }
 
-func (s *server) acquire(ctx context.Context, resource schema.GroupVersionResource) (release func(), err error) {
-	for _, line := range []*semaphore.Weighted{s.turnOf(resource), s.nextInLine} {
+func (s *server) acquire(ctx context.Context, r *resource) (release func(), err error) {
+	for _, line := range []*semaphore.Weighted{r.turn, s.nextInLine} {
 		if err := line.Acquire(ctx, 1); err != nil {
 			return nil, err
 		}
@@ -94,15 +111,6 @@ func (s *server) acquire(ctx context.Context, resource schema.GroupVersionResour
 	free := sync.OnceFunc(func() { s.slots.Release(cost) })
 	timer := time.AfterFunc(maxSlotTime, free)
 	return func() { timer.Stop(); free() }, nil
-}
-
-func (s *server) turnOf(resource schema.GroupVersionResource) *semaphore.Weighted {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.turns[resource] == nil {
-		s.turns[resource] = semaphore.NewWeighted(1)
-	}
-	return s.turns[resource]
 }
 
 func (s *server) currentCost() int64 {
