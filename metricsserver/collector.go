@@ -18,7 +18,7 @@ func newRegistry(status func() lifecycle.Status, version string) *prometheus.Reg
 		collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		newBuildInfo(version),
-		newRunnerCollector(status),
+		prometheus.CollectorFunc(func(out chan<- prometheus.Metric) { collectStatus(status(), out) }),
 	)
 	return registry
 }
@@ -42,87 +42,48 @@ func newBuildInfo(version string) prometheus.Collector {
 	}, func() float64 { return 1 })
 }
 
-// runnerCollector exports the Runner's status. It reads the status during each
-// scrape, so the values are never stale.
-type runnerCollector struct {
-	status                               func() lifecycle.Status
-	phase, goroutines, steps, groups     *prometheus.Desc
-	stuckWork, cacheProblems, logBlocked *prometheus.Desc
-}
-
-func newRunnerCollector(status func() lifecycle.Status) runnerCollector {
-	return runnerCollector{
-		status:     status,
-		phase:      prometheus.NewDesc("stepdown_phase", "1 for the phase that the process is in, and 0 for the others.", []string{"phase"}, nil),
-		goroutines: prometheus.NewDesc("stepdown_goroutines", "Named goroutines that have not been collected.", []string{"role"}, nil),
-		steps:      prometheus.NewDesc("stepdown_shutdown_step_seconds", "Time taken by each finished step of the shutdown.", []string{"step"}, nil),
-		groups:     prometheus.NewDesc("stepdown_group_state", "Always 1, once for each group. The labels say what state it is in.", []string{"group", "state", "waiting_for"}, nil),
-
-		stuckWork:     prometheus.NewDesc("stepdown_stuck_work_items", "Work items that have been running for too long.", nil, nil),
-		cacheProblems: prometheus.NewDesc("stepdown_cache_problems", "Informers that cannot keep a resource up to date.", []string{"resource", "reason"}, nil),
-		logBlocked:    prometheus.NewDesc("stepdown_log_blocked", "1 while a log line cannot be written.", nil, nil),
-	}
-}
-
-func (c runnerCollector) Describe(descs chan<- *prometheus.Desc) {
-	descs <- c.phase
-	descs <- c.goroutines
-	descs <- c.steps
-	descs <- c.groups
-	descs <- c.stuckWork
-	descs <- c.cacheProblems
-	descs <- c.logBlocked
-}
-
-func (c runnerCollector) Collect(metrics chan<- prometheus.Metric) {
-	status := c.status()
-
-	phases := zeros(names.Phases())
-	phases[status.Phase] = 1
-	roles := zeros(names.Roles())
-	for _, g := range status.Goroutines {
-		roles[g.Role]++
-	}
-	steps := map[string]float64{}
-	for step, took := range status.Steps {
-		steps[step] = took.Seconds()
-	}
-
-	for desc, values := range map[*prometheus.Desc]map[string]float64{c.phase: phases, c.goroutines: roles, c.steps: steps} {
-		for label, value := range values {
-			metrics <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, label)
+// collectStatus exports the Runner's status. That is read during each scrape, so the values
+// are never stale.
+func collectStatus(status lifecycle.Status, out chan<- prometheus.Metric) {
+	// gauge describes a metric, and returns the function that exports one series of it.
+	gauge := func(name, help string, labels ...string) func(float64, ...string) {
+		desc := prometheus.NewDesc(name, help, labels, nil)
+		return func(value float64, labelValues ...string) {
+			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labelValues...)
 		}
 	}
+	oneIf := map[bool]float64{true: 1}
+
+	// Every phase and role has a series. One that is absent whenever it would be 0 is hard
+	// to query and to alert on.
+	phase := gauge("stepdown_phase", "1 for the phase that the process is in, and 0 for the others.", "phase")
+	for _, p := range names.Phases() {
+		phase(oneIf[string(p) == status.Phase], string(p))
+	}
+	goroutines, byRole := gauge("stepdown_goroutines", "Named goroutines that have not been collected.", "role"), map[string]float64{}
+	for _, g := range status.Goroutines {
+		byRole[g.Role]++
+	}
+	for _, role := range names.Roles() {
+		goroutines(byRole[string(role)], string(role))
+	}
+
+	steps := gauge("stepdown_shutdown_step_seconds", "Time taken by each finished step of the shutdown.", "step")
+	for step, took := range status.Steps {
+		steps(took.Seconds(), step)
+	}
+	groups := gauge("stepdown_group_state", "Always 1, once for each group. The labels say what state it is in.", "group", "state", "waiting_for")
 	for _, g := range status.Groups {
-		metrics <- prometheus.MustNewConstMetric(c.groups, prometheus.GaugeValue, 1, g.Name, g.State, g.WaitingFor)
+		groups(1, g.Name, g.State, g.WaitingFor)
 	}
-	c.collectProblems(status, metrics)
-}
 
-func (c runnerCollector) collectProblems(status lifecycle.Status, metrics chan<- prometheus.Metric) {
-	metrics <- prometheus.MustNewConstMetric(c.stuckWork, prometheus.GaugeValue, float64(len(status.StuckWork)))
-
-	var blocked float64
-	if status.LogBlocked {
-		blocked = 1
-	}
-	metrics <- prometheus.MustNewConstMetric(c.logBlocked, prometheus.GaugeValue, blocked)
-
-	informers := map[[2]string]float64{}
+	gauge("stepdown_stuck_work_items", "Work items that have been running for too long.")(float64(len(status.StuckWork)))
+	gauge("stepdown_log_blocked", "1 while a log line cannot be written.")(oneIf[status.LogBlocked])
+	problems, informers := gauge("stepdown_cache_problems", "Informers that cannot keep a resource up to date.", "resource", "reason"), map[[2]string]float64{}
 	for _, problem := range status.CacheProblems {
 		informers[[2]string{oneLine(problem.Resource), oneLine(problem.Reason)}]++
 	}
 	for labels, count := range informers {
-		metrics <- prometheus.MustNewConstMetric(c.cacheProblems, prometheus.GaugeValue, count, labels[:]...)
+		problems(count, labels[:]...)
 	}
-}
-
-// zeros gives every label the value 0. A series that is absent whenever it would
-// be 0 is hard to query and to alert on.
-func zeros[Label ~string](labels []Label) map[string]float64 {
-	values := map[string]float64{}
-	for _, label := range labels {
-		values[string(label)] = 0
-	}
-	return values
 }

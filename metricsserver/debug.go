@@ -82,10 +82,7 @@ func (p lifecyclePage) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if format == "" && strings.Contains(r.Header.Get("Accept"), "application/json") {
 		format = "json"
 	}
-	view := p.view()
-	if !neededCredentials(r) {
-		view.withholdDetails()
-	}
+	view := p.view(detailer(neededCredentials(r)))
 	switch format {
 	case "", "text":
 		writeText(w, http.StatusOK, view.text())
@@ -97,68 +94,49 @@ func (p lifecyclePage) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (p lifecyclePage) view() processView {
+// A detailer is true if the page may show text that comes from an error or names an item of
+// work. An error can hold a token, as part of a URL.
+type detailer bool
+
+func (d detailer) text(text string) string {
+	if d {
+		return text
+	}
+	return "(see the log)"
+}
+
+func (d detailer) err(err error) string {
+	if err == nil {
+		return ""
+	}
+	return d.text(reason(err))
+}
+
+func (p lifecyclePage) view(show detailer) processView {
 	status := p.status()
 	view := processView{Phase: status.Phase, Goroutines: []goroutineView{}, LogBlocked: status.LogBlocked}
-	if status.Unready != nil {
-		view.Unready = reason(status.Unready)
-	}
-	wedged := status.Wedged
 	if p.elector != nil {
 		l := p.elector.Status()
-		wedged = errors.Join(wedged, l.Wedged)
+		status.Wedged = errors.Join(status.Wedged, l.Wedged)
 		view.Lease = &leaseView{l.Lease, l.Holder, l.Identity, l.Leading, seconds(l.Remaining.Seconds())}
 	}
-	if wedged != nil {
-		view.Wedged = reason(wedged)
-	}
+	view.Unready, view.Wedged = show.err(status.Unready), show.err(status.Wedged)
 	for _, g := range status.Goroutines {
 		view.Goroutines = append(view.Goroutines, goroutineView{g.Name, g.Role, g.State, seconds(time.Since(g.Started).Seconds())})
 	}
 	for _, t := range p.terms() {
-		view.Terms = append(view.Terms, newTermView(t))
+		view.Terms = append(view.Terms, newTermView(t, show))
 	}
 	for _, g := range status.Groups {
-		shown := groupView{Name: g.Name, State: g.State, WaitingFor: g.WaitingFor}
-		if g.Reason != nil {
-			shown.Reason = reason(g.Reason)
-		}
-		view.Groups = append(view.Groups, shown)
+		view.Groups = append(view.Groups, groupView{g.Name, g.State, g.WaitingFor, show.err(g.Reason)})
 	}
 	for _, w := range status.StuckWork {
-		view.StuckWork = append(view.StuckWork, stuckWorkView{w.Goroutine, w.Item, seconds(time.Since(w.Started).Seconds())})
+		view.StuckWork = append(view.StuckWork, stuckWorkView{w.Goroutine, show.text(w.Item), seconds(time.Since(w.Started).Seconds())})
 	}
 	for _, problem := range status.CacheProblems {
-		shown := cacheProblemView{Resource: problem.Resource, Reason: problem.Reason}
-		if problem.Err != nil {
-			shown.Message = reason(problem.Err)
-		}
-		view.CacheProblems = append(view.CacheProblems, shown)
+		view.CacheProblems = append(view.CacheProblems, cacheProblemView{problem.Resource, problem.Reason, show.err(problem.Err)})
 	}
 	return view
-}
-
-// withholdDetails hides all text that comes from an error or names an item of work. An
-// error can hold a token, as part of a URL.
-func (v *processView) withholdDetails() {
-	details := []*string{&v.Unready, &v.Wedged}
-	for i := range v.Terms {
-		details = append(details, &v.Terms[i].Outcome)
-	}
-	for i := range v.Groups {
-		details = append(details, &v.Groups[i].Reason)
-	}
-	for i := range v.StuckWork {
-		details = append(details, &v.StuckWork[i].Item)
-	}
-	for i := range v.CacheProblems {
-		details = append(details, &v.CacheProblems[i].Message)
-	}
-	for _, text := range details {
-		if *text != "" {
-			*text = "(see the log)"
-		}
-	}
 }
 
 func (v processView) text() string {
@@ -166,7 +144,7 @@ func (v processView) text() string {
 	table := tabwriter.NewWriter(&page, 0, 0, 2, ' ', 0)
 	row := func(cells ...string) {
 		for i, cell := range cells {
-			cells[i] = oneLine(cell)
+			cells[i] = cmp.Or(oneLine(cell), "-")
 		}
 		fmt.Fprintln(table, strings.Join(cells, "\t"))
 	}
@@ -189,39 +167,27 @@ func (v processView) text() string {
 	if v.LogBlocked {
 		row("Log:", "blocked")
 	}
-	if len(v.Terms) > 0 {
-		row()
-		row(termHeadings()...)
-		for _, t := range v.Terms {
-			row(t.cells()...)
-		}
-	}
-	if len(v.Groups) > 0 {
-		row()
-		row("GROUP", "STATE", "WAITING FOR", "REASON")
-		for _, g := range v.Groups {
-			row(g.Name, g.State, cmp.Or(g.WaitingFor, "-"), cmp.Or(g.Reason, "-"))
-		}
-	}
-	if len(v.StuckWork) > 0 {
-		row()
-		row("STUCK WORK", "GOROUTINE", "AGE")
-		for _, w := range v.StuckWork {
-			row(w.Item, w.Goroutine, w.Age.String())
-		}
-	}
-	if len(v.CacheProblems) > 0 {
-		row()
-		row("CACHE PROBLEM", "REASON", "MESSAGE")
-		for _, problem := range v.CacheProblems {
-			row(problem.Resource, problem.Reason, problem.Message)
-		}
-	}
-	row()
-	row("NAME", "ROLE", "STATE", "AGE")
-	for _, g := range v.Goroutines {
-		row(g.Name, g.Role, g.State, g.Age.String())
-	}
+	writeTable(row, v.Terms, termView.cells, "TERM", "WON", "CAUSE", "PREVIOUS HOLDER", "GAP", "CATCH-UP", "ENDED", "OUTCOME")
+	writeTable(row, v.Groups, groupView.cells, "GROUP", "STATE", "WAITING FOR", "REASON")
+	writeTable(row, v.StuckWork, stuckWorkView.cells, "STUCK WORK", "GOROUTINE", "AGE")
+	writeTable(row, v.CacheProblems, cacheProblemView.cells, "CACHE PROBLEM", "REASON", "MESSAGE")
+	writeTable(row, v.Goroutines, goroutineView.cells, "NAME", "ROLE", "STATE", "AGE")
 	_ = table.Flush() // a Builder cannot fail
 	return page.String()
+}
+
+func (g groupView) cells() []string        { return []string{g.Name, g.State, g.WaitingFor, g.Reason} }
+func (w stuckWorkView) cells() []string    { return []string{w.Item, w.Goroutine, w.Age.String()} }
+func (p cacheProblemView) cells() []string { return []string{p.Resource, p.Reason, p.Message} }
+func (g goroutineView) cells() []string    { return []string{g.Name, g.Role, g.State, g.Age.String()} }
+
+// writeTable writes nothing if there are no items.
+func writeTable[T any](row func(...string), items []T, cells func(T) []string, headings ...string) {
+	for i, item := range items {
+		if i == 0 {
+			row()
+			row(headings...)
+		}
+		row(cells(item)...)
+	}
 }

@@ -24,7 +24,7 @@ func TestGroupsAreShownUntilTheyAreRemoved(t *testing.T) {
 				}
 			}
 		}
-		return series, lifecyclePage{status: status, terms: newHandovers().recent}.view().text()
+		return series, lifecyclePage{status: status, terms: newHandovers().recent}.view(true).text()
 	}
 
 	series, page := shown()

@@ -1,7 +1,6 @@
 package metricsserver
 
 import (
-	"cmp"
 	"time"
 
 	"github.com/stepdown/stepdown/internal/handover"
@@ -21,27 +20,19 @@ type termView struct {
 	Outcome        string         `json:"outcome,omitempty"`
 }
 
-func newTermView(t handover.Term) termView {
-	view := termView{Identity: t.Identity, Won: t.Won.UTC(), Cause: t.Cause, PreviousHolder: t.Holder, Ended: t.Ended.UTC()}
+func newTermView(t handover.Term, show detailer) termView {
+	view := termView{Identity: t.Identity, Won: t.Won.UTC(), Cause: t.Cause, PreviousHolder: t.Holder, Ended: t.Ended.UTC(), Outcome: show.err(t.Outcome)}
 	if gap, ok := t.Gap(); ok {
 		view.Gap, view.GapFrom = new(seconds(gap.Seconds())), t.GapFrom
 	}
 	if catchUp, ok := t.CatchUp(); ok {
 		view.CatchUp = new(seconds(catchUp.Seconds()))
 	}
-	if t.Outcome != nil {
-		view.Outcome = reason(t.Outcome)
-	}
 	return view
 }
 
-func termHeadings() []string {
-	return []string{"TERM", "WON", "CAUSE", "PREVIOUS HOLDER", "GAP", "CATCH-UP", "ENDED", "OUTCOME"}
-}
-
-// cells returns the term's row under termHeadings.
 func (t termView) cells() []string {
-	gap, catchUp, ended := "-", "-", "-"
+	var gap, catchUp, ended string
 	if t.Gap != nil {
 		gap = t.Gap.String() + " from " + string(t.GapFrom)
 	}
@@ -51,5 +42,5 @@ func (t termView) cells() []string {
 	if !t.Ended.IsZero() {
 		ended = t.Ended.Format(time.RFC3339)
 	}
-	return []string{t.Identity, t.Won.Format(time.RFC3339), string(t.Cause), cmp.Or(t.PreviousHolder, "-"), gap, catchUp, ended, cmp.Or(t.Outcome, "-")}
+	return []string{t.Identity, t.Won.Format(time.RFC3339), string(t.Cause), t.PreviousHolder, gap, catchUp, ended, t.Outcome}
 }
