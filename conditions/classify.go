@@ -13,7 +13,7 @@ import (
 	utilerrors "k8s.io/apimachinery/pkg/util/errors"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 
-	"github.com/stepdown/stepdown/lease"
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // A classification sorts the parts of an error into the three kinds that the
@@ -73,8 +73,7 @@ func joinedErrors(err error) []error {
 }
 
 func isInterruption(err error) bool {
-	_, refused := errors.AsType[*lease.RefusedError](err)
-	return refused || errors.Is(err, context.Canceled)
+	return errors.Is(err, lifecycle.ErrNotLeading) || errors.Is(err, context.Canceled)
 }
 
 // The API server answers 500 to these, but the same request can never succeed.

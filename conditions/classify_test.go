@@ -16,6 +16,7 @@ import (
 	utilerrors "k8s.io/apimachinery/pkg/util/errors"
 
 	"github.com/stepdown/stepdown/lease"
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 var (
@@ -67,7 +68,7 @@ func TestKindsOfError(t *testing.T) {
 			io.EOF,
 			errBroken,
 		},
-		"interruption": {context.Canceled, sending(context.Canceled), errRefused},
+		"interruption": {context.Canceled, sending(context.Canceled), errRefused, sending(lifecycle.ErrNotLeading)},
 	} {
 		for _, err := range errs {
 			err = fmt.Errorf("copying: %w", err)

@@ -9,7 +9,7 @@
 //     webhook, or a 401 or RBAC denial (which a starting API server returns).
 //     The work is retried for about ten seconds, and the operator is reported as
 //     Degraded only if it still fails.
-//   - An interruption is a cancelled context, or a write that the guard refused.
+//   - An interruption is a cancelled context, or a write or a side effect that was refused.
 //     It does not show whether the work would have succeeded, so it changes no
 //     condition.
 //   - Any other error is permanent, and sets Degraded immediately.

@@ -11,6 +11,7 @@ import (
 	"github.com/stepdown/stepdown/internal/apirequest"
 	"github.com/stepdown/stepdown/lease/internal/clip"
 	"github.com/stepdown/stepdown/lease/internal/driver"
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // maxRefusalKinds bounds how many kinds of refused write are remembered and logged.
@@ -28,6 +29,9 @@ type RefusedError struct {
 func (e *RefusedError) Error() string {
 	return fmt.Sprintf("write refused by the guard of Lease %s: %s (a write that needs no Lease can use Operator.UnguardedConfig, or the manager's Unguarded())", e.Lease, e.Reason)
 }
+
+// Unwrap makes the error a [lifecycle.ErrNotLeading], like that of a refused side effect.
+func (e *RefusedError) Unwrap() error { return lifecycle.ErrNotLeading }
 
 // refusalAdvice returns the log message for a refusal that points to a mistake in the
 // program. It returns "" for one that is expected, such as just after a lost Lease.
