@@ -139,8 +139,12 @@ func TestWorkThatWasCutOffLeavesTheLeaseToExpire(t *testing.T) {
 
 				began := time.Now()
 				check.NoError(t, term.Release(t.Context()))
-				a.standBy() // as after Resign
-				wantBetween(t, "the handover", (<-won).Sub(began), c.least, c.most)
+				select {
+				case at := <-won:
+					wantBetween(t, "the handover", at.Sub(began), c.least, c.most)
+				case <-a.standBy(): // as after Resign
+					t.Error("the old leader took the Lease back")
+				}
 				check.Equal(t, "the work is named", len(log.Matching("terraform")) > 0, c.least > 0)
 			})
 		})

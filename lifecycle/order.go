@@ -138,7 +138,7 @@ func (g *Group) lead(writers *stage) (stopped bool) {
 		g.endUnusedTerm(writers)
 		return false
 	}
-	if g.isProcess() {
+	if g.isProcess() || g.runner.isStopping() { // a group can see the shutdown first
 		writers.account.beginDrain()
 	}
 	writers.includeEarlyStops()
