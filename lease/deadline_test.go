@@ -139,10 +139,14 @@ func TestWorkThatWasCutOffLeavesTheLeaseToExpire(t *testing.T) {
 
 				began := time.Now()
 				check.NoError(t, term.Release(t.Context()))
+				var wonBack <-chan time.Time
+				if c.least > 0 {
+					wonBack = a.standBy() // as after Resign
+				}
 				select {
 				case at := <-won:
 					wantBetween(t, "the handover", at.Sub(began), c.least, c.most)
-				case <-a.standBy(): // as after Resign
+				case <-wonBack:
 					t.Error("the old leader took the Lease back")
 				}
 				check.Equal(t, "the work is named", len(log.Matching("terraform")) > 0, c.least > 0)

@@ -50,11 +50,10 @@ type Lock struct {
 	claim     Claim
 	note      Note
 	renewedAt time.Time
-	// No standby can take the lock before covered, so writes rely on it. promised is the
-	// latest time that any claim of ours has covered or may yet cover. Each new claim covers
-	// at least as much, so that covered never has to move back, whichever of them land.
-	// wanted is what slow writes have asked for.
-	covered, promised, wanted time.Time
+	// No standby can take the lock before covered, so writes rely on it. wanted is what slow
+	// writes have asked for. It never moves back, so each new claim covers at least as much
+	// as the one before, and covered holds whichever of them land.
+	covered, wanted time.Time
 	// farewell goes into our next release.
 	farewell Farewell
 
@@ -224,8 +223,8 @@ func (l *Lock) NewRequest(now time.Time) *Request {
 
 // setDuration gives a claim the lease duration, or as much more as our writes rely on.
 func (l *Lock) setDuration(req *Request) {
-	l.promised = latest(latest(l.promised, l.wanted), req.SentAt.Add(l.timings.LeaseDuration))
-	req.covers, req.Claim.Duration = l.promised, wholeSeconds(l.promised.Sub(req.SentAt))
+	req.covers = latest(l.wanted, req.SentAt.Add(l.timings.LeaseDuration))
+	req.Claim.Duration = wholeSeconds(req.covers.Sub(req.SentAt))
 }
 
 // RenewalIsUrgent reports whether we hold the lock, and should not wait for the retry period
