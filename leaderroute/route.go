@@ -124,7 +124,7 @@ func (r *route) lead(ctx context.Context) error {
 
 	// If the Lease was lost, Finishing has ended, and this loop must return at once. If
 	// the request hangs, the release must not wait for long. Either way Run takes over.
-	closing := func(ctx context.Context) error { return r.problems.note(ctx, r.unguarded.remove(ctx, r.unguarded.pod)) }
+	closing := func(ctx context.Context) error { return r.problems.note(ctx, r.guarded.remove(ctx, r.guarded.pod)) }
 	if briefly(lifecycle.Finishing(ctx), closing) != nil {
 		r.settled.Store(false)
 		select {
