@@ -71,6 +71,7 @@ func New(opts Options) (*Operator, error) {
 	if opts.Lease.Name != "" {
 		return nil, fmt.Errorf("%w: Options.Lease.Name is set, but --leader-elect-resource-name cannot override it: set Options.Name instead", lifecycle.ErrUsage)
 	}
+	hideProbe(opts.Config) // which Complete has copied
 	op := &Operator{Config: opts.Config, UnguardedConfig: informers.Tap(bypass.Exempt(opts.Config)), Namespace: opts.Namespace, bypasses: newBypassCounter()}
 	op.eventSender = sync.OnceValues(op.startEventSender)
 

@@ -28,6 +28,7 @@ type preparation struct {
 // Campaign, as early as you can, and call Close even if you never campaign. If it is not
 // called, the first Campaign does the same work.
 func (e *Elector) FreePredecessor(ctx context.Context) {
+	e.refusals.setFallback(e.logger(ctx)) // a write can be refused before the first campaign
 	if e.opts.StateDir == "" || e.closing.Err() != nil || e.preparation.Load() != nil || e.stateDirOpened {
 		return
 	}
