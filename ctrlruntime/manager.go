@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"sync"
+	"sync/atomic"
 
 	"github.com/go-logr/logr"
 	"k8s.io/client-go/rest"
@@ -69,6 +70,7 @@ type adapter struct {
 	base        manager.BaseContextFunc
 	unguarded   func() manager.Manager
 	ready, live *checks
+	started     atomic.Bool
 
 	webhooks      webhook.Server
 	serveWebhooks func()
@@ -115,7 +117,7 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	}
 	inner, err := manager.New(op.Config, withoutElectionOrServers(opts))
 	if err != nil {
-		return nil, fmt.Errorf("making the manager: %w", err)
+		return nil, err // as it is, like ctrl.NewManager
 	}
 	sender, err := events.New(op.UnguardedConfig, inner.GetLogger().WithName("events"), opts.EventBroadcaster) //nolint:staticcheck // deprecated, and still honoured by the manager
 	if err != nil {
@@ -148,6 +150,9 @@ func (m *adapter) Unguarded() manager.Manager   { return m.unguarded() }
 func (m *adapter) Elected() <-chan struct{}     { return m.runnables.watchElected() }
 
 func (m *adapter) Start(ctx context.Context) error {
+	if m.started.Swap(true) {
+		return errors.New("manager already started")
+	}
 	ctx, done := m.prepare(ctx)
 	defer done()
 	return m.op.Run(ctx)

@@ -336,3 +336,14 @@ func TestBaseContextGivesItsValuesAndItsEnd(t *testing.T) {
 		w.must(<-w.result)
 	})
 }
+
+func TestASecondStartFailsAndLeavesTheFirstAlone(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		w.start()
+		w.expect()
+		if err := w.Start(t.Context()); err == nil || err.Error() != "manager already started" {
+			t.Errorf("got %v, want the stock manager's error", err)
+		}
+		w.finish()
+	})
+}
