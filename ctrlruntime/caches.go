@@ -93,7 +93,7 @@ func (c *caches) newPrimary(newCache cache.NewCacheFunc) cache.NewCacheFunc {
 			}
 		}
 		c.users = newInformerUsers(own)
-		c.start(own, asTask(own.inner.Start))
+		_ = c.start(own, asTask(own.inner.Start)) // nothing is stopping yet
 		if !c.users.seesAll {
 			return own.inner, nil // the program may assert its type
 		}
@@ -101,9 +101,9 @@ func (c *caches) newPrimary(newCache cache.NewCacheFunc) cache.NewCacheFunc {
 	}
 }
 
-// add starts a runnable that fills inner, along with the other caches. It reports
-// false if they are already stopping.
-func (c *caches) add(logger klog.Logger, name string, inner cache.Cache, run func(context.Context) error) bool {
+// add starts a runnable that fills inner, along with the other caches. It fails
+// if they are already stopping.
+func (c *caches) add(logger klog.Logger, name string, inner cache.Cache, run func(context.Context) error) error {
 	if inner == nil || c.ownerOf(inner) != nil {
 		return c.starter.start(name, run)
 	}
@@ -120,7 +120,7 @@ func (c *caches) add(logger klog.Logger, name string, inner cache.Cache, run fun
 	late := !c.inSetup.Load()
 	c.mu.Unlock()
 	if late { // nothing waits for it, but the stock manager too asks it to sync
-		c.starter.start(name+"/sync", lifecycle.Task(func(ctx context.Context) error { added.awaitAdded(ctx, nil); return nil }))
+		_ = c.starter.start(name+"/sync", lifecycle.Task(func(ctx context.Context) error { c.awaitAdded(ctx, added, nil); return nil }))
 	}
 	return c.start(added, run)
 }
@@ -129,7 +129,7 @@ func warnNotFollowed(logger klog.Logger, name string, reason error) {
 	logger.Info("Warning: a cache may not be caught up after a win, so a standby does not fill it for its controllers", "name", name, "reason", reason)
 }
 
-func (c *caches) start(followed *followedCache, run func(context.Context) error) bool {
+func (c *caches) start(followed *followedCache, run func(context.Context) error) error {
 	return c.starter.start(followed.name, func(ctx context.Context) error {
 		followed.ctx.Store(&ctx)
 		return run(ctx)
@@ -190,18 +190,15 @@ func (c *caches) heldOf(followed *followedCache) (held []*informer) {
 // warm starts the informers that a controller will use, on every replica.
 func (c *caches) warm(controller *controller) {
 	c.mu.Lock()
-	running := !c.inSetup.Load()
-	if !running {
+	defer c.mu.Unlock()
+	if c.inSetup.Load() {
 		c.waiting = append(c.waiting, controller)
-	}
-	c.mu.Unlock()
-	if !running {
 		return
 	}
-	c.starter.start(controller.name+"/informers", lifecycle.Task(func(ctx context.Context) error {
+	_ = c.starter.start(controller.name+"/informers", lifecycle.Task(func(ctx context.Context) error {
 		if sleep.For(ctx, lateWatchDelay) {
 			sources, _ := controller.prepare()
-			startInformers(ctx, sources, func(error) {})
+			c.startInformers(ctx, sources, func(error) {})
 		}
 		return nil
 	}))

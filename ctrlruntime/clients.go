@@ -90,7 +90,7 @@ func (m *adapter) newUnguarded(cfg *rest.Config, clients *clientFactory) manager
 	if err != nil {
 		// The same steps worked for the manager's own client, so this is too rare to
 		// burden every caller with. It fails the run instead.
-		m.runnables.servers.start("unguarded", lifecycle.Task(func(context.Context) error { return fmt.Errorf("making the client: %w", err) }))
+		_ = m.runnables.servers.start("unguarded", lifecycle.Task(func(context.Context) error { return fmt.Errorf("making the client: %w", err) }))
 		return m
 	}
 	return u

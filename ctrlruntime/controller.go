@@ -41,10 +41,6 @@ func asController(name string, runnable manager.Runnable, caches *caches) *contr
 // asks for a standby that holds nothing for this controller.
 func (c *controller) wantsWarmInformers() bool { return ptr.Deref(*c.warmup, true) }
 
-// warmsUp is true if the program has turned EnableWarmup on, which asks for sources
-// and a queue on standbys too.
-func (c *controller) warmsUp() bool { return ptr.Deref(*c.warmup, false) }
-
 // prepare puts a kindSource into each Kind source on a followed cache, and returns
 // them. It also reports whether those are all of the controller's sources. It can be
 // called again, to cover the watches that were added since.

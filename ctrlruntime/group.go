@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"sync"
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -67,10 +66,6 @@ type groupManager struct {
 	runnables *runnables
 	cache     *groupCache
 	webhooks  *groupWebhooks
-
-	mu       sync.Mutex
-	stopped  bool
-	cleanups []func()
 }
 
 // newGroupManager takes the context of the setup function, which ends when the rest
@@ -81,44 +76,13 @@ func newGroupManager(ctx context.Context, m *adapter, g *lifecycle.Group) *group
 	view.cache = &groupCache{&cacheView{caches.own.inner, caches}, view}
 	view.webhooks = &groupWebhooks{m.webhooks, view, http.NewServeMux()}
 
-	view.runnables = newRunnables(g, m, caches, func(name string) { view.onStop(controllerSeries.hold(name)) })
-	view.runnables.names.Insert(names.Condition, names.Setup, nameCleanup)
+	view.runnables = newRunnables(ctx, g, m, caches)
+	view.runnables.names.Insert(names.Condition, names.Setup)
 	view.runnables.servers.open(ctx) // as children of the setup, they too start first and stop last
-
-	lifecycle.Go(ctx, nameCleanup, func(ctx context.Context) error {
-		<-ctx.Done()
-		view.cleanUp()
-		return nil
-	})
-	if ctx.Err() != nil { // so Go may have started nothing
-		view.cleanUp()
-	}
 	return view
 }
 
-// onStop calls cleanup when the group has stopped, or now if it already has.
-func (m *groupManager) onStop(cleanup func()) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.stopped {
-		cleanup()
-	} else {
-		m.cleanups = append(m.cleanups, cleanup)
-	}
-}
-
-func (m *groupManager) cleanUp() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for _, cleanup := range m.cleanups {
-		cleanup()
-	}
-	m.stopped, m.cleanups = true, nil
-}
-
-func (m *groupManager) Add(runnable manager.Runnable) error {
-	return m.runnables.addOrExplain(runnable, "group")
-}
+func (m *groupManager) Add(runnable manager.Runnable) error { return m.runnables.add(runnable) }
 
 func (m *groupManager) Start(context.Context) error {
 	return errors.New("a group cannot be started by its setup function: return from it, and the group starts")

@@ -2,12 +2,15 @@ package ctrlruntime
 
 import (
 	"context"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // A groupCache is a group's view of the manager's cache. Unlike the manager, a group is
@@ -63,10 +66,19 @@ func (i *groupInformer) AddEventHandlerWithResyncPeriod(handler toolscache.Resou
 
 func (i *groupInformer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, opts toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
 	registration, err := i.Informer.AddEventHandlerWithOptions(handler, opts)
-	if err == nil {
-		i.run.onStop(func() { _ = i.RemoveEventHandler(registration) }) // fails only for another informer's registration
+	if _, ofSource := handler.(sourceHandler); err != nil || ofSource { // a source removes its own
+		return registration, err
 	}
-	return registration, err
+	// The goroutine makes the group's stop wait for the removal, but does not start if the
+	// group is stopping already.
+	remove := sync.OnceFunc(func() { _ = i.RemoveEventHandler(registration) }) // fails only for another informer's registration
+	context.AfterFunc(i.run.runnables.lifetime, remove)
+	lifecycle.Go(i.run.runnables.lifetime, nameHandler, func(ctx context.Context) error {
+		<-ctx.Done()
+		remove()
+		return nil
+	})
+	return registration, nil
 }
 
 func (i *groupInformer) AddIndexers(indexers toolscache.Indexers) error {

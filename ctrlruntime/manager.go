@@ -132,13 +132,13 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	}
 	elects := *own.LeaderElect || own.Lifecycle.Elector != nil
 	m.release = &releasePolicy{grace: min(reconcileGrace, own.Lifecycle.ShutdownTimeout/2), cancelSuffices: opts.LeaderElectionReleaseOnCancel || !elects}
-	m.runnables = newRunnables(op, m, caches, func(name string) { controllerSeries.hold(name) })
-	op.Serve(nameServers, readyAfter(func(context.Context) {}, m.runnables.servers.run))
+	m.runnables = newRunnables(context.Background(), op, m, caches)
+	op.Serve(nameServers, asServer(nil, m.runnables.servers.run))
 	m.unguarded = sync.OnceValue(func() manager.Manager { return m.newUnguarded(op.UnguardedConfig, clients) })
 	if m.webhooks == nil {
 		m.webhooks = webhook.NewServer(webhook.Options{})
 	}
-	m.serveWebhooks = sync.OnceFunc(func() { m.runnables.add(m.webhooks) })
+	m.serveWebhooks = sync.OnceFunc(func() { _ = m.runnables.add(m.webhooks) }) // which fails only during the shutdown
 	m.rejoins = own.Lifecycle.Rejoin && elects
 	m.shared = newSharedByGroups(m)
 	return m, serveExtras(op, opts)
@@ -192,11 +192,11 @@ func (c withBase) Value(key any) any {
 }
 
 func (m *adapter) Add(runnable manager.Runnable) error {
-	if m.rejoins && runnable != nil && needsLease(runnable) {
+	if m.rejoins && runnable != nil && placeOf(runnable) == onTheLeader {
 		return fmt.Errorf("%w: rejoin is on, but %s needs the Lease and can start only once: "+
 			"add it in a setup function that you pass to the manager's Group, or turn rejoin off", lifecycle.ErrUsage, nameOf(runnable))
 	}
-	return m.runnables.addOrExplain(runnable, "manager")
+	return m.runnables.add(runnable)
 }
 
 // GetWebhookServer has the server run only once it is asked for, as the stock

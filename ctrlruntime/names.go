@@ -17,9 +17,10 @@ import (
 // The names of the adapter's own goroutines.
 const (
 	nameCache     = "cache"
-	nameCleanup   = "cleanup"
+	nameDiscovery = "discovery"
 	nameElected   = "elected"
 	nameEvents    = "manager-events"
+	nameHandler   = "handler"
 	nameInformers = "informers"
 	nameLate      = "late"
 	namePprof     = "pprof"

@@ -42,7 +42,11 @@ func (p *releasePolicy) cutOff(ctx context.Context, work string) {
 // whether that is between two pieces of work, so it counts as cut off if it is still
 // running at the stop. One that needs no election counts only if it may have heard of
 // the win.
-func (p *releasePolicy) opaque(name string, leads bool, start func(context.Context) error) func(context.Context) error {
+func (p *releasePolicy) opaque(logger klog.Logger, name string, leads bool, start func(context.Context) error) func(context.Context) error {
+	if leads && !p.cancelSuffices { // say so now, and not only at the first slow handover
+		logger.Info("Warning: if this runnable is still running at a shutdown, the Lease is left to expire. For a quick handover, "+
+			"register it with Operator().Lead, or "+releaseAdvice, "runnable", name)
+	}
 	return func(ctx context.Context) error {
 		err := start(ctx)
 		switch {
@@ -53,15 +57,6 @@ func (p *releasePolicy) opaque(name string, leads bool, start func(context.Conte
 			p.cutOff(ctx, "runnable "+name+", which may act on Elected()")
 		}
 		return err
-	}
-}
-
-// announce warns of a leader runnable when it is added, and not only at the first slow
-// handover.
-func (p *releasePolicy) announce(logger klog.Logger, name string) {
-	if !p.cancelSuffices {
-		logger.Info("Warning: if this runnable is still running at a shutdown, the Lease is left to expire. For a quick handover, "+
-			"register it with Operator().Lead, or "+releaseAdvice, "runnable", name)
 	}
 }
 

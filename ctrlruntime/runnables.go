@@ -3,7 +3,6 @@ package ctrlruntime
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -38,8 +37,8 @@ type runnables struct {
 	caches  *caches
 	elected chan struct{}
 
-	// onController is told the name of each controller that is added.
-	onController func(name string)
+	// lifetime ends when a group's runnables have stopped. The manager's never ends.
+	lifetime context.Context
 
 	// A runnable that is added after the start cannot be registered with the runner
 	// any more, so one of these starts it as a child in the right stage.
@@ -51,8 +50,8 @@ type runnables struct {
 }
 
 // newRunnables leaves it to the caller to open the starter of the servers.
-func newRunnables(owner registrar, m *adapter, caches *caches, onController func(name string)) *runnables {
-	r := &runnables{owner: owner, manager: m, caches: caches, elected: make(chan struct{}), onController: onController, names: reservedNames()}
+func newRunnables(lifetime context.Context, owner registrar, m *adapter, caches *caches) *runnables {
+	r := &runnables{owner: owner, manager: m, caches: caches, elected: make(chan struct{}), lifetime: lifetime, names: reservedNames()}
 	owner.Cache(nameCache, caches)
 	owner.Background(nameLate, r.background.run)
 	return r
@@ -87,115 +86,102 @@ func (r *runnables) watchElected() <-chan struct{} {
 	return r.elected
 }
 
-// addOrExplain is the Add of a manager. owner is what to call it in an error.
-func (r *runnables) addOrExplain(runnable manager.Runnable, owner string) error {
+// A place is where a runnable belongs in the stock manager's order.
+type place int
+
+const (
+	amongServers place = iota
+	amongCaches
+	onEveryReplica
+	onTheLeader
+)
+
+// placeOf goes by the same interfaces as the stock manager, in the same order.
+func placeOf(runnable manager.Runnable) place {
+	elects, says := runnable.(manager.LeaderElectionRunnable)
+	leads := says && elects.NeedLeaderElection()
+	switch runnable.(type) {
+	case hasCache:
+		return amongCaches
+	case webhook.Server:
+		return amongServers
+	case *manager.Server:
+		if !leads {
+			return amongServers
+		}
+	case cache.Cache:
+		if !leads {
+			return amongCaches
+		}
+	}
+	if says && !leads {
+		return onEveryReplica
+	}
+	return onTheLeader
+}
+
+// add is the Add of a manager. It registers runnable, or starts it if it is too late for that.
+func (r *runnables) add(runnable manager.Runnable) error {
 	if runnable == nil {
 		return errors.New("cannot add a nil runnable: pass one that is not nil")
 	}
-	if !r.add(runnable) {
-		return fmt.Errorf("cannot add a runnable: the %s is shutting down", owner)
-	}
-	return nil
-}
-
-// add registers or starts runnable. It reports false if the manager is stopping.
-func (r *runnables) add(runnable manager.Runnable) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	name := uniqueName(r.names, runnable)
-	run := asTask(r.startFunc(name, runnable))
+	name, place := uniqueName(r.names, runnable), placeOf(runnable)
+	run := asTask(r.startFunc(name, place, runnable))
 	// Many runnables that need no election act as the leader once Elected has closed.
 	beforeRelease := func(ctx context.Context) error { return run(scope.StopBeforeRelease(ctx)) }
-	runCache := beforeRelease
-	if isStock(runnable) { // it does nothing but fill its cache
-		runCache = run
-	}
 
-	if needsLease(runnable) {
+	switch place {
+	case amongServers:
+		op, isManager := r.owner.(*stepdown.Operator) // a group has no stage for servers
+		if r.started || !isManager {
+			return r.servers.start(name, run)
+		}
+		op.Serve(name, asServer(runnable, run))
+	case amongCaches:
+		if isStock(runnable) { // it does nothing but fill its cache
+			return r.caches.add(r.manager.GetLogger(), name, cacheOf(runnable), run)
+		}
+		return r.caches.add(r.manager.GetLogger(), name, cacheOf(runnable), beforeRelease)
+	case onEveryReplica:
+		if r.started {
+			return r.background.start(name, beforeRelease)
+		}
+		r.owner.Background(name, beforeRelease)
+	case onTheLeader:
 		if r.started {
 			return r.writers.start(name, run)
 		}
 		r.owner.Lead(name, run)
-		return true
 	}
-	switch runnable := runnable.(type) {
-	case *manager.Server:
-		return r.serve(name, func(context.Context) {}, run)
-	case hasCache:
-		return r.caches.add(r.manager.GetLogger(), name, runnable.GetCache(), runCache)
-	case cache.Cache:
-		return r.caches.add(r.manager.GetLogger(), name, runnable, runCache)
-	case webhook.Server:
-		return r.serve(name, func(ctx context.Context) { awaitListening(ctx, runnable) }, run)
-	}
-
-	if r.started {
-		return r.background.start(name, beforeRelease)
-	}
-	r.owner.Background(name, beforeRelease)
-	return true
+	return nil
 }
 
-func (r *runnables) serve(name string, awaitReady func(context.Context), run func(context.Context) error) bool {
-	// A group has no stage for servers.
-	if op, isManager := r.owner.(*stepdown.Operator); isManager && !r.started {
-		op.Serve(name, readyAfter(awaitReady, run))
-		return true
+func cacheOf(runnable manager.Runnable) cache.Cache {
+	if cluster, ok := runnable.(hasCache); ok {
+		return cluster.GetCache()
 	}
-	return r.servers.start(name, run)
-}
-
-func needsLease(runnable manager.Runnable) bool {
-	switch runnable := runnable.(type) {
-	case hasCache, webhook.Server:
-		return false
-	case manager.LeaderElectionRunnable:
-		return runnable.NeedLeaderElection()
-	case cache.Cache:
-		return false
-	}
-	return true
-}
-
-// startsBeforeSync is true for the servers and caches that informers may need.
-func startsBeforeSync(runnable manager.Runnable) bool {
-	switch runnable.(type) {
-	case *manager.Server, hasCache, cache.Cache, webhook.Server:
-		return true
-	}
-	return false
+	return runnable.(cache.Cache)
 }
 
 // startFunc returns the function that runs runnable, and arranges for what has to
 // happen on every replica before that.
-func (r *runnables) startFunc(name string, runnable manager.Runnable) func(context.Context) error {
-	policy := r.manager.release
-	start, controller := runnable.Start, asController(name, runnable, r.caches)
-	switch leads := needsLease(runnable); {
-	case controller != nil:
-		r.onController(controller.metricsName())
+func (r *runnables) startFunc(name string, place place, runnable manager.Runnable) func(context.Context) error {
+	start, policy := runnable.Start, r.manager.release
+	if controller := asController(name, runnable, r.caches); controller != nil {
+		context.AfterFunc(r.lifetime, controllerSeries.hold(controller.metricsName()))
 		start = controller.starting(start, policy)
 		if controller.wantsWarmInformers() {
 			r.caches.warm(controller)
 		}
-	case leads:
-		policy.announce(r.manager.GetLogger(), name)
-		start = r.caches.afterHeld(policy.opaque(name, leads, start))
-	case !startsBeforeSync(runnable):
-		start = r.caches.afterHeld(policy.opaque(name, leads, start))
+	} else if place >= onEveryReplica { // servers and caches do not wait, since informers may need them
+		start = r.caches.afterHeld(policy.opaque(r.manager.GetLogger(), name, place == onTheLeader, start))
 	}
-
-	warm, ok := runnable.(hasWarmup)
-	switch {
-	case !ok:
-		return start
-	case controller != nil && controller.warmsUp():
-		return r.warmUp(name, func(ctx context.Context) error {
-			controller.prepare()
-			return warm.Warmup(ctx)
-		}, start)
+	if warm, ok := runnable.(hasWarmup); ok {
+		return r.warmUp(name, warm.Warmup, start)
 	}
-	return r.warmUp(name, warm.Warmup, start)
+	return start
 }
 
 // warmUp has warmup called on every replica, and returns a start that also ends
@@ -203,7 +189,8 @@ func (r *runnables) startFunc(name string, runnable manager.Runnable) func(conte
 // context that warmed it up, and its workers do not return until then.
 func (r *runnables) warmUp(name string, warmup, start func(context.Context) error) func(context.Context) error {
 	stopping, stop := context.WithCancel(context.Background())
-	r.background.start(name+"/warm-up", func(ctx context.Context) error {
+	// If this fails, the owner is stopping, and so does the runnable's own start.
+	_ = r.background.start(name+"/warm-up", func(ctx context.Context) error {
 		ctx, cancel := context.WithCancel(ctx)
 		context.AfterFunc(stopping, cancel)
 		return asTask(warmup)(ctx)
@@ -227,20 +214,4 @@ func asTask(run func(context.Context) error) func(context.Context) error {
 		}
 		return nil
 	})
-}
-
-// readyAfter runs run, and reports it ready once await has returned.
-func readyAfter(await func(context.Context), run func(context.Context) error) func(context.Context, func(error)) error {
-	return func(ctx context.Context, report func(error)) error {
-		awaiting, cancel := context.WithCancel(ctx)
-		var group sync.WaitGroup
-		defer group.Wait()
-		defer cancel()
-		group.Go(func() {
-			if await(awaiting); awaiting.Err() == nil {
-				report(nil)
-			}
-		})
-		return run(ctx)
-	}
 }

@@ -63,7 +63,7 @@ func TestARunnableWithACacheSyncsBeforeTheElectionAndStopsBeforeTheRelease(t *te
 		slow := &slowCache{}
 		_, err := slow.new(w.GetConfig(), cache.Options{})
 		w.must(err)
-		w.Operator().Serve("starter", readyAfter(func(context.Context) {}, slow.Start))
+		w.Operator().Serve("starter", asServer(nil, slow.Start))
 		w.must(w.Add(secondCluster{w.slowLoop("cluster"), slow}))
 		w.must(w.Add(w.loop("leader")))
 		close(w.win)

@@ -10,12 +10,14 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/healthz"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
@@ -128,12 +130,27 @@ func serveExtras(op *stepdown.Operator, opts manager.Options) error {
 	return errors.Join(errs...)
 }
 
-// awaitListening gives up after a while, since the check cannot pass where the
-// server demands a client certificate. A server that fails says so itself.
-func awaitListening(ctx context.Context, server webhook.Server) {
-	if check := server.StartedChecker(); check != nil {
-		_ = wait.PollUntilContextTimeout(ctx, 10*time.Millisecond, 5*time.Second, true, func(ctx context.Context) (bool, error) {
-			return check(new(http.Request).WithContext(ctx)) == nil, nil
+// asServer runs a server, which may be nil, and reports it ready. For a webhook server
+// that is once it listens, because informers may need its conversions. The wait is
+// limited, since the check cannot pass where the server demands a client certificate.
+func asServer(server manager.Runnable, run func(context.Context) error) func(context.Context, func(error)) error {
+	return func(ctx context.Context, report func(error)) error {
+		check := healthz.Ping
+		if hooks, ok := server.(webhook.Server); ok && hooks.StartedChecker() != nil {
+			check = hooks.StartedChecker()
+		}
+		awaiting, cancel := context.WithCancel(ctx)
+		var group sync.WaitGroup
+		defer group.Wait()
+		defer cancel()
+		group.Go(func() {
+			_ = wait.PollUntilContextTimeout(awaiting, 10*time.Millisecond, patience, true, func(ctx context.Context) (bool, error) {
+				return check(new(http.Request).WithContext(ctx)) == nil, nil
+			})
+			if awaiting.Err() == nil { // a server that has failed says so itself
+				report(nil)
+			}
 		})
+		return run(ctx)
 	}
 }

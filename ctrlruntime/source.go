@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/stepdown/stepdown/internal/retry"
 	"github.com/stepdown/stepdown/internal/sleep"
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // outageRetry is the longest pause between discovery requests that keep the replica unready.
@@ -89,33 +89,51 @@ func (s *kindSource) await(ctx context.Context, informer cache.Informer) error {
 	return ctx.Err()
 }
 
-// startInformers requests the informers of sources until all exist. After each round it
-// calls progress: with the error if discovery has failed as a whole, and with nil if only
-// single kinds are left to retry.
-func startInformers(ctx context.Context, sources []*kindSource, progress func(outage error)) {
-	for backoff := (retry.Backoff{}); ; {
-		var outage error
-		sources = slices.DeleteFunc(sources, func(source *kindSource) (started bool) {
-			if outage != nil { // the others would fail in the same way
-				return false
+// startInformers requests the informers of sources until all exist. It returns once only
+// single kinds are missing, or when waiting ends, and goes on in the background. Until then
+// it passes each failure of discovery as a whole to report.
+func (c *caches) startInformers(waiting context.Context, sources []*kindSource, report func(error)) {
+	if len(sources) == 0 {
+		return
+	}
+	// A discovery request has no context, and a cluster that never answers blocks it for good.
+	waiting, done := context.WithCancel(waiting)
+	defer done()
+	err := c.starter.start(nameDiscovery, lifecycle.Task(func(ctx context.Context) error {
+		for backoff := (retry.Backoff{}); ; {
+			var outage error
+			sources, outage = requestEach(ctx, sources)
+			pause := backoff.Next()
+			if outage != nil && waiting.Err() == nil {
+				report(outage)
+				pause = min(pause, outageRetry)
+			} else {
+				done()
 			}
-			_, err := source.request(ctx)
-			_, groupFailed := errors.AsType[*apiutil.ErrResourceDiscoveryFailed](err)
-			if err != nil && !groupFailed && !meta.IsNoMatchError(err) {
-				outage = fmt.Errorf("cannot sync %s: %w", source.key.kind.GroupKind(), err)
+			if len(sources) == 0 || !sleep.For(ctx, pause) {
+				return nil
 			}
-			return err == nil
-		})
-		progress(outage)
-
-		pause := backoff.Next()
-		if outage != nil {
-			pause = min(pause, outageRetry)
 		}
-		if len(sources) == 0 || !sleep.For(ctx, pause) {
-			return
+	}))
+	if err == nil {
+		<-waiting.Done()
+	}
+}
+
+// requestEach returns the sources that still have no informer. It stops at a failure that
+// is not about one kind, since the rest would fail in the same way.
+func requestEach(ctx context.Context, sources []*kindSource) (missing []*kindSource, outage error) {
+	for n, source := range sources {
+		_, err := source.request(ctx)
+		_, groupFailed := errors.AsType[*apiutil.ErrResourceDiscoveryFailed](err)
+		switch {
+		case groupFailed || meta.IsNoMatchError(err):
+			missing = append(missing, source)
+		case err != nil:
+			return append(missing, sources[n:]...), fmt.Errorf("cannot sync %s: %w", source.key.kind.GroupKind(), err)
 		}
 	}
+	return missing, nil
 }
 
 // A sourceInformer ties the handler of a source to the source's context.

@@ -2,6 +2,7 @@ package ctrlruntime
 
 import (
 	"context"
+	"fmt"
 	"sync"
 
 	"github.com/stepdown/stepdown/lifecycle"
@@ -32,16 +33,19 @@ func (d *deferredStarter) run(ctx context.Context) error {
 	return nil
 }
 
-// start runs the function now, or once open has been called. It reports false if
-// the parent's stage is already stopping.
-func (d *deferredStarter) start(name string, run func(context.Context) error) bool {
+// start runs the function now, or once open has been called. It fails if the parent's
+// stage is already stopping.
+func (d *deferredStarter) start(name string, run func(context.Context) error) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	start := func(parent context.Context) { lifecycle.Go(parent, name, run) }
 	if d.parent == nil {
 		d.waiting = append(d.waiting, start)
-		return true
+		return nil
 	}
 	start(d.parent)
-	return d.parent.Err() == nil
+	if d.parent.Err() != nil {
+		return fmt.Errorf("cannot add %s: its manager or group is shutting down", name)
+	}
+	return nil
 }

@@ -54,33 +54,11 @@ func (c *caches) Run(ctx context.Context, report func(error)) error {
 		}
 	}
 
-	// Each cache has a goroutine of its own for this, since a cluster that never answers
-	// blocks a discovery request for good. It goes on asking for kinds that are missing.
-	var asking, syncing sync.WaitGroup
-	defer asking.Wait()
-	asked := map[*followedCache]chan struct{}{}
-	for followed, sources := range sources {
-		done := make(chan struct{})
-		asked[followed] = done
-		closeDone := sync.OnceFunc(func() { close(done) })
-		asking.Go(func() {
-			defer closeDone()
-			startInformers(ctx, sources, func(outage error) {
-				if outage != nil {
-					report(outage)
-				} else {
-					closeDone()
-				}
-			})
-		})
-	}
-
+	var syncing sync.WaitGroup
 	for _, followed := range added {
-		syncing.Go(func() { followed.awaitAdded(ctx, asked[followed]) })
+		syncing.Go(func() { c.awaitAdded(ctx, followed, sources[followed]) })
 	}
-	if done := asked[c.own]; done != nil {
-		<-done
-	}
+	c.startInformers(ctx, sources[c.own], report)
 	if c.parent != nil {
 		c.awaitUsed(ctx, report)
 	} else {
@@ -114,22 +92,16 @@ func (c *caches) requireProvable(ctx context.Context, report func(error)) {
 
 // awaitAdded is awaitAll for a cache other than the manager's. It may be of a cluster
 // that is down, or its Start may be waiting for a win, so it gets only a short time.
-// asked is closed once the informers of its controllers exist. It may be nil.
-func (c *followedCache) awaitAdded(ctx context.Context, asked <-chan struct{}) {
+func (c *caches) awaitAdded(ctx context.Context, added *followedCache, sources []*kindSource) {
 	limited, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	if asked != nil {
-		select {
-		case <-asked:
-		case <-limited.Done():
-		}
-	}
+	c.startInformers(limited, sources, func(error) {})
 	if limited.Err() == nil {
-		c.awaitAll(limited, func(error) {})
+		added.awaitAll(limited, func(error) {})
 	}
 	if limited.Err() != nil && ctx.Err() == nil {
 		klog.FromContext(ctx).Info("Warning: going on without a cache that has not synced. Its controllers and reads will wait for it",
-			"name", c.name, "server", c.server(), "reason", unsynced(c.informers()))
+			"name", added.name, "server", added.server(), "reason", unsynced(added.informers()))
 	}
 }
 
