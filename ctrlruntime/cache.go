@@ -13,7 +13,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/util/sets"
 	toolscache "k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
@@ -57,7 +56,9 @@ type followedCache struct {
 	name   string
 	inner  cache.Cache
 	scheme *runtime.Scheme
-	maps   []informerMapFields // nil if the adapter cannot see into the cache
+
+	// parts is nil if the adapter cannot see into the cache.
+	parts []informerMapFields
 
 	// followed is true once the adapter knows that it is given the cache's informers.
 	followed atomic.Bool
@@ -68,26 +69,32 @@ type followedCache struct {
 	// ctx is that of the goroutine that runs the cache. It is nil until the start.
 	ctx atomic.Pointer[context.Context]
 
+	// returned is true once the runnable that runs the cache has returned.
+	returned atomic.Bool
+
+	// examples has an object for each informerKey, which is what RemoveInformer takes.
+	examples sync.Map
+
 	mu      sync.RWMutex
 	running map[informerKey][]*informer
-	// early has the keys that were asked for during the setup.
-	early sets.Set[informerKey]
 	// unmapped has, for each kind that the cache can make no informer for, the
 	// function that clears the report of it.
 	unmapped map[informerKey]func()
 }
 
 func newFollowedCache(name string, inSetup *atomic.Bool) *followedCache {
-	return &followedCache{
-		name: name, inSetup: inSetup,
-		running: map[informerKey][]*informer{}, early: sets.New[informerKey](), unmapped: map[informerKey]func(){},
-	}
+	return &followedCache{name: name, inSetup: inSetup, running: map[informerKey][]*informer{}, unmapped: map[informerKey]func(){}}
 }
 
 // following returns a NewInformer option whose informers are followed.
 func (c *followedCache) following(newInformer newInformerFunc) newInformerFunc {
 	return func(lw toolscache.ListerWatcher, example runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
-		return c.follow(newInformer(lw, example, resync, indexers), keyOf(example, c.scheme))
+		key := keyOf(example, c.scheme)
+		c.examples.Store(key, example.DeepCopyObject()) // the original is a reader's
+		i := c.follow(newInformer(lw, example, resync, indexers), key)
+		// Through the wrapper, the handler also tells it of objects that cannot be decoded.
+		_ = i.SetWatchErrorHandlerWithContext(toolscache.DefaultWatchErrorHandler) // which fails only after the start
+		return i
 	}
 }
 
@@ -97,14 +104,7 @@ func (c *followedCache) follow(plain toolscache.SharedIndexInformer, key informe
 		return plain
 	}
 	c.followed.Store(true)
-	if c.inSetup.Load() {
-		c.mu.Lock()
-		c.early.Insert(key)
-		c.mu.Unlock()
-	}
-	i := &informer{Informer: catchup.Wrap(plain), cache: c, key: key}
-	_ = i.SetWatchErrorHandlerWithContext(toolscache.DefaultWatchErrorHandler) // which fails only after the start
-	return i
+	return &informer{Informer: catchup.Wrap(plain), cache: c, key: key, early: c.inSetup.Load()}
 }
 
 // list lists i under its key until remove is called.
@@ -137,26 +137,8 @@ func (c *followedCache) informers() []*informer {
 	return slices.Concat(slices.Collect(maps.Values(c.running))...)
 }
 
-// seemHeld returns the informers that the program seems to use directly. It has asked
-// for them before the start, and not only for the sake of an index.
-func (c *followedCache) seemHeld() (held []*informer) {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	for key := range c.early {
-		for _, i := range c.running[key] {
-			// Every informer has one index, for namespaces.
-			if i.hasEarlyHandler.Load() || len(i.GetIndexer().GetIndexers()) <= 1 {
-				held = append(held, i)
-			}
-		}
-	}
-	return held
-}
-
-// hasStopped is false for a cache that the adapter cannot see into.
-func (c *followedCache) hasStopped() bool {
-	return len(c.maps) > 0 && !slices.ContainsFunc(c.maps, func(m informerMapFields) bool { return !m.hasStopped() })
-}
+// hasStopped looks at the informers too, since a runnable may leave its cache running.
+func (c *followedCache) hasStopped() bool { return c.returned.Load() && len(c.informers()) == 0 }
 
 // reportUnmapped shows in the log and the status why the cache can make no informer for
 // a key, once for all who ask. A nil error withdraws the report.

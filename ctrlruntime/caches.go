@@ -42,8 +42,10 @@ type caches struct {
 	added   []*followedCache
 	waiting []*controller // to be warmed when Run begins
 
-	// held has the informers of the manager's cache that were handed out before Run.
-	held sets.Set[informerKey]
+	// requested has the informers of the manager's cache that this user waits for as it
+	// starts. held has the keys of those that were handed to the program before Run.
+	requested map[informerKey]cache.Informer
+	held      sets.Set[informerKey]
 }
 
 // primary is the manager's own cache, which the groups share.
@@ -60,7 +62,7 @@ type primary struct {
 
 // newCaches returns those of the manager if parent is nil, and else those of one run of a group.
 func newCaches(user string, parent *caches) *caches {
-	c := &caches{user: user, parent: parent, held: sets.New[informerKey]()}
+	c := &caches{user: user, parent: parent, requested: map[informerKey]cache.Informer{}, held: sets.New[informerKey]()}
 	c.inSetup.Store(true)
 	if parent != nil {
 		c.primary = parent.primary
@@ -87,7 +89,7 @@ func (c *caches) newPrimary(newCache cache.NewCacheFunc) cache.NewCacheFunc {
 		}
 
 		// The program's function may have dropped the options.
-		if own.maps = findInformerMaps(own.inner); custom && len(own.maps) > 0 {
+		if own.parts = findInformerMaps(own.inner); custom && len(own.parts) > 0 {
 			if err := own.takeOver(c.httpClient); err != nil {
 				return nil, fmt.Errorf("cannot catch up the cache that NewCache has returned: %w", err)
 			}
@@ -108,9 +110,9 @@ func (c *caches) add(logger klog.Logger, name string, inner cache.Cache, run fun
 		return c.starter.start(name, run)
 	}
 	added := newFollowedCache(name, &c.inSetup)
-	added.inner, added.maps = inner, findInformerMaps(inner)
+	added.inner, added.parts = inner, findInformerMaps(inner)
 	if err := added.takeOver(c.httpClient); err != nil {
-		added.maps = nil
+		added.parts = nil
 		warnNotFollowed(logger, name, err)
 	}
 
@@ -132,6 +134,7 @@ func warnNotFollowed(logger klog.Logger, name string, reason error) {
 func (c *caches) start(followed *followedCache, run func(context.Context) error) error {
 	return c.starter.start(followed.name, func(ctx context.Context) error {
 		followed.ctx.Store(&ctx)
+		defer followed.returned.Store(true)
 		return run(ctx)
 	})
 }
@@ -150,12 +153,28 @@ func (c *caches) ownerOf(inner cache.Cache) *followedCache {
 	parts := findInformerMaps(inner)
 	for owner := c; owner != nil && len(parts) > 0; owner = owner.parent {
 		for _, followed := range append(owner.addedCaches(), c.own) {
-			if slices.ContainsFunc(followed.maps, parts[0].is) {
+			if slices.ContainsFunc(followed.parts, parts[0].is) {
 				return followed
 			}
 		}
 	}
 	return nil
+}
+
+// request starts an informer of the manager's cache if need be, and records that this user
+// waits for it. get must not block.
+func (c *caches) request(ctx context.Context, key informerKey, get func() (cache.Informer, error)) (cache.Informer, error) {
+	if err := c.users.use(ctx, c.user, key); err != nil {
+		return nil, err
+	}
+	informer, err := get()
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.requested[key] = informer
+	return informer, nil
 }
 
 // hold records that an informer of the manager's cache is being handed out. It reports
@@ -174,7 +193,7 @@ func (c *caches) hold(key informerKey) bool {
 // manager's informers too, so they count for it.
 func (c *caches) heldOf(followed *followedCache) (held []*informer) {
 	if followed != c.own || !c.users.seesAll {
-		return followed.seemHeld()
+		return slices.DeleteFunc(followed.informers(), func(i *informer) bool { return !i.seemsHeld() })
 	}
 	if c.parent != nil {
 		held = c.parent.heldOf(followed)

@@ -6,8 +6,11 @@ import (
 	"fmt"
 	"net/http"
 
+	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/cluster"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
 	"github.com/stepdown/stepdown"
@@ -42,56 +45,29 @@ func wrapHTTPClients(opts *manager.Options, op *stepdown.Operator) error {
 	return nil
 }
 
-// A clientFactory remembers how the manager's client was made, so that it can make
-// a second one that differs only in its way to the server.
-type clientFactory struct {
-	newClient  client.NewClientFunc
-	httpClient *http.Client // the program's own, or nil
-	options    client.Options
-}
-
-func newClientFactory(opts manager.Options) *clientFactory {
-	f := &clientFactory{newClient: opts.NewClient, httpClient: opts.Client.HTTPClient}
-	if f.newClient == nil {
-		f.newClient = client.New
-	}
-	return f
-}
-
-// newPrimary is the manager's NewClient option.
-func (f *clientFactory) newPrimary(cfg *rest.Config, opts client.Options) (client.Client, error) {
-	f.options = opts
-	return f.newClient(cfg, opts)
-}
-
-// unguarded is the manager with other clients.
+// unguarded is the manager with the clients of another cluster object.
 type unguarded struct {
 	manager.Manager
-	config     *rest.Config
-	httpClient *http.Client
-	client     client.Client
+	clients cluster.Cluster
 }
 
-func (u *unguarded) GetConfig() *rest.Config     { return u.config }
-func (u *unguarded) GetHTTPClient() *http.Client { return u.httpClient }
-func (u *unguarded) GetClient() client.Client    { return u.client }
+func (u unguarded) GetConfig() *rest.Config     { return u.clients.GetConfig() }
+func (u unguarded) GetHTTPClient() *http.Client { return u.clients.GetHTTPClient() }
+func (u unguarded) GetClient() client.Client    { return u.clients.GetClient() }
 
-func (m *adapter) newUnguarded(cfg *rest.Config, clients *clientFactory) manager.Manager {
-	u := &unguarded{Manager: m, config: cfg}
-	cfg = rest.CopyConfig(cfg)
-	cfg.UserAgent = cmp.Or(cfg.UserAgent, rest.DefaultKubernetesUserAgent())
-
-	var err error
-	if u.httpClient, err = rest.HTTPClientFor(cfg); err == nil {
-		opts := clients.options
-		opts.HTTPClient = cmp.Or(clients.httpClient, u.httpClient)
-		u.client, err = clients.newClient(cfg, opts)
-	}
+// newUnguarded makes clients as the stock manager does, from the program's options, but on
+// the unguarded config. They share the manager's mapper and cache.
+func (m *adapter) newUnguarded(opts manager.Options) manager.Manager {
+	clients, err := cluster.New(m.op.UnguardedConfig, func(o *cluster.Options) {
+		o.Scheme, o.Client, o.NewClient = m.GetScheme(), opts.Client, opts.NewClient
+		o.MapperProvider = func(*rest.Config, *http.Client) (meta.RESTMapper, error) { return m.GetRESTMapper(), nil }
+		o.NewCache = func(*rest.Config, cache.Options) (cache.Cache, error) { return m.GetCache(), nil }
+	})
 	if err != nil {
 		// The same steps worked for the manager's own client, so this is too rare to
 		// burden every caller with. It fails the run instead.
 		_ = m.runnables.servers.start("unguarded", lifecycle.Task(func(context.Context) error { return fmt.Errorf("making the client: %w", err) }))
 		return m
 	}
-	return u
+	return unguarded{m, clients}
 }

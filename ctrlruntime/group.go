@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"net/url"
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -20,6 +21,9 @@ import (
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
+// conversionPath is where controller-runtime's builder serves the conversions of all kinds.
+const conversionPath = "/convert"
+
 // A group has two lifetimes under the adapter.
 //
 // Its controllers, event handlers and metric series last for one call of its setup
@@ -28,7 +32,7 @@ import (
 // Its informers, indexes, webhooks and checks last until the group becomes idle, which
 // is when its condition fails or it is removed. So a replica that has lost the Lease still
 // has warm informers, its webhooks have no gap, and a setup that fails does not list
-// again at each attempt. sharedByGroups holds those under the group's name.
+// again at each attempt. The manager holds those under the group's name.
 
 func (m *adapter) Group(name string, while lifecycle.Condition, setup func(manager.Manager) error) error {
 	if setup == nil {
@@ -36,10 +40,12 @@ func (m *adapter) Group(name string, while lifecycle.Condition, setup func(manag
 	}
 	var hasRun atomic.Bool // since the group was last idle
 	return m.op.Group(name, while, func(ctx context.Context, g *lifecycle.Group) error {
-		m.shared.users.addGroup(name)
+		users := m.runnables.caches.users
+		users.addGroup(name)
 		scope.GroupOf(ctx).SetUpEachTerm(func() {
 			hasRun.Store(false)
-			m.shared.release(ctx, name)
+			m.withdraw(name)
+			users.removeGroup(ctx, name)
 		})
 		view := newGroupManager(ctx, m, g)
 		defer func() { // also after a panic
@@ -47,7 +53,7 @@ func (m *adapter) Group(name string, while lifecycle.Condition, setup func(manag
 			if !hasRun.Load() {
 				// The informers stay for the next attempt. But a group that has never got
 				// through its setup must not answer webhooks, or fail a probe.
-				m.shared.withdraw(name)
+				m.withdraw(name)
 			}
 		}()
 		if err := setup(view); err != nil {
@@ -58,10 +64,30 @@ func (m *adapter) Group(name string, while lifecycle.Condition, setup func(manag
 	})
 }
 
+// withdraw takes back a group's handlers and checks.
+func (m *adapter) withdraw(group string) {
+	m.hooks.withdraw(group)
+	m.pages.withdraw(group)
+	m.ready.withdraw(group)
+	m.live.withdraw(group)
+}
+
+// registerWebhook also starts the webhook server, if this is its first use.
+func (m *adapter) registerWebhook(path string, hook http.Handler) error {
+	defer m.serveWebhooks()
+	if mux := m.webhooks.WebhookMux(); mux != nil && path == conversionPath {
+		if _, pattern := mux.Handler(&http.Request{URL: &url.URL{Path: path}}); pattern == path {
+			return nil
+		}
+	}
+	m.webhooks.Register(path, hook)
+	return nil
+}
+
 // A groupManager is the view of the manager that one call of a setup function gets.
 type groupManager struct {
 	manager.Manager
-	shared    *sharedByGroups
+	adapter   *adapter
 	group     scope.Group
 	runnables *runnables
 	cache     *groupCache
@@ -71,7 +97,7 @@ type groupManager struct {
 // newGroupManager takes the context of the setup function, which ends when the rest
 // of the group has stopped.
 func newGroupManager(ctx context.Context, m *adapter, g *lifecycle.Group) *groupManager {
-	view := &groupManager{Manager: m, shared: m.shared, group: scope.GroupOf(ctx)}
+	view := &groupManager{Manager: m, adapter: m, group: scope.GroupOf(ctx)}
 	caches := newCaches(view.group.Name(), m.runnables.caches)
 	view.cache = &groupCache{&cacheView{caches.own.inner, caches}, view}
 	view.webhooks = &groupWebhooks{m.webhooks, view, http.NewServeMux()}
@@ -94,7 +120,7 @@ func (m *groupManager) GetWebhookServer() webhook.Server     { return m.webhooks
 
 // GetCache leaves a cache of the program's own type as it is, as the manager does.
 func (m *groupManager) GetCache() cache.Cache {
-	if !m.shared.users.seesAll {
+	if !m.cache.caches.users.seesAll {
 		return m.Manager.GetCache()
 	}
 	return m.cache
@@ -112,15 +138,15 @@ func (m *groupManager) GetConverterRegistry() conversion.Registry {
 }
 
 func (m *groupManager) AddHealthzCheck(name string, check healthz.Checker) error {
-	return addCheck(m.shared.manager.live, &m.shared.live, m.group, name, check)
+	return m.adapter.live.set(m.group.Name(), name, check)
 }
 
 func (m *groupManager) AddReadyzCheck(name string, check healthz.Checker) error {
-	return addCheck(m.shared.manager.ready, &m.shared.ready, m.group, name, check)
+	return m.adapter.ready.set(m.group.Name(), name, check)
 }
 
 func (m *groupManager) AddMetricsServerExtraHandler(path string, handler http.Handler) error {
-	return m.shared.addRoute(&m.shared.pages, m.group, path, handler, m.shared.manager.op.Metrics.Handle)
+	return m.adapter.pages.set(m.group, path, handler)
 }
 
 // keepFirstConverter lets a setup function run again, although a converter can be
@@ -149,7 +175,13 @@ func (w *groupWebhooks) WebhookMux() *http.ServeMux { return w.mux }
 // Register panics if the path is taken, as the stock server does.
 func (w *groupWebhooks) Register(path string, hook http.Handler) {
 	w.mux.Handle(path, hook)
-	if err := w.manager.shared.addWebhook(w.manager.group, path, hook); err != nil {
+	hooks := w.manager.adapter.hooks
+	if path == conversionPath {
+		// This handler belongs to no one group, so it is added once and stays.
+		hooks.mu.Lock()
+		defer hooks.mu.Unlock()
+		_ = hooks.register(path, hook) // which panics instead
+	} else if err := hooks.set(w.manager.group, path, hook); err != nil {
 		panic(err)
 	}
 }

@@ -186,7 +186,7 @@ func TestAGroupsWebhooksAnswerWhileItRuns(t *testing.T) {
 			time.Sleep(time.Second)
 			answer := httptest.NewRecorder()
 			server.WebhookMux().ServeHTTP(answer, httptest.NewRequest(http.MethodPost, "/validate", nil))
-			if got := fmt.Sprint(w.Manager.(*adapter).ready.get("stepdown-groups")(nil)); answer.Code != status || got != check {
+			if got := fmt.Sprint(w.Manager.(*adapter).ready.run(nameGroupChecks, nil)); answer.Code != status || got != check {
 				t.Errorf("got %d and the check %q, want %d and %q", answer.Code, got, status, check)
 			}
 		}

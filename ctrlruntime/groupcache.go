@@ -2,15 +2,12 @@ package ctrlruntime
 
 import (
 	"context"
-	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-
-	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // A groupCache is a group's view of the manager's cache. Unlike the manager, a group is
@@ -66,24 +63,15 @@ func (i *groupInformer) AddEventHandlerWithResyncPeriod(handler toolscache.Resou
 
 func (i *groupInformer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, opts toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
 	registration, err := i.Informer.AddEventHandlerWithOptions(handler, opts)
-	if _, ofSource := handler.(sourceHandler); err != nil || ofSource { // a source removes its own
-		return registration, err
+	if err == nil {
+		context.AfterFunc(i.run.runnables.lifetime, func() { _ = i.RemoveEventHandler(registration) }) // fails only for another informer's registration
 	}
-	// The goroutine makes the group's stop wait for the removal, but does not start if the
-	// group is stopping already.
-	remove := sync.OnceFunc(func() { _ = i.RemoveEventHandler(registration) }) // fails only for another informer's registration
-	context.AfterFunc(i.run.runnables.lifetime, remove)
-	lifecycle.Go(i.run.runnables.lifetime, nameHandler, func(ctx context.Context) error {
-		<-ctx.Done()
-		remove()
-		return nil
-	})
-	return registration, nil
+	return registration, err
 }
 
 func (i *groupInformer) AddIndexers(indexers toolscache.Indexers) error {
 	for name, extract := range indexers {
-		err := i.run.shared.users.addIndex(i.run, i.key, name, extract, func(current toolscache.IndexFunc) error {
+		err := i.run.cache.caches.users.addIndex(i.run, i.key, name, extract, func(current toolscache.IndexFunc) error {
 			return i.Informer.AddIndexers(toolscache.Indexers{name: current})
 		})
 		if err != nil {

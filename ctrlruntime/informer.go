@@ -20,8 +20,18 @@ type informer struct {
 	cache *followedCache
 	key   informerKey
 
-	// hasEarlyHandler is true if the program has added a handler before the start.
+	// early is true if the informer was made during the setup of the cache's owner, and
+	// hasEarlyHandler if the program also added a handler then.
+	early           bool
 	hasEarlyHandler atomic.Bool
+}
+
+// seemsHeld guesses whether the program uses the informer directly, for a cache whose
+// GetInformer the adapter does not see. It does if it has asked for it before the start,
+// unless that was only for the sake of an index.
+func (i *informer) seemsHeld() bool {
+	hasIndex := len(i.GetIndexer().GetIndexers()) > 1 // every informer has one, for namespaces
+	return i.early && (i.hasEarlyHandler.Load() || !hasIndex)
 }
 
 // RunWithContext lists the informer under its key for as long as it runs.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"reflect"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -159,14 +160,13 @@ type newInformerFunc = func(toolscache.ListerWatcher, runtime.Object, time.Durat
 // of. cache.New makes one for each combination of namespace and settings.
 type informerMapFields struct {
 	// mu guards the other fields. Its address also identifies the map.
-	mu               *sync.RWMutex
-	started, stopped *bool
-	onWatchError     *toolscache.WatchErrorHandlerWithContext
-	newInformer      *newInformerFunc
-	scheme           **runtime.Scheme
-	config           **rest.Config
-	httpClient       **http.Client
-	tracker          reflect.Value
+	mu          *sync.RWMutex
+	started     *bool
+	newInformer *newInformerFunc
+	scheme      **runtime.Scheme
+	config      **rest.Config
+	httpClient  **http.Client
+	tracker     reflect.Value
 }
 
 func (m informerMapFields) is(other informerMapFields) bool { return m.mu == other.mu }
@@ -177,26 +177,15 @@ func findInformerMaps(c cache.Cache) []informerMapFields {
 	var found []informerMapFields
 	for _, v := range find(reflect.ValueOf(c), "cache/internal", "Informers") {
 		m := informerMapFields{
-			field[sync.RWMutex](v, "mu"), field[bool](v, "started"), field[bool](v, "stopped"),
-			field[toolscache.WatchErrorHandlerWithContext](v, "watchErrorHandler"), field[newInformerFunc](v, "newInformer"),
+			field[sync.RWMutex](v, "mu"), field[bool](v, "started"), field[newInformerFunc](v, "newInformer"),
 			field[*runtime.Scheme](v, "scheme"), field[*rest.Config](v, "config"), field[*http.Client](v, "httpClient"), v.FieldByName("tracker"),
 		}
-		if m.mu == nil || m.started == nil || m.stopped == nil || m.onWatchError == nil ||
-			m.newInformer == nil || m.scheme == nil || m.config == nil || m.httpClient == nil || m.tracker.Kind() != reflect.Struct {
+		if m.mu == nil || m.started == nil || m.newInformer == nil || m.scheme == nil || m.config == nil || m.httpClient == nil || m.tracker.Kind() != reflect.Struct {
 			return nil
 		}
 		found = append(found, m)
 	}
 	return found
-}
-
-// hasStopped does not wait for the lock, which is held during discovery requests.
-func (m informerMapFields) hasStopped() bool {
-	if !m.mu.TryRLock() {
-		return false
-	}
-	defer m.mu.RUnlock()
-	return *m.stopped
 }
 
 // informers yields the informers that the map holds now.
@@ -217,22 +206,22 @@ func (m informerMapFields) informers(yield func(informerKey, *toolscache.SharedI
 
 // server names the API server of a cache, if the adapter can see into it.
 func (c *followedCache) server() string {
-	if len(c.maps) == 0 {
+	if len(c.parts) == 0 {
 		return ""
 	}
-	return (*c.maps[0].config).Host // which never changes, and so needs no lock
+	return (*c.parts[0].config).Host // which never changes, and so needs no lock
 }
 
 // takeOver follows the present and future informers of a cache that the program has made
 // without the adapter's options. That is the only way to keep a new leader from reading
 // such a cache unproved. It taps the cache's HTTP client, unless that is the manager's.
 func (c *followedCache) takeOver(managers *http.Client) error {
-	if len(c.maps) == 0 {
+	if len(c.parts) == 0 {
 		return errors.New("it was not made by cache.New")
 	}
-	c.scheme = *c.maps[0].scheme
+	c.scheme = *c.parts[0].scheme
 	tapped := map[*http.Client]*http.Client{managers: managers}
-	for _, m := range c.maps {
+	for _, m := range c.parts {
 		if err := c.takeOverMap(m, tapped); err != nil {
 			return err
 		}
@@ -259,16 +248,13 @@ func (c *followedCache) takeOverMap(m informerMapFields, tapped map[*http.Client
 
 	for key, informer := range m.informers {
 		*informer = c.follow(*informer, key)
-		if *m.onWatchError != nil {
-			err = errors.Join(err, (*informer).SetWatchErrorHandlerWithContext(*m.onWatchError))
-		}
 		// This informer holds the original client, so that has to change in place. The tap
 		// leaves its other users alone.
 		if tapped[client] != client {
 			client.Transport = tapped[client].Transport
 		}
 	}
-	return err
+	return nil
 }
 
 // find returns the structs of one controller-runtime type that v is made of. It
@@ -297,11 +283,11 @@ func find(v reflect.Value, pkg, name string) []reflect.Value {
 	return found
 }
 
-// isStock reports whether value is one of controller-runtime's own caches or
-// clusters, with nothing of the program's around it.
+// isStock reports whether value is one of controller-runtime's own caches, clusters or
+// certificate watchers, with nothing of the program's around it. Those only read.
 func isStock(value manager.Runnable) bool {
 	v := indirect(reflect.ValueOf(value))
-	return v.IsValid() && (v.Type().PkgPath() == packagePrefix+"cache" || v.Type().PkgPath() == packagePrefix+"cluster")
+	return v.IsValid() && slices.Contains([]string{"cache", "cluster", "certwatcher"}, strings.TrimPrefix(v.Type().PkgPath(), packagePrefix))
 }
 
 // isType ignores type arguments.

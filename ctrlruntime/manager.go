@@ -77,7 +77,9 @@ type adapter struct {
 
 	// rejoins is true if the process can have more than one term.
 	rejoins bool
-	shared  *sharedByGroups
+
+	// These have the handlers of the groups, on the webhook server and the metrics server.
+	hooks, pages *routes
 }
 
 // stock is a stock manager that makes the clients and the cache, and is never
@@ -110,8 +112,8 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 		return nil, err
 	}
 
-	caches, clients := newCaches(theManager, nil), newClientFactory(opts)
-	opts.NewCache, opts.NewClient = caches.newPrimary(opts.NewCache), clients.newPrimary
+	original, caches := opts, newCaches(theManager, nil)
+	opts.NewCache = caches.newPrimary(opts.NewCache)
 	if err := wrapHTTPClients(&opts, op); err != nil {
 		return nil, err
 	}
@@ -134,13 +136,13 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	m.release = &releasePolicy{grace: min(reconcileGrace, own.Lifecycle.ShutdownTimeout/2), cancelSuffices: opts.LeaderElectionReleaseOnCancel || !elects}
 	m.runnables = newRunnables(context.Background(), op, m, caches)
 	op.Serve(nameServers, asServer(nil, m.runnables.servers.run))
-	m.unguarded = sync.OnceValue(func() manager.Manager { return m.newUnguarded(op.UnguardedConfig, clients) })
+	m.unguarded = sync.OnceValue(func() manager.Manager { return m.newUnguarded(original) })
 	if m.webhooks == nil {
 		m.webhooks = webhook.NewServer(webhook.Options{})
 	}
 	m.serveWebhooks = sync.OnceFunc(func() { _ = m.runnables.add(m.webhooks) }) // which fails only during the shutdown
 	m.rejoins = own.Lifecycle.Rejoin && elects
-	m.shared = newSharedByGroups(m)
+	m.hooks, m.pages = newRoutes(m.registerWebhook), newRoutes(op.Metrics.Handle)
 	return m, serveExtras(op, opts)
 }
 
@@ -207,11 +209,11 @@ func (m *adapter) GetWebhookServer() webhook.Server {
 }
 
 func (m *adapter) AddHealthzCheck(name string, check healthz.Checker) error {
-	return m.live.set(name, check)
+	return m.live.set(theManager, name, check)
 }
 
 func (m *adapter) AddReadyzCheck(name string, check healthz.Checker) error {
-	return m.ready.set(name, check)
+	return m.ready.set(theManager, name, check)
 }
 
 func (m *adapter) AddMetricsServerExtraHandler(path string, handler http.Handler) error {

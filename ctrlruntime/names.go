@@ -20,12 +20,14 @@ const (
 	nameDiscovery = "discovery"
 	nameElected   = "elected"
 	nameEvents    = "manager-events"
-	nameHandler   = "handler"
 	nameInformers = "informers"
 	nameLate      = "late"
 	namePprof     = "pprof"
 	nameServers   = "manager-servers"
 )
+
+// nameGroupChecks is the one check that a probe has for all groups.
+const nameGroupChecks = "stepdown-groups"
 
 func reservedNames() sets.Set[string] {
 	return sets.New(names.Reserved()...).Insert(nameCache, nameElected, nameEvents, nameInformers, nameLate, namePprof, nameServers)

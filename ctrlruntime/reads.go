@@ -74,7 +74,7 @@ func (c *cacheView) GetInformerForKind(ctx context.Context, kind schema.GroupVer
 // the call does not wait for it to sync, and the runnables do.
 func (c *cacheView) handOut(ctx context.Context, key informerKey, opts []cache.InformerGetOption, get func(...cache.InformerGetOption) (cache.Informer, error)) (cache.Informer, error) {
 	// The call that may block comes second, so that WaitForCacheSync knows of the informer meanwhile.
-	informer, err := c.caches.users.request(ctx, c.caches.user, key, func() (cache.Informer, error) { return get(cache.BlockUntilSynced(false)) })
+	informer, err := c.caches.request(ctx, key, func() (cache.Informer, error) { return get(cache.BlockUntilSynced(false)) })
 	if err != nil || c.caches.hold(key) && c.caches.parent != nil {
 		return informer, err
 	}
@@ -90,13 +90,16 @@ func (c *cacheView) IndexField(ctx context.Context, obj client.Object, field str
 
 // request starts an informer that the program will not use directly.
 func (c *cacheView) request(ctx context.Context, obj client.Object) error {
-	_, err := c.caches.users.request(ctx, c.caches.user, c.keyOf(obj), func() (cache.Informer, error) {
+	_, err := c.caches.request(ctx, c.keyOf(obj), func() (cache.Informer, error) {
 		return c.Cache.GetInformer(ctx, obj, cache.BlockUntilSynced(false))
 	})
 	return err
 }
 
 func (c *cacheView) RemoveInformer(ctx context.Context, obj client.Object) error {
+	c.caches.mu.Lock()
+	delete(c.caches.requested, c.keyOf(obj)) // before the start, nothing else would end the wait for it
+	c.caches.mu.Unlock()
 	return c.caches.users.remove(ctx, obj)
 }
 

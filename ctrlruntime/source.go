@@ -57,7 +57,7 @@ func (s *kindSource) request(ctx context.Context) (informer cache.Informer, err 
 		return s.Cache.GetInformer(ctx, s.object, cache.BlockUntilSynced(false))
 	}
 	if s.owner == s.caches.own {
-		informer, err = s.caches.users.request(ctx, s.caches.user, s.key, get)
+		informer, err = s.caches.request(ctx, s.key, get)
 	} else {
 		informer, err = get()
 	}

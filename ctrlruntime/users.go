@@ -2,14 +2,11 @@ package ctrlruntime
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"maps"
 	"sync"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
@@ -26,12 +23,10 @@ type informerUsers struct {
 	seesAll bool
 
 	mu sync.RWMutex
-	// byUser has the manager and each group that is not idle. The informer is nil for a
-	// key that the user has only read, because a read does its own waiting.
-	byUser map[string]map[informerKey]cache.Informer
-	count  map[informerKey]int
+	// byUser has the manager, and each group that is not idle.
+	byUser map[string]sets.Set[informerKey]
 
-	// indexing is held while an index is added. Take it before mu.
+	// indexing is held while an index is added, which calls the program. Take it before mu.
 	indexing sync.Mutex
 	indexes  map[informerKey]map[string]*index
 }
@@ -39,7 +34,7 @@ type informerUsers struct {
 func newInformerUsers(c *followedCache) *informerUsers {
 	return &informerUsers{
 		cache: c, seesAll: isStock(c.inner),
-		byUser: map[string]map[informerKey]cache.Informer{theManager: {}}, count: map[informerKey]int{}, indexes: map[informerKey]map[string]*index{},
+		byUser: map[string]sets.Set[informerKey]{theManager: {}}, indexes: map[informerKey]map[string]*index{},
 	}
 }
 
@@ -47,23 +42,30 @@ func (u *informerUsers) addGroup(name string) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if u.byUser[name] == nil {
-		u.byUser[name] = map[informerKey]cache.Informer{}
+		u.byUser[name] = sets.New[informerKey]()
 	}
 }
 
-func (u *informerUsers) of(user string) map[informerKey]cache.Informer {
+// informersOf returns the running informers that user has used.
+func (u *informerUsers) informersOf(user string) (used []*informer) {
+	if user == theManager && !u.seesAll {
+		return u.cache.informers()
+	}
 	u.mu.RLock()
 	defer u.mu.RUnlock()
-	return maps.Clone(u.byUser[user])
+	for key := range u.byUser[user] {
+		used = append(used, u.cache.informersOf(key)...)
+	}
+	return used
 }
 
 // use must be called before the informer is asked for. It fails for a request that a
 // stopped group has left behind, which would otherwise start the informer again.
 func (u *informerUsers) use(ctx context.Context, user string, key informerKey) error {
 	u.mu.RLock()
-	_, known := u.byUser[user][key]
+	known := u.byUser[user].Has(key)
 	u.mu.RUnlock()
-	if known {
+	if known { // as it is for nearly every read
 		return nil
 	}
 
@@ -75,94 +77,47 @@ func (u *informerUsers) use(ctx context.Context, user string, key informerKey) e
 		}
 		user = theManager // this is no leftover, so it outlives the group on purpose
 	}
-	if _, known := u.byUser[user][key]; !known {
-		u.byUser[user][key] = nil
-		u.count[key]++
-	}
+	u.byUser[user].Insert(key)
 	return nil
 }
 
-// request is use for an informer that the user is going to wait for. get must not block.
-func (u *informerUsers) request(ctx context.Context, user string, key informerKey, get func() (cache.Informer, error)) (cache.Informer, error) {
-	if err := u.use(ctx, user, key); err != nil {
-		return nil, err
-	}
-	informer, err := get()
-	if err != nil {
-		return nil, err
-	}
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	if _, stillUses := u.byUser[user][key]; stillUses {
-		u.byUser[user][key] = informer
-	}
-	return informer, nil
-}
-
-// remove is the cache's RemoveInformer.
+// remove is the cache's RemoveInformer. The indexes go with the informer.
 func (u *informerUsers) remove(ctx context.Context, obj client.Object) error {
 	u.indexing.Lock()
 	defer u.indexing.Unlock()
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	if err := u.cache.inner.RemoveInformer(ctx, obj); err != nil {
-		return err
-	}
-	key := keyOf(obj, u.cache.scheme)
-	delete(u.indexes, key)
-	for _, uses := range u.byUser {
-		if uses[key] != nil {
-			uses[key] = nil
-		}
-	}
-	return nil
+	delete(u.indexes, keyOf(obj, u.cache.scheme))
+	return u.cache.inner.RemoveInformer(ctx, obj)
 }
 
 // removeGroup gives up the group's indexes, and stops the informers that only it has used.
-func (u *informerUsers) removeGroup(ctx context.Context, name string) error {
+// ctx supplies only values.
+func (u *informerUsers) removeGroup(ctx context.Context, name string) {
+	ctx = context.WithoutCancel(ctx)
 	u.indexing.Lock()
 	defer u.indexing.Unlock()
 	u.mu.Lock() // held throughout, so that nobody gets an informer that is about to stop
 	defer u.mu.Unlock()
-	defer delete(u.byUser, name)
 
-	var errs []error
-	for key := range u.byUser[name] {
+	unused := u.byUser[name]
+	delete(u.byUser, name)
+	for key := range unused {
 		for _, i := range u.indexes[key] {
 			if i.owner != nil && i.owner.group.Name() == name {
-				i.owner = nil
+				i.owner = nil // it stays for as long as others keep the informer running
 			}
 		}
-		if u.count[key]--; u.count[key] > 0 {
-			continue
-		}
-		delete(u.count, key)
+	}
+	for _, uses := range u.byUser {
+		maps.DeleteFunc(unused, func(key informerKey, _ sets.Empty) bool { return uses.Has(key) })
+	}
+	for key := range unused {
 		u.cache.reportUnmapped(ctx, key, nil)
-		if obj := u.exampleOf(key); obj != nil && u.seesAll {
+		// There is no example if the cache could never make the informer.
+		if example, ok := u.cache.examples.Load(key); ok && u.seesAll {
 			delete(u.indexes, key)
-			if err := u.cache.inner.RemoveInformer(ctx, obj); err != nil {
-				errs = append(errs, fmt.Errorf("%s: %w", key.kind.GroupKind(), err))
+			if err := u.cache.inner.RemoveInformer(ctx, example.(client.Object)); err != nil {
+				klog.FromContext(ctx).Error(err, "Cannot stop an informer of a group", "group", name, "kind", key.kind.GroupKind())
 			}
 		}
 	}
-	return errors.Join(errs...)
-}
-
-// exampleOf returns nil for a key that can have no informer.
-func (u *informerUsers) exampleOf(key informerKey) client.Object {
-	var obj client.Object
-	switch key.form {
-	case untyped:
-		obj = &unstructured.Unstructured{}
-	case metadataOnly:
-		obj = &metav1.PartialObjectMetadata{}
-	case typed:
-		made, _ := u.cache.scheme.New(key.kind)
-		obj, _ = made.(client.Object)
-	}
-	if obj == nil || key.kind.Empty() {
-		return nil
-	}
-	obj.GetObjectKind().SetGroupVersionKind(key.kind)
-	return obj
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -117,18 +118,15 @@ func (c *followedCache) awaitAll(ctx context.Context, report func(error)) {
 // awaitUsed is like awaitAll for those informers of the manager's cache that this user
 // has asked for. So no user waits for another's.
 func (c *caches) awaitUsed(ctx context.Context, report func(error)) {
-	var awaited []cache.Informer
-	for _, informer := range c.users.of(c.user) {
-		if informer != nil {
-			awaited = append(awaited, informer)
-		}
-	}
+	c.mu.Lock()
+	awaited := maps.Clone(c.requested)
+	c.mu.Unlock()
 	waitUnless(ctx, func(ctx context.Context) {
 		for _, informer := range awaited {
 			for !awaitListed(ctx, informer) && !informer.IsStopped() && ctx.Err() == nil {
 			}
 		}
-	}, func(waited time.Duration) bool { return onlyTroubleLeft(c.used(), waited, report) })
+	}, func(waited time.Duration) bool { return onlyTroubleLeft(c.users.informersOf(c.user), waited, report) })
 }
 
 // awaitListed reports whether informer has its first list, and waits briefly for that.
@@ -137,17 +135,6 @@ func awaitListed(ctx context.Context, informer cache.Informer) bool {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	return toolscache.WaitFor(ctx, "", informer.HasSyncedChecker())
-}
-
-// used returns the running informers of the manager's cache that this user uses.
-func (c *caches) used() (used []*informer) {
-	if c.parent == nil && !c.users.seesAll {
-		return c.own.informers()
-	}
-	for key := range c.users.of(c.user) {
-		used = append(used, c.own.informersOf(key)...)
-	}
-	return used
 }
 
 // onlyTroubleLeft reports whether some informers have not synced, and waiting is
@@ -179,7 +166,7 @@ func unsynced(informers []*informer) error {
 // CatchUp starts the proofs of the user's informers. The manager then waits for them,
 // and fails if the server proves none, so that a replica that can work may lead.
 func (c *caches) CatchUp(ctx context.Context) error {
-	own := c.used()
+	own := c.users.informersOf(c.user)
 	all := slices.Clone(own)
 	for _, added := range c.addedCaches() {
 		all = append(all, added.informers()...)
