@@ -3,6 +3,7 @@ package ctrlruntime
 import (
 	"context"
 	"reflect"
+	"slices"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -26,6 +27,9 @@ type controller struct {
 
 	// originalTimeout is the controller's CacheSyncTimeout before prepare lifts it.
 	originalTimeout time.Duration
+
+	// prepared has the sources that prepare has made. The controller's lock guards it.
+	prepared []*kindSource
 }
 
 // asController returns nil if runnable is not a controller.
@@ -34,55 +38,47 @@ func asController(name string, runnable manager.Runnable, caches *caches) *contr
 	if !ok {
 		return nil
 	}
-	return &controller{fields, name, caches, *fields.syncTimeout}
+	return &controller{controllerFields: fields, name: name, caches: caches, originalTimeout: *fields.syncTimeout}
 }
 
 // wantsWarmInformers is false if the program has turned EnableWarmup off, which
 // asks for a standby that holds nothing for this controller.
 func (c *controller) wantsWarmInformers() bool { return ptr.Deref(*c.warmup, true) }
 
-// prepare puts a kindSource into each Kind source on a followed cache, and returns
-// them. It also reports whether those are all of the controller's sources. It can be
-// called again, to cover the watches that were added since.
-func (c *controller) prepare() (sources []*kindSource, all bool) {
+// prepare puts a kindSource into each Kind source on a followed cache, and returns all that
+// it has made so far. It also reports whether those are the controller's only sources. It
+// can be called again, to cover the watches that were added since.
+func (c *controller) prepare() (_ []*kindSource, only bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	kinds, waitsForOthers := c.sources()
 	for _, kind := range kinds {
-		if source := c.sourceFor(kind); source != nil {
-			*kind.cache = source
-			sources = append(sources, source)
-		} else {
-			waitsForOthers = true
+		if _, done := (*kind.cache).(*kindSource); done {
+			continue
 		}
+		key, owner := informerKey{}, c.caches.ownerOf(*kind.cache)
+		if owner != nil && owner.followed.Load() {
+			key = keyOf(kind.object, owner.scheme)
+		}
+		if key.kind.Empty() {
+			// Leave the source alone. An informer that cannot be proved is better started after
+			// the win. A type that is not in the scheme is a mistake, which waiting would hide.
+			waitsForOthers = true
+			continue
+		}
+		source := &kindSource{*kind.cache, owner, c.caches, kind.object, key}
+		*kind.cache, c.prepared = source, append(c.prepared, source)
 	}
 
 	// A controller whose sources time out ends the process, and with it every other
 	// controller. It can wait instead where the adapter sees what it is waiting for.
-	if len(sources) > 0 && !waitsForOthers {
+	*c.syncTimeout = c.originalTimeout
+	if len(c.prepared) > 0 && !waitsForOthers {
 		*c.syncTimeout = forever
-	} else {
-		*c.syncTimeout = c.originalTimeout
 	}
-	return sources, len(sources) == c.sourceCount()
-}
-
-// sourceFor returns nil for a source that is best left to controller-runtime.
-func (c *controller) sourceFor(kind kindFields) *kindSource {
-	if source, prepared := (*kind.cache).(*kindSource); prepared {
-		return source
-	}
-	// Informers that might not be caught up are better started after the win, when their
-	// first list is current.
-	owner := c.caches.ownerOf(*kind.cache)
-	if owner == nil || !owner.followed.Load() {
-		return nil
-	}
-	key := keyOf(kind.object, owner.scheme)
-	if key.kind.Empty() {
-		return nil // a mistake in the program, which waiting would only hide
-	}
-	return &kindSource{*kind.cache, owner, c.caches, kind.object, key}
+	// The count is zero if the sources are yet to be added, or a warm-up has started them.
+	// Either way they could be of any sort.
+	return slices.Clone(c.prepared), c.sourceCount() > 0 && c.sourceCount() == len(c.prepared)
 }
 
 // starting wraps the controller's Start.
@@ -93,11 +89,21 @@ func (c *controller) starting(start func(context.Context) error, policy *release
 		defer close(returned)
 		defer context.AfterFunc(ctx, func() { c.drainQueue(returned) })()
 
-		run := func(ctx context.Context) error { return c.runGracefully(ctx, start, policy) }
-		if _, all := c.prepare(); !all { // another source may be fed by any informer
-			run = c.caches.afterHeld(run)
+		sources, only := c.prepare()
+		if ptr.Deref(*c.warmup, false) {
+			// These sources did their waiting on the standby, where nothing is proved.
+			for _, source := range sources {
+				if _, err := source.GetInformer(ctx, source.object); err != nil {
+					return err
+				}
+			}
 		}
-		return run(ctx)
+		if !only { // another source may be fed by any informer
+			if err := c.caches.awaitHeld(ctx); err != nil {
+				return err
+			}
+		}
+		return c.runGracefully(ctx, start, policy)
 	}
 }
 

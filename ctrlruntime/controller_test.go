@@ -168,6 +168,23 @@ func TestEnableWarmupKeepsItsMeaning(t *testing.T) {
 	}
 }
 
+func TestAWarmedUpControllerWaitsForTheProofOfItsKind(t *testing.T) {
+	inWorld(t, manager.Options{Controller: config.Controller{EnableWarmup: new(true)}}, func(_ *testing.T, w *world) {
+		w.api.create("configmaps", "old")
+		w.watch("web", w.GetCache(), &corev1.ConfigMap{})
+		w.start()
+		w.expect()
+		w.api.refuse("configmaps", http.StatusForbidden)
+		close(w.win)
+		time.Sleep(10 * time.Second)
+		w.expect()
+		w.api.refuse("configmaps", 0)
+		time.Sleep(time.Minute)
+		w.expect("reconciled old")
+		w.finish()
+	})
+}
+
 func TestAControllerThatIsAddedLateIsWarmedToo(t *testing.T) {
 	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
 		w.start()

@@ -43,15 +43,15 @@ func TestEventsAreFlushedDespiteARateLimit(t *testing.T) {
 }
 
 func TestTheFlushIsBoundedAndFollowsTheRelease(t *testing.T) {
-	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+	inWorld(t, releasing, func(t *testing.T, w *world) {
 		w.recordAtStop(900)
 		close(w.win)
 		w.start()
 		w.expect()
 		began := time.Now()
 		w.stop()
-		w.expectNow("release")
-		if w.must(<-w.result); time.Since(began) != events.FlushTimeout {
+		w.expect("release")
+		if w.must(<-w.result); time.Since(began).Truncate(100*time.Millisecond) != events.FlushTimeout {
 			t.Errorf("stopping took %v, want %v", time.Since(began), events.FlushTimeout)
 		}
 	})

@@ -8,9 +8,11 @@ import (
 	"net/http/httptest"
 	"runtime"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/go-logr/logr/funcr"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
 	toolscache "k8s.io/client-go/tools/cache"
@@ -286,6 +288,46 @@ func TestASlowGroupHoldsUpNeitherReadinessNorTheTerm(t *testing.T) {
 		w.expect("reconciled slow")
 		w.finish()
 	})
+}
+
+func TestASetupThatKeepsFailingListsOnce(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		var attempts atomic.Int32
+		w.must(w.Group("g", always, func(mgr manager.Manager) error {
+			attempts.Add(1)
+			w.must(w.setUpWithIndex(mgr))
+			return errors.New("out of cheese")
+		}))
+		w.start()
+		time.Sleep(time.Minute)
+		if lists := w.api.count(w.api.lists, "configmaps"); lists != 1 || attempts.Load() < 5 {
+			t.Errorf("%d attempts made %d lists, want one", attempts.Load(), lists)
+		}
+		w.finish()
+	})
+}
+
+func TestTheCostOfAGroupDoesNotDependOnTheOthers(t *testing.T) {
+	type cost struct{ goroutines, lines, lists int }
+	of := func(groups int) (c cost) {
+		inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+			var lines atomic.Int32
+			w.logger = funcr.New(func(string, string) { lines.Add(1) }, funcr.Options{})
+			for n := range groups {
+				w.must(w.Group(fmt.Sprint("group-", n), always, w.watching(&corev1.Secret{})))
+			}
+			before := runtime.NumGoroutine()
+			close(w.win)
+			w.start()
+			time.Sleep(10 * time.Second)
+			c = cost{runtime.NumGoroutine() - before, int(lines.Load()), w.api.count(w.api.lists, "secrets")}
+			w.finish()
+		})
+		return c
+	}
+	if few, many := of(10), of(100); many.goroutines > 11*few.goroutines || many.lines > 11*few.lines || many.lists > 2 {
+		t.Errorf("10 groups cost %+v, and 100 cost %+v", few, many)
+	}
 }
 
 func TestResignStopsAllOfAGroupsRunnablesBeforeTheRelease(t *testing.T) {

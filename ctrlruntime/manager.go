@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/go-logr/logr"
+	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/healthz"
@@ -70,6 +71,7 @@ type adapter struct {
 	base        manager.BaseContextFunc
 	unguarded   func() manager.Manager
 	ready, live *checks
+	leading     prometheus.Gauge
 	started     atomic.Bool
 
 	webhooks      webhook.Server
@@ -133,6 +135,7 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 		ready: newChecks(op.Metrics.AddReadyCheck), live: newChecks(op.Metrics.AddLiveCheck),
 	}
 	elects := *own.LeaderElect || own.Lifecycle.Elector != nil
+	m.leading = leaderGauge(own.Name, *own.LeaderElect)
 	m.release = &releasePolicy{grace: min(reconcileGrace, own.Lifecycle.ShutdownTimeout/2), cancelSuffices: opts.LeaderElectionReleaseOnCancel || !elects}
 	m.runnables = newRunnables(context.Background(), op, m, caches)
 	op.Serve(nameServers, asServer(nil, m.runnables.servers.run))

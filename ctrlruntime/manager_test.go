@@ -3,9 +3,11 @@ package ctrlruntime
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -67,20 +69,23 @@ func (w *world) Close(context.Context) error { return nil }
 func (w *world) Campaign(ctx context.Context) (lifecycle.Term, error) {
 	select {
 	case <-w.win:
-		return term{w}, nil
+		return term{w, sync.OnceFunc(func() { w.note("expire") })}, nil
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
 }
 
-type term struct{ w *world }
+type term struct {
+	w       *world
+	abandon func()
+}
 
 func (term) Identity() string                { return "test" }
 func (term) Open()                           {}
 func (term) Err() error                      { return nil }
 func (term) Lost() <-chan struct{}           { return nil }
 func (term) Grace() time.Duration            { return time.Second }
-func (term) Abandon()                        {}
+func (t term) Abandon()                      { t.abandon() }
 func (t term) Release(context.Context) error { t.w.note("release"); return nil }
 
 func (w *world) must(err error) {
@@ -177,8 +182,11 @@ func (w *world) elected() bool {
 	}
 }
 
+// releasing is for a test whose runnables are still running at the stop.
+var releasing = manager.Options{LeaderElectionReleaseOnCancel: true}
+
 func TestRunnablesKeepTheirPlaces(t *testing.T) {
-	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+	inWorld(t, releasing, func(t *testing.T, w *world) {
 		w.must(w.Add(w.loop("leader")))
 		w.must(w.Add(everywhere{w.slowLoop("helper")}))
 		w.start()
@@ -195,7 +203,7 @@ func TestRunnablesKeepTheirPlaces(t *testing.T) {
 }
 
 func TestRunnablesAddedLateKeepTheirPlaces(t *testing.T) {
-	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+	inWorld(t, releasing, func(t *testing.T, w *world) {
 		w.start()
 		w.expect()
 		w.must(w.Add(w.loop("leader")))
@@ -252,7 +260,61 @@ func TestHungReconcilerIsNamedAtTheManagersTimeout(t *testing.T) {
 		if !ok || !slices.Equal(stuck.Names, []string{"web"}) || time.Since(began).Truncate(time.Second) != time.Minute {
 			t.Errorf("got %v after %v, want web to be stuck after 1m", stuck, time.Since(began))
 		}
+		w.expect("expire")
+	})
+}
+
+func TestAShutdownTimesOutAsTheStockManagersDoes(t *testing.T) {
+	inWorld(t, releasing, func(t *testing.T, w *world) {
+		w.must(w.Add(manager.RunnableFunc(func(context.Context) error { <-t.Context().Done(); return nil })))
+		close(w.win)
+		w.start()
 		w.expect()
+		w.stop()
+		began := time.Now()
+		if err := <-w.result; !errors.Is(err, context.DeadlineExceeded) || time.Since(began).Truncate(time.Second) != 30*time.Second {
+			t.Errorf("got %v after %v, want a DeadlineExceeded after 30s", err, time.Since(began))
+		}
+		w.expect("expire")
+	})
+}
+
+func TestAReconcileCanSayThatItMayTakeLong(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		var first atomic.Bool
+		addTyped(w, ctrlcontroller.Options{MaxConcurrentReconciles: 2}, func(ctx context.Context) {
+			if !first.Swap(true) {
+				lifecycle.MayTake(ctx, 5*time.Minute)
+			}
+			time.Sleep(90 * time.Second)
+		}, requests("a", "b")...)
+		close(w.win)
+		w.start()
+		time.Sleep(80 * time.Second)
+		if stuck := w.Operator().Status().StuckWork; len(stuck) != 1 {
+			t.Errorf("got %+v, want only the reconcile that has said nothing", stuck)
+		}
+		time.Sleep(time.Minute)
+		w.finish()
+	})
+}
+
+func TestAControllerThatNeedsNoElectionKnowsWhenItsProcessLeads(t *testing.T) {
+	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+		addTyped(w, ctrlcontroller.Options{NeedLeaderElection: new(false)}, func(ctx context.Context) {
+			ask := func() {
+				_, err := lifecycle.Leading(ctx)
+				w.note(fmt.Sprint(err == nil, lifecycle.Do(ctx, func(context.Context) error { return nil }) == nil))
+			}
+			ask()
+			<-w.Elected()
+			ask()
+		}, requests("a")...)
+		w.start()
+		w.expect("false false")
+		close(w.win)
+		w.expect("true true")
+		w.finish()
 	})
 }
 

@@ -12,6 +12,7 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lifecycle"
 )
@@ -107,7 +108,8 @@ func (c *controller) wrapReconciler(ctx context.Context, reconciler *reconcile.R
 			return reconcile.Result{}, nil
 		}
 		defer finish(item)
-		defer lifecycle.Track(ctx, item)()
+		reconcileCtx = scope.NewItem(reconcileCtx) // so that lifecycle.MayTake finds this one
+		defer lifecycle.Track(reconcileCtx, item)()
 		result, err := inner.Reconcile(reconcileCtx, req)
 		if errors.Is(reconcileCtx.Err(), context.DeadlineExceeded) {
 			// ReconciliationTimeout has cut it off, which matters if a handover follows soon.

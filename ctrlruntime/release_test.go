@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/go-logr/logr/funcr"
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/util/workqueue"
 	ctrlcontroller "sigs.k8s.io/controller-runtime/pkg/controller"
@@ -109,6 +110,105 @@ func TestAnIdleControllerStopsAtOnce(t *testing.T) {
 				add(w, func(context.Context) {})
 				w.stopsAfter(0, "release")
 			})
+		})
+	}
+}
+
+// expiring records the work for which the Lease is left to expire.
+func (w *world) expiring() *string {
+	var line string
+	w.logger = funcr.New(func(_, text string) {
+		if strings.Contains(text, "left to expire") {
+			line = text
+		}
+	}, funcr.Options{})
+	return &line
+}
+
+func TestAReconcileThatOutlastsItsGraceIsNamedAndTheLeaseExpires(t *testing.T) {
+	for name, add := range controllerForms {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+				line := w.expiring()
+				add(w, w.call(8*time.Second))
+				if w.stopsAfter(reconcileGrace, "cancelled", "expire"); !strings.Contains(*line, "in controller web") {
+					t.Errorf("got the log line %q, want the reconcile's name", *line)
+				}
+			})
+			inWorld(t, releasing, func(_ *testing.T, w *world) {
+				add(w, w.call(8*time.Second))
+				w.stopsAfter(reconcileGrace, "cancelled", "release")
+			})
+		})
+	}
+}
+
+func TestOnlyWorkThatMayGoOnMakesTheLeaseExpire(t *testing.T) {
+	idle := manager.RunnableFunc(func(ctx context.Context) error {
+		<-ctx.Done()
+		time.Sleep(time.Millisecond)
+		return nil
+	})
+	for name, c := range map[string]struct {
+		add  func(*world)
+		want string
+	}{
+		"a leader runnable":                     {func(w *world) { w.must(w.Add(idle)) }, "expire"},
+		"one that has returned":                 {func(w *world) { w.must(w.Add(manager.RunnableFunc(func(context.Context) error { return nil }))) }, "release"},
+		"one in a group":                        {func(w *world) { w.must(w.Group("g", nil, func(mgr manager.Manager) error { return mgr.Add(idle) })) }, "expire"},
+		"a loop of the Operator":                {func(w *world) { w.Operator().Lead("loop", idle) }, "release"},
+		"a runnable on every replica":           {func(w *world) { w.must(w.Add(everywhere{idle})) }, "release"},
+		"the same, with Elected":                {func(w *world) { w.Elected(); w.must(w.Add(everywhere{idle})) }, "expire"},
+		"a runnable with a cache, with Elected": {func(w *world) { w.Elected(); w.must(w.Add(secondCluster{idle, w.GetCache()})) }, "expire"},
+		"a stock cache, with Elected":           {func(w *world) { w.Elected(); cacheMakers["a second cluster"](w) }, "release"},
+		"a controller whose reconciles cannot be seen": {func(w *world) {
+			addTyped(w, ctrlcontroller.TypedOptions[jobID]{UsePriorityQueue: new(false)}, func(context.Context) {}, jobID{1})
+		}, "expire"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+				c.add(w)
+				w.stopsAfter(0, c.want)
+			})
+			inWorld(t, releasing, func(_ *testing.T, w *world) {
+				c.add(w)
+				w.stopsAfter(0, "release")
+			})
+		})
+	}
+}
+
+func TestAReconcileThatTimesOutHasBeenCutOff(t *testing.T) {
+	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+		addTyped(w, ctrlcontroller.Options{ReconciliationTimeout: 2 * time.Second}, w.call(time.Minute), requests("a")...)
+		w.stopsAfter(time.Second, "cancelled", "expire")
+	})
+}
+
+func TestTheReleaseComesLastOnlyIfTheProgramAsksForElected(t *testing.T) {
+	for asks, want := range map[bool][]string{false: {"release", "server down"}, true: {"server down", "release"}} {
+		inWorld(t, releasing, func(_ *testing.T, w *world) {
+			w.Operator().Serve("server", asServer(nil, func(ctx context.Context) error {
+				<-ctx.Done()
+				w.note("server down")
+				return nil
+			}))
+			// None of this leaves a goroutine that looks like work: the source's handler, the
+			// informer that a read starts, and the first use of a recorder.
+			w.api.create("configmaps", "old")
+			w.watch("kind", w.GetCache(), &corev1.ConfigMap{})
+			addTyped(w, ctrlcontroller.Options{}, func(ctx context.Context) {
+				w.GetEventRecorder("web")
+				w.must(w.GetClient().List(ctx, &corev1.SecretList{}))
+			}, requests("a")...)
+			if asks {
+				w.Elected()
+			}
+			close(w.win)
+			w.start()
+			w.expect("reconciled old")
+			w.finish()
+			w.expect(want...)
 		})
 	}
 }

@@ -72,11 +72,16 @@ func (r *runnables) markStarted() {
 	elect := sync.OnceFunc(func() { close(r.elected) }) // with rejoin there are many terms
 	r.owner.Lead(nameElected, func(ctx context.Context) error {
 		r.writers.open(ctx)
-		return r.caches.afterHeld(func(ctx context.Context) error {
-			elect()
-			r.manager.release.awaitStop(ctx)
-			return nil
-		})(ctx)
+		if r.caches.parent == nil {
+			r.manager.leading.Set(1)
+			defer r.manager.leading.Set(0)
+		}
+		if err := r.caches.awaitHeld(ctx); err != nil {
+			return err
+		}
+		elect()
+		r.manager.release.awaitStop(ctx)
+		return nil
 	})
 }
 
@@ -175,13 +180,27 @@ func (r *runnables) startFunc(name string, place place, runnable manager.Runnabl
 		if controller.wantsWarmInformers() {
 			r.caches.warm(controller)
 		}
-	} else if place >= onEveryReplica { // servers and caches do not wait, since informers may need them
-		start = r.caches.afterHeld(policy.opaque(r.manager.GetLogger(), name, place == onTheLeader, start))
+	} else {
+		if place != amongServers && !isStock(runnable) {
+			start = policy.opaque(r.manager.GetLogger(), name, place == onTheLeader, start)
+		}
+		if place >= onEveryReplica { // servers and caches do not wait, since informers may need them
+			start = r.afterHeld(start)
+		}
 	}
 	if warm, ok := runnable.(hasWarmup); ok {
 		return r.warmUp(name, warm.Warmup, start)
 	}
 	return start
+}
+
+func (r *runnables) afterHeld(start func(context.Context) error) func(context.Context) error {
+	return func(ctx context.Context) error {
+		if err := r.caches.awaitHeld(ctx); err != nil {
+			return err
+		}
+		return start(ctx)
+	}
 }
 
 // warmUp has warmup called on every replica, and returns a start that also ends

@@ -59,7 +59,7 @@ type secondCluster struct {
 func (c secondCluster) GetCache() cache.Cache { return c.cache }
 
 func TestARunnableWithACacheSyncsBeforeTheElectionAndStopsBeforeTheRelease(t *testing.T) {
-	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+	inWorld(t, releasing, func(_ *testing.T, w *world) {
 		slow := &slowCache{}
 		_, err := slow.new(w.GetConfig(), cache.Options{})
 		w.must(err)

@@ -37,19 +37,35 @@ func (h *seriesHolders) hold(controller string) (release func()) {
 
 type metricVector interface{ DeletePartialMatch(prometheus.Labels) int }
 
-// controllerVectors returns controller-runtime's metrics that have a series for each
-// controller. They are in internal packages. But a registry hands out a collector to
-// whoever tries to register its twin, which takes the same name, labels and help text.
-// If a later release rewords one, its series stay after their group has stopped.
+// registered returns one of controller-runtime's metrics, or nil. They are unexported. But
+// a registry hands out a collector to whoever tries to register its twin, which takes the
+// same name, labels and help text. If a later release rewords one, only a metric suffers.
+func registered(name, help string, labels ...string) prometheus.Collector {
+	twin := prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, labels)
+	err := metrics.Registry.Register(twin)
+	if err == nil { // the metric no longer exists
+		metrics.Registry.Unregister(twin)
+	}
+	taken, _ := errors.AsType[prometheus.AlreadyRegisteredError](err)
+	return taken.ExistingCollector
+}
+
+// leaderGauge returns the series in which the stock manager's elector says that it leads.
+// stepdown's server has its own, but a program may serve controller-runtime's registry by
+// itself. Without an election, the result is in no registry.
+func leaderGauge(lease string, elects bool) prometheus.Gauge {
+	vector, ok := registered("leader_election_master_status", "Gauge of if the reporting system is master of the relevant lease, 0 indicates backup, 1 indicates master. "+
+		"'name' is the string used to identify the lease. Please make sure to group by name.", "name").(*prometheus.GaugeVec)
+	if !ok || !elects {
+		return prometheus.NewGauge(prometheus.GaugeOpts{Name: "unused"})
+	}
+	return vector.WithLabelValues(lease)
+}
+
+// controllerVectors returns controller-runtime's metrics that have a series for each controller.
 var controllerVectors = sync.OnceValue(func() (found []metricVector) {
 	find := func(name, help string, labels ...string) {
-		twin := prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, append(labels, "controller"))
-		err := metrics.Registry.Register(twin)
-		if err == nil { // the metric no longer exists
-			metrics.Registry.Unregister(twin)
-		}
-		taken, _ := errors.AsType[prometheus.AlreadyRegisteredError](err)
-		if vector, ok := taken.ExistingCollector.(metricVector); ok {
+		if vector, ok := registered(name, help, append(labels, "controller")...).(metricVector); ok {
 			found = append(found, vector)
 		}
 	}

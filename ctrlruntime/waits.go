@@ -20,7 +20,7 @@ import (
 
 // This file decides how long the replica, a new leader and a runnable wait for informers.
 //
-// Only afterHeld is there for safety. The other waits may end early, because each
+// Only awaitHeld is there for safety. The other waits may end early, because each
 // controller waits for its own kinds, and each read passes a gate. They have to end early
 // for a kind that is in trouble: a runnable that has yet to start may install its CRD, and
 // its conversion webhook may be reachable only once this replica is ready.
@@ -207,20 +207,18 @@ func (c *caches) CatchUp(ctx context.Context) error {
 	return nil
 }
 
-// afterHeld delays run until the informers that the program uses directly are current.
+// awaitHeld returns nil once the informers that the program uses directly are current.
 //
 // The stock manager starts no runnable before those have synced, and programs rely on
 // it: to one that cleans up orphans, an empty store says that everything is one. Their
 // handlers are not waited for, as one may be blocked on the very runnable that is waiting.
-func (c *caches) afterHeld(run func(context.Context) error) func(context.Context) error {
-	return func(ctx context.Context) error {
-		for _, followed := range append(c.addedCaches(), c.own) {
-			if err := awaitCurrent(ctx, c.heldOf(followed)); err != nil {
-				return err
-			}
+func (c *caches) awaitHeld(ctx context.Context) error {
+	for _, followed := range append(c.addedCaches(), c.own) {
+		if err := awaitCurrent(ctx, c.heldOf(followed)); err != nil {
+			return err
 		}
-		return run(ctx)
 	}
+	return nil
 }
 
 // awaitCurrent returns nil once each informer is current or has been removed.

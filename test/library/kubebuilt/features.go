@@ -27,8 +27,9 @@ import (
 
 type program struct {
 	ctrl.Manager
-	namespace string
-	kind      schema.GroupVersionKind
+	namespace        string
+	kind             schema.GroupVersionKind
+	certDir, outside string
 }
 
 var features = map[string]func(program) error{
@@ -41,6 +42,13 @@ var features = map[string]func(program) error{
 	"follower":          program.follower,
 	"last-events":       program.lastEvents,
 	"read-your-writes":  program.readYourWrites,
+	"cert-watcher":      program.certWatcher,
+	"outside-call":      program.outsideCall,
+	"second-config":     program.secondConfig,
+	"stray":             program.stray,
+	"elected-goroutine": program.electedGoroutine,
+	"reload":            program.reload,
+	"bare-write":        program.bareWrite,
 }
 
 // watchSettings adds a controller that logs what c holds for the ConfigMap

@@ -27,12 +27,13 @@ import (
 
 func main() {
 	var (
-		opts        = ctrl.Options{LeaderElection: true, LeaderElectionReleaseOnCancel: true}
+		opts        ctrl.Options
 		metrics     metricsserver.Options
 		hooks       = webhook.Options{Host: "127.0.0.1"}
 		kind        = schema.GroupVersionKind{Kind: "Widget"}
 		own         stepdown.Options
 		convertPath string
+		outside     string
 		with        []string
 		stock       bool
 	)
@@ -46,6 +47,10 @@ func main() {
 	flag.StringVar(&kind.Version, "api-version", "v1", "")
 	flag.StringVar(&convertPath, "convert-path", "/convert", "")
 	flag.Func("with", "", func(name string) error { with = append(with, name); return nil })
+	flag.StringVar(&outside, "outside", "", "The URL of a service beyond Kubernetes.")
+	flag.BoolVar(&opts.LeaderElectionReleaseOnCancel, "release-on-cancel", true, "")
+	flag.DurationVar(&own.Lifecycle.Linger, "linger", 0, "")
+	flag.BoolVar(&opts.LeaderElection, "leader-elect", true, "")
 	flag.BoolVar(&stock, "stock", false, "")
 	flag.BoolVar(&own.Lease.WriteBeforeFirstTerm, "write-before-first-term", false, "")
 	flag.String("logging-format", "json", "It is always json.")
@@ -73,7 +78,7 @@ func main() {
 	}
 	check(err)
 	for _, name := range with {
-		check(features[name](program{mgr, opts.LeaderElectionNamespace, kind}))
+		check(features[name](program{mgr, opts.LeaderElectionNamespace, kind, hooks.CertDir, outside}))
 	}
 	check((&reconciler{kind: kind}).SetupWithManager(mgr))
 	setupWebhooksWithManager(mgr, convertPath)
