@@ -57,8 +57,9 @@ type followedCache struct {
 	inner  cache.Cache
 	scheme *runtime.Scheme
 
-	// parts is nil if the adapter cannot see into the cache.
-	parts []informerMapFields
+	// These are zero if the adapter cannot see into the cache.
+	parts  []informerMapFields
+	server string
 
 	// followed is true once the adapter knows that it is given the cache's informers.
 	followed atomic.Bool

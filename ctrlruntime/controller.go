@@ -2,13 +2,14 @@ package ctrlruntime
 
 import (
 	"context"
-	"reflect"
 	"slices"
 	"time"
 
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
+
+	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 // forever stands in for a timeout that should never end.
@@ -85,9 +86,13 @@ func (c *controller) prepare() (_ []*kindSource, only bool) {
 func (c *controller) starting(start func(context.Context) error, policy *releasePolicy) func(context.Context) error {
 	return func(ctx context.Context) error {
 		defer time.AfterFunc(c.originalTimeout, func() { c.logIfStillStarting(ctx) }).Stop()
-		returned := make(chan struct{})
-		defer close(returned)
-		defer context.AfterFunc(ctx, func() { c.drainQueue(returned) })()
+		running, returned := context.WithCancel(context.Background())
+		defer returned()
+		defer context.AfterFunc(ctx, func() {
+			for sleep.For(running, waitPoll) {
+				c.unblockQueue()
+			}
+		})()
 
 		sources, only := c.prepare()
 		if ptr.Deref(*c.warmup, false) {
@@ -104,31 +109,6 @@ func (c *controller) starting(start func(context.Context) error, policy *release
 			}
 		}
 		return c.runGracefully(ctx, start, policy)
-	}
-}
-
-// drainQueue discards the items that the queue hands out after it has shut down,
-// until the controller has returned.
-//
-// In controller-runtime v0.24 the priority queue can be sending an item to an idle
-// worker just as that worker leaves. It then blocks for ever with its locks held. So do
-// the other workers, and the leader would keep the Lease until its shutdown timed out.
-func (c *controller) drainQueue(returned <-chan struct{}) {
-	shutDown, items, ok := c.queueChannels()
-	if !ok {
-		return
-	}
-	select {
-	case <-shutDown:
-	case <-returned:
-		return
-	}
-	cases := []reflect.SelectCase{
-		{Dir: reflect.SelectRecv, Chan: items},
-		{Dir: reflect.SelectRecv, Chan: reflect.ValueOf(returned)},
-	}
-	for chosen := 0; chosen == 0; {
-		chosen, _, _ = reflect.Select(cases)
 	}
 }
 

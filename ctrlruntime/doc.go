@@ -33,11 +33,13 @@
 // Each informer has users: the manager, or groups. A user waits only for its own informers,
 // and an informer stops with its last user (users.go). A group is then no more than a
 // second set of runnables, and a view of the manager that records what it adds (group.go).
+// What cannot be taken out of a server or an informer again is reached through a table,
+// in which it can be replaced (tables.go, indexes.go).
 //
 // A stop lets work finish, and reports what did not. Controllers take no new items, and
 // their reconciles get a short grace (reconciles.go). Whatever has to be cancelled after
 // that keeps the Lease from being released (release.go).
 //
-// Where controller-runtime has no API for this, internals.go uses reflection, and
-// upstream.go checks that it still works.
+// Where controller-runtime has no API for this, internals.go uses reflection. When a manager
+// is made, upstream.go checks that it still works.
 package ctrlruntime

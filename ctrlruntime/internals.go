@@ -29,8 +29,9 @@ import (
 // the only one that knows their layout. Every field is checked by name and type, and
 // checkUpstream tries the whole of it when a manager is made.
 //
-// The adapter sets exported fields of a controller and of its Kind sources. It sets
-// unexported ones only in takeOver, for a cache that was made without its options.
+// The adapter sets only exported fields of a controller and of its Kind sources. It never
+// writes to a cache that it has made itself, since cache.Options.NewInformer does the job.
+// The one exception is takeOver, for a cache that the program has made.
 
 const packagePrefix = "sigs.k8s.io/controller-runtime/pkg/"
 
@@ -81,41 +82,50 @@ func (c controllerFields) beforeEachReconcile(hook func()) bool {
 	return true
 }
 
+// priorityQueue is not valid if the controller has no queue yet, or one of another type.
+func (c controllerFields) priorityQueue() reflect.Value {
+	if queue := indirect(c.value.FieldByName("Queue")); isType(queue, "controller/priorityqueue", "priorityqueue") {
+		return queue
+	}
+	return reflect.Value{}
+}
+
 // itemsInProgress returns the items that the controller's queue has handed out, and not
 // got back. seen is false unless that is controller-runtime's priority queue. The
 // controller must have started.
 func (c controllerFields) itemsInProgress() (items []string, seen bool) {
-	queue := indirect(c.value.FieldByName("Queue"))
-	if !isType(queue, "controller/priorityqueue", "priorityqueue") {
-		return nil, false
-	}
-	mu, locked := field[sync.Mutex](queue, "lockedLock"), queue.FieldByName("locked")
-	if mu == nil || locked.Kind() != reflect.Map {
+	queue := c.priorityQueue()
+	mu := field[sync.Mutex](queue, "lockedLock")
+	if mu == nil || queue.FieldByName("locked").Kind() != reflect.Map {
 		return nil, false
 	}
 	mu.Lock()
 	defer mu.Unlock()
-	for item := range exported(locked).Seq() {
+	for item := range exported(queue.FieldByName("locked")).Seq() {
 		items = append(items, fmt.Sprint(item))
 	}
 	return items, true
 }
 
-// queueChannels returns two channels of the controller's priority queue: one that is
-// closed when the queue shuts down, and the one on which it hands items to workers.
-// ok is false if the controller has no queue yet, or one of another type.
-func (c controllerFields) queueChannels() (shutDown <-chan struct{}, items reflect.Value, ok bool) {
-	c.mu.Lock()
+// unblockQueue discards an item that the queue is handing out although it has shut down.
+//
+// In controller-runtime v0.24 the priority queue can be sending an item to an idle
+// worker just as that worker leaves. It then blocks for ever with its locks held. So do
+// the other workers, and the leader would keep the Lease until its shutdown timed out.
+// v0.25.3 does not need this.
+func (c controllerFields) unblockQueue() {
+	if !c.mu.TryLock() { // the workers have yet to start
+		return
+	}
 	defer c.mu.Unlock()
-	queue := indirect(c.value.FieldByName("Queue"))
-	if !isType(queue, "controller/priorityqueue", "priorityqueue") {
-		return nil, reflect.Value{}, false
+	queue := c.priorityQueue()
+	if done := field[chan struct{}](queue, "done"); done != nil && queue.FieldByName("get").Kind() == reflect.Chan {
+		select {
+		case <-*done:
+			exported(queue.FieldByName("get")).TryRecv()
+		default:
+		}
 	}
-	done, get := field[chan struct{}](queue, "done"), queue.FieldByName("get")
-	if done == nil || get.Kind() != reflect.Chan {
-		return nil, reflect.Value{}, false
-	}
-	return *done, exported(get), true
 }
 
 // kindFields points into a source that source.Kind has made.
@@ -204,14 +214,6 @@ func (m informerMapFields) informers(yield func(informerKey, *toolscache.SharedI
 	}
 }
 
-// server names the API server of a cache, if the adapter can see into it.
-func (c *followedCache) server() string {
-	if len(c.parts) == 0 {
-		return ""
-	}
-	return (*c.parts[0].config).Host // which never changes, and so needs no lock
-}
-
 // takeOver follows the present and future informers of a cache that the program has made
 // without the adapter's options. That is the only way to keep a new leader from reading
 // such a cache unproved. It taps the cache's HTTP client, unless that is the manager's.
@@ -219,7 +221,7 @@ func (c *followedCache) takeOver(managers *http.Client) error {
 	if len(c.parts) == 0 {
 		return errors.New("it was not made by cache.New")
 	}
-	c.scheme = *c.parts[0].scheme
+	c.scheme, c.server = *c.parts[0].scheme, (*c.parts[0].config).Host // which never change, and so need no lock
 	tapped := map[*http.Client]*http.Client{managers: managers}
 	for _, m := range c.parts {
 		if err := c.takeOverMap(m, tapped); err != nil {

@@ -1,6 +1,7 @@
 package ctrlruntime
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -103,11 +104,11 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 		return nil, err
 	}
 	log.SetLogger(klog.Background()) // which does nothing if the program has set one
-	if err := checkUpstream(log.Log); err != nil {
+	if err := cmp.Or(checkUpstream(log.Log), tryProbeAddress(opts)); err != nil {
 		return nil, err
 	}
 	if err := translateFilter(opts.Metrics, &own); err != nil {
-		return nil, err
+		return nil, fmt.Errorf("making the metrics filter: %w", err)
 	}
 	op, err := stepdown.New(own)
 	if err != nil {

@@ -141,7 +141,7 @@ func TestALeaseLockOnTheElectionsClusterNamesTheLease(t *testing.T) {
 
 func TestANegativeShutdownTimeoutWaitsForEver(t *testing.T) {
 	inWorld(t, manager.Options{GracefulShutdownTimeout: new(time.Duration(-1)), LeaderElectionReleaseOnCancel: true}, func(_ *testing.T, w *world) {
-		w.addController("web", func(context.Context) { time.Sleep(24 * time.Hour) })
+		w.addController("web", func(context.Context) { time.Sleep(time.Hour) })
 		close(w.win)
 		w.start()
 		w.expect("web warm")

@@ -14,7 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 )
 
-// On controller-runtime v0.24 this test hangs without drainQueue.
+// On controller-runtime v0.24 this test hangs without unblockQueue.
 func TestAControllerStopsWhileItsQueueIsHandingOutAnItem(t *testing.T) {
 	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
 		handingOut, finishWork := make(chan struct{}), make(chan struct{})

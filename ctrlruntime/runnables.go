@@ -104,22 +104,21 @@ const (
 // placeOf goes by the same interfaces as the stock manager, in the same order.
 func placeOf(runnable manager.Runnable) place {
 	elects, says := runnable.(manager.LeaderElectionRunnable)
-	leads := says && elects.NeedLeaderElection()
 	switch runnable.(type) {
 	case hasCache:
 		return amongCaches
 	case webhook.Server:
 		return amongServers
 	case *manager.Server:
-		if !leads {
+		if !elects.NeedLeaderElection() {
 			return amongServers
 		}
 	case cache.Cache:
-		if !leads {
+		if !says || !elects.NeedLeaderElection() {
 			return amongCaches
 		}
 	}
-	if says && !leads {
+	if says && !elects.NeedLeaderElection() {
 		return onEveryReplica
 	}
 	return onTheLeader

@@ -95,16 +95,16 @@ func translateFilter(from ctrlmetrics.Options, to *stepdown.Options) error {
 	}
 	client, err := rest.HTTPClientFor(to.Config)
 	if err != nil {
-		return fmt.Errorf("making the metrics filter: %w", err)
+		return err
 	}
 	filter, err := from.FilterProvider(to.Config, client)
 	if err != nil {
-		return fmt.Errorf("making the metrics filter: %w", err)
+		return err
 	}
 	var pages struct{ http.Handler }
 	filtered, err := filter(log.Log.WithName("metrics"), &pages)
 	if err != nil {
-		return fmt.Errorf("making the metrics filter: %w", err)
+		return err
 	}
 	to.Metrics.Filter = func(handler http.Handler) http.Handler {
 		pages.Handler = handler
@@ -113,7 +113,19 @@ func translateFilter(from ctrlmetrics.Options, to *stepdown.Options) error {
 	return nil
 }
 
-func serveExtras(op *stepdown.Operator, opts manager.Options) error {
+// tryProbeAddress fails where the stock manager does, which opens this listener as it is made.
+func tryProbeAddress(opts manager.Options) error {
+	if cmp.Or(opts.HealthProbeBindAddress, addressOff) == addressOff {
+		return nil
+	}
+	listener, err := opts.Metrics.ListenConfig.Listen(context.Background(), "tcp", opts.HealthProbeBindAddress)
+	if err != nil {
+		return fmt.Errorf("cannot serve the probes: %w", err)
+	}
+	return listener.Close()
+}
+
+func serveExtras(op *stepdown.Operator, opts manager.Options) (err error) {
 	if address := cmp.Or(opts.PprofBindAddress, addressOff); address != addressOff {
 		mux := http.NewServeMux()
 		for path, handler := range map[string]http.HandlerFunc{
@@ -123,11 +135,10 @@ func serveExtras(op *stepdown.Operator, opts manager.Options) error {
 		}
 		op.Serve(namePprof, metricsserver.HTTP(&http.Server{Addr: address, Handler: mux, ReadHeaderTimeout: 30 * time.Second}))
 	}
-	var errs []error
 	for path, handler := range opts.Metrics.ExtraHandlers {
-		errs = append(errs, op.Metrics.Handle(path, handler))
+		err = errors.Join(err, op.Metrics.Handle(path, handler))
 	}
-	return errors.Join(errs...)
+	return err
 }
 
 // asServer runs a server, which may be nil, and reports it ready. For a webhook server

@@ -19,9 +19,11 @@ import (
 	"github.com/go-logr/logr/funcr"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/util/cert"
 	"sigs.k8s.io/controller-runtime/pkg/healthz"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
+	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/stepdown/stepdown"
 )
@@ -144,6 +146,46 @@ func TestProbesKeepTheirPathsAndTheStockRulesForNames(t *testing.T) {
 	})
 	expectPage(t, site+"/alive/ping", "", http.StatusOK, "ok")
 	expectPage(t, site+"/healthz", "", http.StatusInternalServerError, "lifecycle-manager failed")
+}
+
+func TestAProbeAddressThatIsInUseFailsNewManager(t *testing.T) {
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", anyPort)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+	if _, err := NewManager(newAPIServer().config(), manager.Options{HealthProbeBindAddress: listener.Addr().String()}, stepdown.Options{}); !errors.Is(err, syscall.EADDRINUSE) {
+		t.Errorf("got %v, want the address to be in use", err)
+	}
+}
+
+func TestAWebhookServerIsNotCalledBeforeTheStart(t *testing.T) {
+	var server struct{ webhook.Server } // any call panics
+	inWorld(t, manager.Options{WebhookServer: &server}, func(t *testing.T, w *world) {
+		if got := w.GetWebhookServer(); got != webhook.Server(&server) {
+			t.Errorf("got a %T, want the program's server", got)
+		}
+	})
+}
+
+func TestTLSOptionsCanChooseAConfigForEachClient(t *testing.T) {
+	chain, key, err := cert.GenerateSelfSignedCertKey("chosen", nil, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	certificate, err := tls.X509KeyPair(chain, key)
+	if err != nil {
+		t.Fatal(err)
+	}
+	choose := func(c *tls.Config) {
+		c.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) {
+			return &tls.Config{Certificates: []tls.Certificate{certificate}}, nil
+		}
+	}
+	address := serving(t, manager.Options{Metrics: ctrlmetrics.Options{BindAddress: anyPort, SecureServing: true, CertDir: t.TempDir(), TLSOpts: []func(*tls.Config){choose}}})
+	if got := expectPage(t, "https://"+address+"/metrics", "", http.StatusOK, "stepdown_phase").PeerCertificates[0]; !got.Equal(certificate.Leaf) {
+		t.Errorf("got the certificate of %s", got.Subject)
+	}
 }
 
 func TestListenConfigAndHandlerOptsApply(t *testing.T) {

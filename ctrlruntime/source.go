@@ -70,12 +70,6 @@ func (s *kindSource) request(ctx context.Context) (informer cache.Informer, err 
 
 // await waits for the informers behind informer, of which each namespace has one.
 func (s *kindSource) await(ctx context.Context, informer cache.Informer) error {
-	// Leader init may just have put right what kept one from listing.
-	for _, i := range s.owner.informersOf(s.key) {
-		if i.Problem() != nil {
-			i.Hurry()
-		}
-	}
 	// They are listed only once they run, so the last round must come after their sync.
 	for listed := toolscache.IsDone(informer.HasSyncedChecker()); ctx.Err() == nil; listed = awaitListed(ctx, informer) {
 		err := awaitCurrent(ctx, s.owner.informersOf(s.key))

@@ -91,18 +91,18 @@ func (c *caches) requireProvable(ctx context.Context, report func(error)) {
 	}
 }
 
-// awaitAdded is awaitAll for a cache other than the manager's. It may be of a cluster
+// awaitAdded is the wait of Run for a cache other than the manager's. It may be of a cluster
 // that is down, or its Start may be waiting for a win, so it gets only a short time.
 func (c *caches) awaitAdded(ctx context.Context, added *followedCache, sources []*kindSource) {
 	limited, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	c.startInformers(limited, sources, func(error) {})
-	if limited.Err() == nil {
+	if limited.Err() == nil { // or else discovery may hang with the cache's lock held
 		added.awaitAll(limited, func(error) {})
 	}
 	if limited.Err() != nil && ctx.Err() == nil {
 		klog.FromContext(ctx).Info("Warning: going on without a cache that has not synced. Its controllers and reads will wait for it",
-			"name", added.name, "server", added.server(), "reason", unsynced(added.informers()))
+			"name", added.name, "server", added.server, "reason", unsynced(added.informers()))
 	}
 }
 
@@ -196,15 +196,10 @@ func (c *caches) CatchUp(ctx context.Context) error {
 			return !serverWorks
 		})
 	})
-	if !gaveUp {
-		return err
+	if gaveUp { // package catchup has said what is wrong with each that is left
+		return nil
 	}
-	for _, i := range all {
-		if problem := i.Problem(); problem != nil && i.hasListed() && !i.Current() {
-			klog.FromContext(ctx).Info("Warning: going on without a cache that has not caught up", "resource", i.String(), "reason", problem)
-		}
-	}
-	return nil
+	return err
 }
 
 // awaitHeld returns nil once the informers that the program uses directly are current.

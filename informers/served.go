@@ -44,17 +44,17 @@ func WhileServed(cfg *rest.Config, resource schema.GroupVersionResource) lifecyc
 		if cfg == nil || resource.Version == "" || resource.Resource == "" {
 			return fmt.Errorf("cannot wait for the resource %q: pass a config, a version and the resource's plural name", resource)
 		}
-		leave, err := joinWatcher(ctx, cfg, &servedCondition{resource: resource, definition: resource.GroupResource().String(), report: report})
-		if err != nil {
+		c := &servedCondition{resource: resource, definition: resource.GroupResource().String(), report: report}
+		if err := c.join(ctx, cfg); err != nil {
 			return err
 		}
-		defer leave()
+		defer c.leave(cfg)
 		<-ctx.Done()
 		return nil
 	}
 }
 
-// A servedCondition turns what its watcher learns into reports. The watcher's lock guards it.
+// A servedCondition turns what its watcher learns into reports. The lock of watchers guards it.
 type servedCondition struct {
 	resource   schema.GroupVersionResource
 	definition string

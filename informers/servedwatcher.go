@@ -25,6 +25,8 @@ var definitions = schema.GroupVersionResource{Group: "apiextensions.k8s.io", Ver
 
 // watchers has the watcher of each config that a running condition uses. Two configs
 // share none, because nothing says whether they have the same credentials.
+//
+// Its lock guards all watchers and their conditions too. It is never held during a request.
 var watchers = struct {
 	sync.Mutex
 	byConfig map[*rest.Config]*servedWatcher
@@ -34,42 +36,35 @@ var watchers = struct {
 // first of them joins until the last has left.
 type servedWatcher struct {
 	// wake asks for a round of discovery.
-	wake chan struct{}
-	stop func()
-
-	mu         sync.Mutex
+	wake       chan struct{}
+	stop       func()
 	conditions sets.Set[*servedCondition]
 }
 
-// joinWatcher has c updated until leave is called. ctx supplies only the logger.
-func joinWatcher(ctx context.Context, cfg *rest.Config, c *servedCondition) (leave func(), err error) {
+// join has c updated until it leaves. ctx supplies only the logger.
+func (c *servedCondition) join(ctx context.Context, cfg *rest.Config) (err error) {
 	watchers.Lock()
 	defer watchers.Unlock()
 	w := watchers.byConfig[cfg]
 	if w == nil {
 		if w, err = startWatcher(klog.FromContext(ctx), cfg); err != nil {
-			return nil, err
+			return err
 		}
 		watchers.byConfig[cfg] = w
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
 	w.conditions.Insert(c)
 	w.askSoon()
+	return nil
+}
 
-	return func() {
-		watchers.Lock()
-		w.mu.Lock()
-		last := w.conditions.Delete(c).Len() == 0
-		if last {
-			delete(watchers.byConfig, cfg)
-		}
-		w.mu.Unlock()
-		watchers.Unlock()
-		if last {
-			w.stop()
-		}
-	}, nil
+func (c *servedCondition) leave(cfg *rest.Config) {
+	watchers.Lock()
+	w := watchers.byConfig[cfg]
+	if w.conditions.Delete(c).Len() == 0 {
+		delete(watchers.byConfig, cfg)
+		defer w.stop() // which waits for goroutines that take the lock
+	}
+	watchers.Unlock()
 }
 
 func startWatcher(logger klog.Logger, cfg *rest.Config) (*servedWatcher, error) {
@@ -109,16 +104,16 @@ func (w *servedWatcher) poll(ctx context.Context, discoverer *discoverer) {
 		}
 
 		versions := sets.New[schema.GroupVersion]()
-		w.mu.Lock()
+		watchers.Lock()
 		for c := range w.conditions {
 			versions.Insert(c.resource.GroupVersion())
 		}
-		w.mu.Unlock()
+		watchers.Unlock()
 		answers := discoverer.discover(ctx, versions)
 
 		pause = discoveryInterval
 		undecided := false
-		w.mu.Lock()
+		watchers.Lock()
 		for c := range w.conditions {
 			// A condition that has joined meanwhile may have no answer. It has asked for the next round.
 			if answer, ok := answers[c.resource.GroupVersion()]; ok {
@@ -126,7 +121,7 @@ func (w *servedWatcher) poll(ctx context.Context, discoverer *discoverer) {
 				undecided = undecided || answer.err != nil && !c.holds
 			}
 		}
-		w.mu.Unlock()
+		watchers.Unlock()
 
 		if undecided { // a failure keeps a group from starting
 			pause = min(pause, backoff.Next())
@@ -169,13 +164,13 @@ func (w *servedWatcher) forward(events watch.Interface) {
 		if !ok { // an error
 			return
 		}
-		w.mu.Lock()
+		watchers.Lock()
 		for c := range w.conditions {
 			if c.definition == definition.GetName() {
 				c.changedAt, c.deleted = time.Now(), event.Type == watch.Deleted
 				w.askSoon()
 			}
 		}
-		w.mu.Unlock()
+		watchers.Unlock()
 	}
 }

@@ -63,9 +63,11 @@ func TestAReconcilesOutsideCallEndsBeforeTheSuccessorBegins(t *testing.T) {
 			a, _ := svc.start("a", "--with=outside-call", "--outside="+outside.URL("a"))
 			paints(s, a, "first")
 			b, _ := svc.start("b", "--with=outside-call", "--outside="+outside.URL("b"))
+			outside.Await("a") // for the settings as they were
 			outside.Take(takes)
+			changed := time.Now()
 			changeSettings(s, "new")
-			outside.Await("a")
+			outside.Await("a", func(call harness.Call) bool { return call.Began.After(changed) })
 			outside.Take(0)
 			stop(a)
 			outside.Await("b")
@@ -83,11 +85,12 @@ func TestAReconcilesOutsideCallEndsBeforeTheSuccessorBegins(t *testing.T) {
 func TestAReconcilesWriteAroundTheGuardLandsBeforeTheRelease(t *testing.T) {
 	s, svc := scaffold(t)
 	a, b := svc.pair("--with=second-config")
+	a.Awaits(ever, proxy.Object(s.Namespace, "around"), proxy.Answered) // for the settings as they were
 	a.Proxy.Inject(proxy.Delay(2*time.Second), proxy.Resource("configmaps"), proxy.Write)
 	changeSettings(s, "new")
 	a.Awaits(ever, proxy.Faulted)
 	stop(a)
-	write := a.Awaits(ever, proxy.Object(s.Namespace, "around"), proxy.Succeeded)
+	write := a.Awaits(ever, proxy.Faulted, proxy.Answered)
 	if release := a.Awaits(ever, proxy.Release); release.Arrived.Before(write.Answered) {
 		t.Errorf("%s came before %s", release, write)
 	}
@@ -101,12 +104,14 @@ func TestAGoroutineThatNothingStopsEndsBeforeTheSuccessorBegins(t *testing.T) {
 	for _, feature := range []string{"stray", "elected-goroutine"} {
 		t.Run(feature, func(t *testing.T) {
 			s, svc := scaffold(t)
+			// It can write between the release and the exit, which is why the successor waits.
+			s.Unchecked = true
 			a, b := svc.pair("--with="+feature, "--linger=1s")
 			a.Awaits(ever, proxy.Object(s.Namespace, "around"))
 			stop(a)
 			a.Awaits(ever, proxy.Release)
-			first := b.Awaits(ever, proxy.Resource("configmaps"), proxy.Write)
-			s.Never("the old leader wrote after its successor", a.Sent, proxy.Write, proxy.Resource("configmaps"),
+			first := b.Awaits(ever, proxy.Claim, proxy.Succeeded)
+			s.Never("the old leader wrote in its successor's term", a.Sent, proxy.Write, proxy.Resource("configmaps"),
 				func(r proxy.Request) bool { return r.Arrived.After(first.Arrived) })
 			stop(b)
 		})
