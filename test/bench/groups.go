@@ -2,9 +2,11 @@ package main
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"net/http"
 	goruntime "runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -37,6 +39,15 @@ func startMeasures(kinds int) [4]measure {
 	return [4]measure{{"Start", row, seconds}, {"Requests", row, count}, {"Log lines", row, count}, {"Goroutines", row, count}}
 }
 
+var moreGroups = flag.Bool("more-groups", false, "In the section groups, also start 1,000 groups. That takes several minutes more.")
+
+func (p plan) groupCounts() []int {
+	if *moreGroups {
+		return append(slices.Clone(p.kinds), 1_000)
+	}
+	return p.kinds
+}
+
 var groupSection = section{
 	name:      "groups",
 	timed:     (*bench).groups,
@@ -47,7 +58,7 @@ var groupSection = section{
 				"Under the adapter each is in a group with the condition WhileServed."},
 			{title: "Requests in that time"}, {title: "Log lines in that time"}, {title: "Goroutines added"},
 		}
-		for _, kinds := range p.kinds {
+		for _, kinds := range p.groupCounts() {
 			for n, m := range startMeasures(kinds) {
 				tables[n].rows = append(tables[n].rows, m)
 			}
@@ -59,7 +70,7 @@ var groupSection = section{
 func (b *bench) groups(ctx context.Context) error {
 	ctrllog.SetLogger(logr.Discard())
 	var kinds []*apiextensionsv1.CustomResourceDefinition
-	for _, n := range b.kinds {
+	for _, n := range b.groupCounts() {
 		for len(kinds) < n {
 			crd, err := b.defineKind(ctx, len(kinds))
 			if err != nil {
