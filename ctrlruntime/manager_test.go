@@ -283,6 +283,7 @@ func TestAReconcileCanSayThatItMayTakeLong(t *testing.T) {
 	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
 		var first atomic.Bool
 		addTyped(w, ctrlcontroller.Options{MaxConcurrentReconciles: 2}, func(ctx context.Context) {
+			time.Sleep(time.Second) // until both have begun
 			if !first.Swap(true) {
 				lifecycle.MayTake(ctx, 5*time.Minute)
 			}

@@ -144,11 +144,7 @@ func TestAReconcileThatOutlastsItsGraceIsNamedAndTheLeaseExpires(t *testing.T) {
 }
 
 func TestOnlyWorkThatMayGoOnMakesTheLeaseExpire(t *testing.T) {
-	idle := manager.RunnableFunc(func(ctx context.Context) error {
-		<-ctx.Done()
-		time.Sleep(time.Millisecond)
-		return nil
-	})
+	idle := manager.RunnableFunc(untilStopped)
 	for name, c := range map[string]struct {
 		add  func(*world)
 		want string

@@ -113,7 +113,7 @@ func (u *informerUsers) removeGroup(ctx context.Context, name string) {
 	for key := range unused {
 		u.cache.reportUnmapped(ctx, key, nil)
 		// There is no example if the cache could never make the informer.
-		if example, ok := u.cache.examples.Load(key); ok && u.seesAll {
+		if example, ok := u.cache.examples.LoadAndDelete(key); ok && u.seesAll {
 			delete(u.indexes, key)
 			if err := u.cache.inner.RemoveInformer(ctx, example.(client.Object)); err != nil {
 				klog.FromContext(ctx).Error(err, "Cannot stop an informer of a group", "group", name, "kind", key.kind.GroupKind())
