@@ -261,7 +261,6 @@ func TestEveryKindOfCacheCatchesUp(t *testing.T) {
 }
 
 func TestLargeCacheCatchesUp(t *testing.T) {
-	t.Parallel()
 	s := ofSecrets(embed(t))
 	names := []string{"a", "ignored"}
 	for n := range 600 { // a page has 500
