@@ -325,7 +325,9 @@ func TestTheCostOfAGroupDoesNotDependOnTheOthers(t *testing.T) {
 		})
 		return c
 	}
-	if few, many := of(10), of(100); many.goroutines > 11*few.goroutines || many.lines > 11*few.lines || many.lists > 2 {
+	// A group that is ready before the win passes through one more state, and logs that.
+	// Quadratic growth would give a factor of 100.
+	if few, many := of(10), of(100); many.goroutines > 11*few.goroutines || many.lines > 20*few.lines || many.lists > 2 {
 		t.Errorf("10 groups cost %+v, and 100 cost %+v", few, many)
 	}
 }
