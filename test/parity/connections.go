@@ -22,7 +22,7 @@ var connectionFaults = []Fault{
 	{Name: "the leader's watches go silent", Slow: true, StopsStock: true, run: silentWatches},
 	{Name: "an outage of 503s, 50 informers", run: shortOutage},
 	{Name: "every connection is cut", run: cutConnections},
-	{Name: "a large list on a slow link", Slow: true, run: slowList},
+	{Name: "a large list on a slow link", Slow: true, StopsStock: true, run: slowList},
 }
 
 // In frozenServer the balancer notices the broken server, but it moves only new
@@ -130,6 +130,7 @@ func (tr *trial) cut(n int, interval time.Duration) (bytes int64, lists int) {
 
 // In slowList the leader has to list again, and everything else on that connection waits for
 // seconds in the link's buffers. The connection is slow and not broken, so the list must end.
+// The stock manager renews over that same connection, and loses its Lease.
 func slowList(tr *trial) time.Duration {
 	const objects, size = 64, 150_000
 	tr.Define(harness.WidgetDefinition(tr.Widgets().Group, "v1"))
