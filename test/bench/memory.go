@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"math"
+	"time"
 
 	"github.com/stepdown/stepdown/internal/drill/replica"
 )
@@ -28,11 +29,12 @@ func (b *bench) sampleMemory(ctx context.Context, c contender, r *replica.Replic
 	return err
 }
 
+// awaitIdle gives up after a while, because on a slow machine the scrapes alone look like work.
 func awaitIdle(ctx context.Context, r *replica.Replica) error {
-	for before := math.Inf(-1); ; {
+	for before, began := math.Inf(-1), time.Now(); ; {
 		used, err := r.Metric(ctx, "process_cpu_seconds_total")
 		// The scrape itself can cost one tick of 10 ms.
-		if err != nil || used-before < 0.015 {
+		if err != nil || used-before < 0.015 || time.Since(began) > 20*time.Second {
 			return err
 		}
 		before = used
