@@ -13,8 +13,10 @@ import (
 	"github.com/stepdown/stepdown/test/harness"
 )
 
+// It is not parallel, because the first Run in a process sets hooks that client-go reads
+// without a lock in every request.
 func TestClosingTheElectorShutsALeaderDown(t *testing.T) {
-	s := parallel(t)
+	s := harness.New(t, harness.DemoOperator)
 	for name, rejoin := range map[string]bool{"exits": false, "rejoins": true} {
 		opts := stepdown.Options{
 			Name: name, Namespace: s.Namespace, Config: harness.ControlPlane().Config(), NoClientMetrics: true,

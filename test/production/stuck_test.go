@@ -13,7 +13,7 @@ func TestStuckWorkIsNamedWhileItIsStuck(t *testing.T) {
 	lift := a.Proxy.Inject(proxy.Stall(), s.Copy)
 	s.Edit("blocked", s.Target)
 
-	contains(t, a.Logs("Work is stuck", "item", s.Target+"/blocked").Fields["stack"], "cmd/demo-operator")
+	contains(t, a.Says("Work is stuck", s.Target+"/blocked").Fields["stack"], "cmd/demo-operator")
 	contains(t, page(t, a, "/debug/lifecycle"), "STUCK WORK", "mirror/worker-")
 	contains(t, page(t, a, "/metrics"), "\nstepdown_stuck_work_items 1\n")
 	lift()
