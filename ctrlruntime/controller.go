@@ -3,13 +3,12 @@ package ctrlruntime
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
-
-	"github.com/stepdown/stepdown/internal/sleep"
 )
 
 // forever stands in for a timeout that should never end.
@@ -86,10 +85,13 @@ func (c *controller) prepare() (_ []*kindSource, only bool) {
 func (c *controller) starting(start func(context.Context) error, policy *releasePolicy) func(context.Context) error {
 	return func(ctx context.Context) error {
 		defer time.AfterFunc(c.originalTimeout, func() { c.logIfStillStarting(ctx) }).Stop()
-		running, returned := context.WithCancel(context.Background())
-		defer returned()
+		var returned atomic.Bool
+		defer returned.Store(true)
 		defer context.AfterFunc(ctx, func() {
-			for sleep.For(running, waitPoll) {
+			// The last round comes after the workers have gone, and frees the queue's own goroutine.
+			for last := false; !last; {
+				last = returned.Load()
+				time.Sleep(waitPoll)
 				c.unblockQueue()
 			}
 		})()

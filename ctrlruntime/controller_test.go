@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/go-logr/logr/funcr"
 	corev1 "k8s.io/api/core/v1"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
@@ -392,6 +393,15 @@ func TestAStoppedControllerLeavesNoHandler(t *testing.T) {
 }
 
 type wrappedController struct{ ctrlcontroller.Controller }
+
+func TestTheCheckOfUpstreamPassesEveryTime(t *testing.T) {
+	logger := funcr.New(func(_, warning string) { t.Error(warning) }, funcr.Options{})
+	for range 100 {
+		if err := checkUpstream(logger); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
 
 // This is the test that fails when controller-runtime moves a field.
 func TestControllerRuntimesLayoutIsRecognised(t *testing.T) {

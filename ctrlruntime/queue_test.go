@@ -4,19 +4,19 @@ import (
 	"context"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/util/workqueue"
 	ctrlcontroller "sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/controller/priorityqueue"
-	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 )
 
 // On controller-runtime v0.24 this test hangs without unblockQueue.
 func TestAControllerStopsWhileItsQueueIsHandingOutAnItem(t *testing.T) {
-	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
+	inWorld(t, releasing, func(_ *testing.T, w *world) {
 		handingOut, finishWork := make(chan struct{}), make(chan struct{})
 		queue := priorityqueue.New("paused", func(o *priorityqueue.Opts[reconcile.Request]) {
 			o.MetricProvider = pausingMetrics{resume: handingOut}
@@ -43,12 +43,15 @@ func TestAControllerStopsWhileItsQueueIsHandingOutAnItem(t *testing.T) {
 		handingOut <- struct{}{}
 		w.expectNow("reconciling first")
 
-		// The queue picks the idle worker for the second item, and that worker then leaves.
-		queue.Add(reconcile.Request{NamespacedName: types.NamespacedName{Name: "second"}})
-		synctest.Wait()
+		// The queue picks the idle worker for the second item, and that worker then leaves,
+		// because the grace of the first has ended.
 		w.stop()
+		time.Sleep(reconcileGrace - time.Nanosecond)
+		queue.Add(reconcile.Request{NamespacedName: types.NamespacedName{Name: "second"}})
+		time.Sleep(time.Nanosecond)
 		synctest.Wait()
 		handingOut <- struct{}{}
+		time.Sleep(time.Second)
 
 		close(finishWork)
 		w.finish()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"time"
 
@@ -56,15 +57,11 @@ func checkCache() (cache.Cache, error) {
 		mapper.Add(corev1.SchemeGroupVersion.WithKind(kind), meta.RESTScopeNamespace)
 	}
 	var asked bool
-	httpClient := &http.Client{}
-	probe, err := cache.New(&rest.Config{}, cache.Options{
-		HTTPClient: httpClient, Mapper: mapper,
-		// These two make it one of each sort of composite cache.
-		DefaultNamespaces: map[string]cache.Config{"probe": {}}, ByObject: map[client.Object]cache.ByObject{&corev1.ConfigMap{}: {}},
-		NewInformer: func(lw toolscache.ListerWatcher, example runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
-			return probeInformer{toolscache.NewSharedIndexInformer(lw, example, resync, indexers), &asked}
-		},
-	})
+	opts := cache.Options{HTTPClient: &http.Client{}, Mapper: mapper}
+	opts.NewInformer = func(lw toolscache.ListerWatcher, example runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
+		return probeInformer{toolscache.NewSharedIndexInformer(lw, example, resync, indexers), &asked}
+	}
+	probe, err := cache.New(&rest.Config{}, opts)
 	if err != nil {
 		return nil, err
 	}
@@ -75,22 +72,20 @@ func checkCache() (cache.Cache, error) {
 	if err := probe.Start(ended); err != nil {
 		return nil, err
 	}
-	read := func() error {
-		return probe.Get(ended, client.ObjectKey{Namespace: "probe", Name: "probe"}, &corev1.Secret{})
-	}
-	_ = read() // which makes the informer
-	if asked = false; client.IgnoreNotFound(read()) == nil || !asked {
+	if err := probe.Get(ended, client.ObjectKey{Namespace: "probe", Name: "probe"}, &corev1.Secret{}); client.IgnoreNotFound(err) == nil || !asked {
 		return nil, errors.New("its reads do not wait for HasSynced")
 	}
 
-	// There is one map for the namespace, one for ConfigMaps, and one for kinds that have no namespace.
-	parts, informers := findInformerMaps(probe), 0
-	for _, part := range parts {
-		for range part.informers {
-			informers++
-		}
+	// These options make one of each sort of composite cache. That one is only looked at,
+	// because in v0.24 its Start can return before its parts have started. It has a map for
+	// the namespace, one for ConfigMaps, and one for kinds that have no namespace.
+	opts.DefaultNamespaces, opts.ByObject = map[string]cache.Config{"probe": {}}, map[client.Object]cache.ByObject{&corev1.ConfigMap{}: {}}
+	composite, err := cache.New(&rest.Config{}, opts)
+	if err != nil {
+		return nil, err
 	}
-	if len(parts) != 3 || informers != 1 || !isStock(probe) {
+	parts := findInformerMaps(probe)
+	if len(parts) != 1 || len(maps.Collect(parts[0].informers)) != 1 || len(findInformerMaps(composite)) != 3 || !isStock(composite) {
 		return nil, errors.New("the informers of its caches cannot be found")
 	}
 	return probe, nil
