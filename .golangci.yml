@@ -1,6 +1,6 @@
 version: "2"
 run:
-  timeout: 10m
+  timeout: 30m
   build-tags: [soak, e2e]
 linters:
   default: standard

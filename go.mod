@@ -13,6 +13,7 @@ require (
 	github.com/spf13/pflag v1.0.9
 	go.uber.org/goleak v1.3.0
 	golang.org/x/sync v0.19.0
+	golang.org/x/sys v0.40.0
 	golang.org/x/text v0.33.0
 	golang.org/x/time v0.14.0
 	google.golang.org/protobuf v1.36.12-0.20260120151049-f2248ac996af
@@ -24,8 +25,6 @@ require (
 	sigs.k8s.io/controller-runtime v0.24.0
 	sigs.k8s.io/randfill v1.0.0
 )
-
-require golang.org/x/sys v0.40.0
 
 require (
 	github.com/beorn7/perks v1.0.1 // indirect

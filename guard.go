@@ -63,7 +63,7 @@ func (op *Operator) watchBypasses(ctx context.Context) (stop func()) {
 	if op.elector == nil {
 		return func() {}
 	}
-	bypass.Install() // unless New has
+	bypass.Install() // again, if the program's own metrics have replaced the hooks
 	var once sync.Once
 	return bypass.Watch(func(write apirequest.Info) {
 		op.bypasses.Inc()

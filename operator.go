@@ -129,8 +129,8 @@ func (op *Operator) serveMetrics(opts Options) (err error) {
 		if err := op.Metrics.Register(clientmetrics.Install()); err != nil {
 			return err
 		}
-		bypass.Install() // otherwise it has to wait for the program's own metrics
 	}
+	bypass.Install()
 	op.Serve(names.Metrics, func(ctx context.Context, report func(error)) error {
 		// Servers start first, so this runs after the program has set itself up, and
 		// before anything else can write.

@@ -110,7 +110,8 @@ func (c *caches) awaitAdded(ctx context.Context, added *followedCache, sources [
 func (c *followedCache) awaitAll(ctx context.Context, report func(error)) {
 	waitUnless(ctx, func(ctx context.Context) {
 		// Only the cache itself knows whether it has started.
-		for !c.inner.WaitForCacheSync(ctx) && sleep.For(ctx, waitPoll) {
+		for !c.inner.WaitForCacheSync(ctx) && ctx.Err() == nil {
+			sleep.For(ctx, waitPoll)
 		}
 	}, func(waited time.Duration) bool { return onlyTroubleLeft(c.informers(), waited, report) })
 }
@@ -123,7 +124,8 @@ func (c *caches) awaitUsed(ctx context.Context, report func(error)) {
 	c.mu.Unlock()
 	waitUnless(ctx, func(ctx context.Context) {
 		for _, informer := range awaited {
-			for !awaitListed(ctx, informer) && !informer.IsStopped() && ctx.Err() == nil {
+			for listed := false; !listed && !informer.IsStopped() && ctx.Err() == nil; {
+				listed = awaitListed(ctx, informer)
 			}
 		}
 	}, func(waited time.Duration) bool { return onlyTroubleLeft(c.users.informersOf(c.user), waited, report) })

@@ -219,6 +219,7 @@ func TestACallerThatWaitsIsNeverCutOff(t *testing.T) {
 
 func TestAnUncertainWriteDelaysTheRelease(t *testing.T) {
 	const quiet = election.UncertainWriteWait
+	//nolint:bodyclose // the client closes the answers
 	for name, c := range map[string]struct {
 		answer       *http.Response
 		err          error

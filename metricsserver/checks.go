@@ -95,13 +95,14 @@ func (c *checks) serveAll(w http.ResponseWriter, r *http.Request, probe string) 
 	var page strings.Builder
 	byName, failed := c.snapshot(), false
 	for _, name := range slices.Sorted(maps.Keys(byName)) {
-		if excluded.Has(name) {
+		switch {
+		case excluded.Has(name):
 			fmt.Fprintf(&page, "[+]%s excluded: ok\n", name)
-		} else if !c.passes(name, byName[name], r) {
+		case c.passes(name, byName[name], r):
+			fmt.Fprintf(&page, "[+]%s ok\n", name)
+		default:
 			fmt.Fprintf(&page, "[-]%s failed: reason withheld\n", name)
 			failed = true
-		} else {
-			fmt.Fprintf(&page, "[+]%s ok\n", name)
 		}
 	}
 	if unknown := excluded.Difference(sets.KeySet(byName)); len(unknown) > 0 {

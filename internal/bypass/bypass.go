@@ -88,16 +88,21 @@ func Watch(report func(apirequest.Info)) (stop func()) {
 	}
 }
 
-// Install puts our hooks in front of client-go's present ones. client-go reads those
-// without a lock, so call it early, but after whatever registers the client's metrics.
-func Install() { install() }
-
-var install = sync.OnceFunc(func() {
-	// From v0.37 on, client-go can put off that registration until it makes a transport.
+// Install puts our hooks in front of client-go's present ones, unless they are there
+// already. client-go reads its hooks without a lock, so call Install before the process has
+// clients at work. Call it again if the program may since have registered hooks of its own.
+func Install() {
+	// From v0.37 on, client-go can put off a registration until it makes a transport.
 	_, _ = rest.TransportFor(&rest.Config{})
-	metrics.RequestResult = resultHook{metrics.RequestResult}
-	metrics.RequestLatency = latencyHook{metrics.RequestLatency}
-})
+	ledger.Lock()
+	defer ledger.Unlock()
+	if _, ours := metrics.RequestResult.(resultHook); !ours {
+		metrics.RequestResult = resultHook{metrics.RequestResult}
+	}
+	if _, ours := metrics.RequestLatency.(latencyHook); !ours {
+		metrics.RequestLatency = latencyHook{metrics.RequestLatency}
+	}
+}
 
 type resultHook struct{ next metrics.ResultMetric }
 

@@ -57,7 +57,7 @@ func TestTheRule(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				// Two configs that share a connection each have a wrapper of their own.
-				resp, err := Track(Track(&tc.link)).RoundTrip(httptest.NewRequestWithContext(t.Context(), tc.method, "/", nil))
+				resp, err := Track(Track(&tc.link)).RoundTrip(httptest.NewRequestWithContext(t.Context(), tc.method, "/", nil)) //nolint:bodyclose // the goroutine below closes it
 				if err != nil {
 					t.Fatal(err)
 				}

@@ -68,7 +68,10 @@ func (t *traffic) flush(ctx context.Context) bool {
 	defer cancel()
 	t.beginFlush()
 	defer t.endFlush()
-	for sleep.For(ctx, flushPoll) && !t.isQuiet() {
+	for sleep.For(ctx, flushPoll) {
+		if t.isQuiet() {
+			return true
+		}
 	}
 	return t.isQuiet()
 }

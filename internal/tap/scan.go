@@ -59,9 +59,10 @@ func scanProtobuf(body io.Reader, visit Visitor) (p page, err error) {
 			continue
 		}
 		for number, end := range r.fields(end) {
-			if number == listMetadata {
+			switch number {
+			case listMetadata:
 				r.texts(end, []*string{listMetaVersion: &p.version, listMetaContinue: &p.next})
-			} else if number == listItem {
+			case listItem:
 				visit(r.item(end))
 			}
 		}
