@@ -221,7 +221,7 @@ func (m silentMapper) RESTMapping(kind schema.GroupKind, versions ...string) (*m
 }
 
 func TestAClusterThatNeverAnswersIsNamedAndLeftBehind(t *testing.T) {
-	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+	inWorld(t, manager.Options{}, func(_ *testing.T, w *world) {
 		other, answers := newAPIServer(), make(chan struct{})
 		other.create("secrets", "remote")
 		cfg := other.config()
