@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+
 	"github.com/stepdown/stepdown/test/harness"
 	"github.com/stepdown/stepdown/test/parity"
 )
@@ -41,12 +43,17 @@ var kindSection = section{
 }
 
 func (b *bench) handOverKinds(ctx context.Context) error {
+	// The server holds a create for two seconds if its kind is new, so all are defined first.
+	var kinds []*apiextensionsv1.CustomResourceDefinition
 	for n := range handoverKinds {
 		crd, err := b.defineKind(ctx, n)
-		if err == nil {
-			err = b.ensureObject(ctx, crd)
-		}
 		if err != nil {
+			return err
+		}
+		kinds = append(kinds, crd)
+	}
+	for _, crd := range kinds {
+		if err := b.ensureObject(ctx, crd); err != nil {
 			return err
 		}
 	}
