@@ -7,6 +7,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/stepdown/stepdown/internal/retry"
 	"github.com/stepdown/stepdown/internal/scope"
 )
 
@@ -49,6 +50,11 @@ func (p *releasePolicy) opaque(logger klog.Logger, name string, leads bool, star
 	}
 	return func(ctx context.Context) error {
 		err := start(ctx)
+		// Many runnables start their loop with go, and return. They are still running.
+		var backoff retry.Backoff
+		for err == nil && leads && !p.cancelSuffices && ctx.Err() == nil && scope.From(ctx).HasStray(ctx) {
+			backoff.Wait(ctx)
+		}
 		switch {
 		case ctx.Err() == nil:
 		case leads:

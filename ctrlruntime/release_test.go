@@ -149,8 +149,11 @@ func TestOnlyWorkThatMayGoOnMakesTheLeaseExpire(t *testing.T) {
 		add  func(*world)
 		want string
 	}{
-		"a leader runnable":                     {func(w *world) { w.must(w.Add(idle)) }, "expire"},
-		"one that has returned":                 {func(w *world) { w.must(w.Add(manager.RunnableFunc(func(context.Context) error { return nil }))) }, "release"},
+		"a leader runnable":     {func(w *world) { w.must(w.Add(idle)) }, "expire"},
+		"one that has returned": {func(w *world) { w.must(w.Add(manager.RunnableFunc(func(context.Context) error { return nil }))) }, "release"},
+		"one that has left its loop behind": {func(w *world) {
+			w.must(w.Add(manager.RunnableFunc(func(ctx context.Context) error { go func() { <-ctx.Done() }(); return nil })))
+		}, "expire"},
 		"one in a group":                        {func(w *world) { w.must(w.Group("g", nil, func(mgr manager.Manager) error { return mgr.Add(idle) })) }, "expire"},
 		"a loop of the Operator":                {func(w *world) { w.Operator().Lead("loop", idle) }, "release"},
 		"a runnable on every replica":           {func(w *world) { w.must(w.Add(everywhere{idle})) }, "release"},

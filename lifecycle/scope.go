@@ -17,6 +17,8 @@ func (s runnerScope) Won(n scope.Notice)                  { s.runner.notice.Stor
 func (s runnerScope) CacheProblems() *scope.CacheProblems { return &s.runner.cacheProblems }
 func (s runnerScope) ReleaseLast(sign string)             { s.runner.uncollected.CompareAndSwap(nil, &sign) }
 
+func (s runnerScope) HasStray(ctx context.Context) bool { return s.runner.hasStray(ctx) }
+
 func (s runnerScope) CutOff(work string) {
 	if writers := s.runner.writers.Load(); writers != nil {
 		writers.account.cutOff(work)

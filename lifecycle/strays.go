@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"context"
 	"fmt"
 	"regexp"
 	"slices"
@@ -46,7 +47,7 @@ var (
 // findStray describes a stray, or returns "" if there is none.
 func (r *Runner) findStray() string {
 	for pause, limit := time.Millisecond/4, time.Now().Add(strayPatience); ; pause *= 2 {
-		stray := r.firstStray()
+		stray := firstStray(goroutines.All().With(runnerLabel, r.id))
 		if stray == "" || !time.Now().Before(limit) {
 			return stray
 		}
@@ -54,8 +55,14 @@ func (r *Runner) findStray() string {
 	}
 }
 
-func (r *Runner) firstStray() string {
-	for _, stack := range goroutines.All().With(runnerLabel, r.id) {
+// hasStray implements scope.Runner.
+func (r *Runner) hasStray(ctx context.Context) bool {
+	g, ok := goroutineFrom(ctx)
+	return ok && firstStray(goroutines.All().With(runnerLabel, r.id).With(nameLabel, g.name)) != ""
+}
+
+func firstStray(stacks goroutines.Stacks) string {
+	for _, stack := range stacks {
 		role := names.Role(stack.Label(names.RoleLabel))
 		if role != names.RoleWrite && role != names.RoleInit {
 			continue

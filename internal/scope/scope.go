@@ -37,6 +37,10 @@ type Runner interface {
 	// collect. The release is then the last thing that the Runner does.
 	ReleaseLast(reason string)
 
+	// HasStray reports whether a goroutine still runs that the write loop of ctx has started
+	// with a plain go statement. Its time grows with the number of goroutines.
+	HasStray(ctx context.Context) bool
+
 	// StopBeforeRelease is for a background loop that may act as the leader. When a
 	// leader shuts down, the returned context ends together with those of the write
 	// loops, and the Runner keeps the Lease until the goroutine that ctx came from has
@@ -102,6 +106,7 @@ func (NoRunner) HasElection() bool                                     { return 
 func (NoRunner) IsStopping() bool                                      { return false }
 func (NoRunner) Won(Notice)                                            {}
 func (NoRunner) TermNumber() int                                       { return 0 }
+func (NoRunner) HasStray(context.Context) bool                         { return false }
 func (NoRunner) CutOff(string)                                         {}
 func (NoRunner) ReleaseLast(string)                                    {}
 func (NoRunner) StopBeforeRelease(ctx context.Context) context.Context { return ctx }
