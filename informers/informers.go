@@ -53,7 +53,8 @@ func Tap(cfg *rest.Config) *rest.Config { return tap.Config(cfg) }
 //
 // If the server later stops serving a resource, or forbids it, its informer cannot catch
 // up. The write loops then do not start, and the replica gives up the Lease after the
-// catch-up timeout. To go on without a resource, use [Optional] or a group.
+// catch-up timeout. A leader whose loops have started gives it up after 15 s. To go on
+// without a resource, use [Optional] or a group.
 func Required(informers ...cache.SharedIndexInformer) lifecycle.Cache {
 	return required{newGroup(informers)}
 }
@@ -144,8 +145,7 @@ func (c required) Run(ctx context.Context, report func(error)) error {
 		return err
 	}
 	report(nil)
-	<-ctx.Done()
-	return nil
+	return catchup.Hold(ctx, func() []*catchup.Informer { return c.informers })
 }
 
 func (c required) CatchUp(ctx context.Context) error { return catchup.All(ctx, c.informers) }

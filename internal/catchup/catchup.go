@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"slices"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 
 	"github.com/stepdown/stepdown/internal/retry"
 	"github.com/stepdown/stepdown/internal/scope"
+	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/internal/tap"
 )
 
@@ -20,6 +22,9 @@ const (
 	diagnosisInterval = 250 * time.Millisecond
 	// reminderInterval is how often a long wait logs what it is waiting for.
 	reminderInterval = 5 * time.Second
+	// maxRefusal is how long a leader goes on with a store whose resource is refused. It is
+	// enough for an API server to start, or for a chart to put back a Role.
+	maxRefusal = 15 * time.Second
 )
 
 // All returns once each informer has synced, its store has every write that was complete
@@ -62,6 +67,38 @@ func All(ctx context.Context, informers []*Informer) error {
 		}
 	}
 	return ctx.Err()
+}
+
+// Hold is for informers whose stores the write loops read directly. It returns nil when ctx
+// ends. But if the server goes on refusing one during a term, its store stands still while
+// the objects change, and only the end of the term can keep the loops from acting on it. Hold
+// then returns an error. It leaves a group alone, whose resources are expected to come and go.
+func Hold(ctx context.Context, informers func() []*Informer) error {
+	runner := scope.From(ctx)
+	isRefused := func(i *Informer) bool {
+		proved := i.provedIn.Load() // if it is not from this term, the catch-up is still waiting
+		if proved == nil || proved.Term == 0 || proved.Term != runner.TermNumber() {
+			return false
+		}
+		code := tap.AnswerOf(i.Problem()).Code
+		return code == http.StatusForbidden || code == http.StatusNotFound
+	}
+	for sleep.For(ctx, diagnosisInterval) {
+		for _, i := range informers() {
+			if !isRefused(i) || scope.GroupOf(ctx).Name() != "" || !runner.HasElection() {
+				continue
+			}
+			// The refusal may pass, or concern only watches. A new proof then succeeds.
+			limited, cancel := context.WithTimeout(ctx, maxRefusal)
+			err := i.Await(limited)
+			cancel()
+			if err != nil && ctx.Err() == nil && !i.IsStopped() && isRefused(i) {
+				return fmt.Errorf("the cache of %s has stopped, so this replica cannot go on leading: %w "+
+					"(to work without that resource, use informers.Optional or a group)", i, i.Problem())
+			}
+		}
+	}
+	return nil
 }
 
 // Doubt voids the proofs of the informers, so that the next covers every write until now.

@@ -188,10 +188,10 @@ func (f *Factory) Run(ctx context.Context, report func(error)) error {
 		return err
 	}
 	report(nil)
-	for sleep.For(ctx, diagnosisInterval) {
-		_, _ = f.refresh(ctx) // the next catch-up reports what is unmatched
-	}
-	return nil
+	return Hold(ctx, func() []*Informer {
+		informers, _ := f.refresh(ctx) // the next catch-up reports what is unmatched
+		return informers
+	})
 }
 
 func (f *Factory) awaitStopped() {

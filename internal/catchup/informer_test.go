@@ -160,6 +160,40 @@ func TestRefusalDuringATermVoidsTheProof(t *testing.T) {
 	}
 }
 
+func TestOnlyALastingRefusalEndsATerm(t *testing.T) {
+	forbidden := withStatus(http.StatusForbidden, "the server's reason")
+	for name, c := range map[string]struct {
+		intercept roundTripper
+		lasts     time.Duration
+		fails     bool
+	}{
+		"for good":      {forbidden, 10 * time.Minute, true},
+		"for a moment":  {forbidden, 5 * time.Second, false},
+		"only watches":  {only("watch=true", forbidden), 10 * time.Minute, false},
+		"a long outage": {withStatus(http.StatusServiceUnavailable, "down"), 10 * time.Minute, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inProcess(t, func(t *testing.T, p *process) {
+				s := newAPIServer("a")
+				p.win()
+				informer := p.run(s.informer())
+				p.within(0, informer.BeforeRead)
+
+				s.interceptWith(c.intercept)
+				s.cutConnection()
+				defer time.AfterFunc(c.lasts, func() { s.interceptWith(nil) }).Stop()
+				ctx, cancel := context.WithTimeout(p.ctx, c.lasts+time.Minute)
+				defer cancel()
+				began := time.Now()
+				err := Hold(ctx, func() []*Informer { return []*Informer{informer} })
+				if c.fails != (err != nil) || c.fails && time.Since(began) > 2*maxRefusal {
+					t.Errorf("got %v after %v", err, time.Since(began))
+				}
+			})
+		})
+	}
+}
+
 func TestWaitsEndWhenTheInformerStops(t *testing.T) {
 	inProcess(t, func(t *testing.T, p *process) {
 		s := newAPIServer("a")
