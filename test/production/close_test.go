@@ -13,8 +13,8 @@ import (
 	"github.com/stepdown/stepdown/test/harness"
 )
 
-// It is not parallel, because the first Run in a process sets hooks that client-go reads
-// without a lock in every request.
+// It is not parallel, because the first stepdown.New in a process sets hooks that client-go
+// reads without a lock in every request.
 func TestClosingTheElectorShutsALeaderDown(t *testing.T) {
 	s := harness.New(t, harness.DemoOperator)
 	for name, rejoin := range map[string]bool{"exits": false, "rejoins": true} {
