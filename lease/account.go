@@ -23,8 +23,8 @@ type work struct {
 	cancel context.CancelCauseFunc
 	// timeout is the caller's own, or zero. Admission lowers it to what the term allows.
 	timeout time.Duration
-	// answered is set before a write is finished, if it got a response.
-	answered bool
+	// status is that of a write's response, or zero. It is set before the write is finished.
+	status int
 
 	// These are nil for a write that was sent before the first term, until that begins.
 	// Access them only in a driver update.

@@ -90,6 +90,29 @@ func TestASlowWriteSucceedsWhenItIsTriedAgain(t *testing.T) {
 	}
 }
 
+func TestAWriteThatTimesOutInTheServersQueueGetsMoreTime(t *testing.T) {
+	// Priority and fairness rejects a request that has queued for a quarter of its timeout.
+	queue := func(wait time.Duration) transport {
+		return func(req *http.Request) (*http.Response, error) {
+			limit := callersTimeout(req.URL) / 4
+			if time.Sleep(min(wait, limit) + time.Millisecond); wait > limit {
+				return respond(http.StatusTooManyRequests, ""), nil
+			}
+			return respond(http.StatusOK, "{}"), nil
+		}
+	}
+	inWorld(t, plain, func(t *testing.T, w *world) {
+		a := w.spawn("a")
+		a.mustWin()
+		for range 2 {
+			a.put(t, queue(7*time.Second), configMaps+"?timeout=4s")
+		}
+		check.Equal(t, "the claim after the caller's own timeout", w.claimDuration(), w.LeaseDuration)
+		check.Equal(t, "the first attempt", a.put(t, queue(7*time.Second), configMaps), http.StatusTooManyRequests)
+		check.Equal(t, "the second", a.put(t, queue(7*time.Second), configMaps), http.StatusOK)
+	})
+}
+
 func TestAStandbyWaitsForALengthenedClaim(t *testing.T) {
 	inWorld(t, plain, func(t *testing.T, w *world) {
 		a := w.spawn("a")

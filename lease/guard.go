@@ -53,8 +53,9 @@ const detachedWriteTimeout = 65 * time.Second
 // [Options.WriteBeforeFirstTerm] also lets writes pass until the first term opens.
 //
 // Each write tells the server, in the timeout parameter, to give up on it before a standby
-// could take the Lease. If one runs out of that time, the Elector lengthens its claim on
-// the Lease, so that the caller's next attempt gets the server's full minute.
+// could take the Lease. If one runs out of that time, or of the part that it may spend in the
+// server's queue, the Elector lengthens its claim on the Lease, so that the caller's next
+// attempt gets the server's full minute.
 //
 // A caller can cancel a write as usual. But if it is a lifecycle.Runner's shutdown that
 // cancels the caller's context, the call returns while the write runs on, and the release
@@ -134,7 +135,9 @@ func (g *guard) write(req *http.Request, info apirequest.Info) (*http.Response, 
 	go func() {
 		defer close(done)
 		resp, err = g.next.RoundTrip(detached) //nolint:bodyclose // the caller or discardAnswer closes it
-		w.answered = err == nil
+		if err == nil {
+			w.status = resp.StatusCode
+		}
 		finished(outcomeOf(ctx, resp, err))
 	}()
 
@@ -253,8 +256,8 @@ func (g *guard) admit(ctx context.Context, info apirequest.Info, w *work) (finis
 		e.driver.Update(func(s driver.State) {
 			if delete(e.standbyWrites, w); w.ticket != nil {
 				// A write that got no answer says nothing about how long the server needs.
-				if w.answered && !info.IsProxied() {
-					w.ticket.NoteWriteTime(s.Now, w.name)
+				if w.status != 0 && !info.IsProxied() {
+					w.ticket.NoteWriteTime(s.Now, w.name, w.status == http.StatusTooManyRequests)
 				}
 				wait = w.finish(s, outcome).Sub(s.Now)
 			}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"regexp"
 	"slices"
 	"strings"
@@ -232,7 +233,10 @@ func (p *process) write(fate simWrite) {
 		}
 	}()
 	w.goroutines.Go(func() {
-		sent := &work{cancel: func(error) {}, answered: fate.outcome != election.Disconnected}
+		sent := &work{cancel: func(error) {}}
+		if fate.outcome != election.Disconnected {
+			sent.status = http.StatusOK // only a 429 is told apart
+		}
 		finished, err := (&guard{elector: p.Elector}).admit(p.ctx, apirequest.Info{}, sent)
 		if close(admitted); err != nil {
 			return

@@ -30,11 +30,17 @@ type slowWrites struct {
 }
 
 // NoteWriteTime is called when a write to target has been answered, in whatever way.
-func (k *Ticket) NoteWriteTime(now time.Time, target string) {
+// throttled says that the answer was a 429.
+func (k *Ticket) NoteWriteTime(now time.Time, target string, throttled bool) {
 	c := k.term.candidate
 	// A write is slow if it has used all of its time, or more than it could have had
 	// without a longer claim. If the caller chose a short deadline, that does not count.
 	took, usual := now.Sub(k.admitted), c.timings.LeaseDuration-c.timings.deadlineSlack()
+	if throttled {
+		// Priority and fairness lets a request queue for only a quarter of its timeout. Each
+		// retry joins the queue at its end, so without more time none would get through.
+		took *= 4
+	}
 	switch {
 	case took >= min(usual, k.granted):
 		c.slow.until = now.Add(slowPeriod)
