@@ -117,8 +117,8 @@ func (r *Runner) StopGroup(ctx context.Context, name string) error {
 	}
 }
 
-// A Group is a set of caches and loops that start and stop together while the
-// process runs. A setup function that was passed to [Runner.Group] gets a new one
+// A Group is one run of a group: a set of caches and loops that start and stop together
+// while the process runs. A setup function that was passed to [Runner.Group] gets a new one
 // each time, and must register everything before it returns.
 //
 // Within a group, each role has the same place in the order as it has in the

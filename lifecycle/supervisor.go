@@ -32,8 +32,8 @@ import (
 // order and lead are the process's own functions, in order.go. A run ends when its context
 // does: the condition fails, the group is removed, or the process stops. Then the calls
 // above return from the inside out, which stops the stages in reverse. So two runs of a
-// group never overlap, and the next one also waits for the writes of the last, which its
-// catch-up has to see.
+// group never overlap, and the next one also waits for the writes of the last. A group whose
+// write loops can start only once, as under controller-runtime, also ends its run with each term.
 //
 // A group has no lease of its own. While it takes part in a term, it counts as one more
 // goroutine in the stage of the process's write loops. So everything that waits for that
@@ -65,7 +65,7 @@ type supervisor struct {
 	cancel   context.CancelFunc      // ends the supervisor; nil until it runs
 	unmet    error                   // the condition's last report
 	onReport context.CancelCauseFunc // ends the present run, or the wait for the next
-	onIdle   func()                  // not nil if the group is set up for each term
+	onIdle   func()                  // frees what is kept between runs; if not nil, each term gets a run of its own
 	required bool                    // true while readiness waits for the group
 	unready  error                   // the failure that keeps a required group from starting
 	state    groupState
@@ -327,7 +327,7 @@ func (g *Group) shareTerms() (setUpAgain bool) {
 }
 
 // leadWithin runs the group's part of one term, and reports whether it got past the
-// catch-up.
+// catch-up and the leader init of the process.
 func (g *Group) leadWithin(process *stage) (used bool) {
 	writers := g.newWriters(share{process.term, process, g.writes}, process.account)
 	writers.parent = process

@@ -72,7 +72,8 @@ func All(ctx context.Context, informers []*Informer) error {
 // Hold is for informers whose stores the write loops read directly. It returns nil when ctx
 // ends. But if the server goes on refusing one during a term, its store stands still while
 // the objects change, and only the end of the term can keep the loops from acting on it. Hold
-// then returns an error. It leaves a group alone, whose resources are expected to come and go.
+// then returns an error, which shuts the process down. It leaves a group alone, whose resources
+// are expected to come and go.
 func Hold(ctx context.Context, informers func() []*Informer) error {
 	runner := scope.From(ctx)
 	isRefused := func(i *Informer) bool {

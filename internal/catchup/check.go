@@ -30,7 +30,8 @@ type check struct {
 	informer *Informer
 	stream   *tap.Stream
 	// epoch is the one that the check proves. It began no later than the check.
-	epoch          tap.Epoch
+	epoch tap.Epoch
+	// These play no part in the proof. They limit the wait of a read, and serve IsRecent.
 	began          time.Time
 	versionAtStart string
 	// done is closed when the check has succeeded.

@@ -32,8 +32,9 @@
 //
 // # Restarting
 //
-// The tap reopens a watch that has been silent for too long (exchange.go). After an outage
-// it asks for the server's version, and has the reflector list again if that is below its
-// own. A watch that merely ends, or is cut, is no sign of trouble and costs nothing.
+// The tap reopens a watch that has been silent for too long (exchange.go). After that, or
+// after more than a second without a watch, it asks for the server's version, and has the
+// reflector list again if that is below its own. A watch that ends or is cut, and is
+// reopened at once, is no sign of trouble and costs nothing.
 // The tap closes no connection: package conn has better evidence of a broken one.
 package tap

@@ -9,7 +9,8 @@ import (
 	"sync"
 )
 
-// A Group has the streams of informers that cannot each be given a context of their own.
+// A Group has the streams of informers that cannot each be given a context of their own. It has
+// nothing to do with a lifecycle group, and its strays are watches, not goroutines.
 //
 // A factory runs all its informers under one context. If that is the Group's, the tap makes
 // a Stream for each collection that is requested under it.
