@@ -137,7 +137,13 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	}
 	elects := *own.LeaderElect || own.Lifecycle.Elector != nil
 	m.leading = leaderGauge(own.Name, *own.LeaderElect)
-	m.release = &releasePolicy{grace: min(reconcileGrace, own.Lifecycle.ShutdownTimeout/2), cancelSuffices: opts.LeaderElectionReleaseOnCancel || !elects}
+	server, _, err := rest.DefaultServerUrlFor(op.Config)
+	if err != nil {
+		return nil, err
+	}
+	m.release = &releasePolicy{
+		grace: min(reconcileGrace, own.Lifecycle.ShutdownTimeout/2), cancelSuffices: opts.LeaderElectionReleaseOnCancel || !elects, apiServer: server.Host,
+	}
 	m.runnables = newRunnables(context.Background(), op, m, caches)
 	op.Serve(nameServers, asServer(nil, m.runnables.servers.run))
 	m.unguarded = sync.OnceValue(func() manager.Manager { return m.newUnguarded(original) })

@@ -66,6 +66,13 @@ func (c *controller) runGracefully(ctx context.Context, start func(context.Conte
 		for _, item := range items {
 			policy.cutOff(ctx, c.describe(item))
 		}
+		// A reconcile may have handed its call to a goroutine, which the cancellation or the
+		// exit will cut off. That may end it, so the search has to come first.
+		if len(items) == 0 && !policy.cancelSuffices {
+			if stray := scope.From(ctx).StrayOfWork(ctx); stray != "" {
+				policy.cutOff(ctx, stray)
+			}
+		}
 	})()
 	return start(working)
 }
@@ -111,8 +118,9 @@ func (c *controller) wrapReconciler(ctx context.Context, reconciler *reconcile.R
 		reconcileCtx = scope.NewItem(reconcileCtx) // so that lifecycle.MayTake finds this one
 		defer lifecycle.Track(reconcileCtx, item)()
 		result, err := inner.Reconcile(reconcileCtx, req)
-		if errors.Is(reconcileCtx.Err(), context.DeadlineExceeded) {
-			// ReconciliationTimeout has cut it off, which matters if a handover follows soon.
+		if errors.Is(reconcileCtx.Err(), context.DeadlineExceeded) || policy.brokeOff(err) {
+			// ReconciliationTimeout has cut it off, or it has given up on a call by itself. That
+			// matters if a handover follows soon.
 			policy.cutOff(ctx, c.describe(item))
 		}
 		return result, err

@@ -2,6 +2,8 @@ package ctrlruntime
 
 import (
 	"context"
+	"errors"
+	"net/url"
 	"sync/atomic"
 	"time"
 
@@ -25,6 +27,9 @@ type releasePolicy struct {
 	// nothing running, or if there is no Lease.
 	cancelSuffices bool
 
+	// apiServer is the host of the manager's cluster.
+	apiServer string
+
 	// electedIsUsed is true once the program has called Elected. Any of its goroutines
 	// may then be acting as the leader.
 	electedIsUsed atomic.Bool
@@ -37,6 +42,17 @@ func (p *releasePolicy) cutOff(ctx context.Context, work string) {
 	if !p.cancelSuffices {
 		scope.From(ctx).CutOff(work + " (" + releaseAdvice + ")")
 	}
+}
+
+// brokeOff reports whether a reconcile has failed on a call that may go on. A request to the
+// API server is left to the guard, which knows when a write can no longer land.
+func (p *releasePolicy) brokeOff(err error) bool {
+	if request, ok := errors.AsType[*url.Error](err); ok {
+		if target, err := url.Parse(request.URL); err == nil && target.Host == p.apiServer {
+			return false
+		}
+	}
+	return scope.BrokeOff(err)
 }
 
 // opaque wraps the Start of a runnable that is not a controller. The adapter cannot see

@@ -2,6 +2,10 @@ package ctrlruntime
 
 import (
 	"context"
+	"errors"
+	"net"
+	"net/url"
+	"os"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -25,10 +29,12 @@ type jobID struct{ number int }
 // addTyped adds a controller with one worker, and queues requests.
 func addTyped[request comparable](w *world, opts ctrlcontroller.TypedOptions[request], work func(context.Context), requests ...request) {
 	opts.SkipNameValidation = new(true)
-	opts.Reconciler = reconcile.TypedFunc[request](func(ctx context.Context, _ request) (reconcile.Result, error) {
-		work(ctx)
-		return reconcile.Result{}, nil
-	})
+	if opts.Reconciler == nil {
+		opts.Reconciler = reconcile.TypedFunc[request](func(ctx context.Context, _ request) (reconcile.Result, error) {
+			work(ctx)
+			return reconcile.Result{}, nil
+		})
+	}
 	c, err := ctrlcontroller.NewTyped("web", w, opts)
 	w.must(err)
 	w.must(c.Watch(source.TypedFunc[request](func(_ context.Context, queue workqueue.TypedRateLimitingInterface[request]) error {
@@ -145,6 +151,15 @@ func TestAReconcileThatOutlastsItsGraceIsNamedAndTheLeaseExpires(t *testing.T) {
 
 func TestOnlyWorkThatMayGoOnMakesTheLeaseExpire(t *testing.T) {
 	idle := manager.RunnableFunc(untilStopped)
+	failing := func(err error) func(*world) {
+		return func(w *world) {
+			fail := reconcile.Func(func(context.Context, reconcile.Request) (reconcile.Result, error) {
+				time.Sleep(time.Second + time.Millisecond) // this world's elector remembers nothing from before the stop
+				return reconcile.Result{}, err
+			})
+			addTyped(w, ctrlcontroller.Options{Reconciler: fail}, nil, requests("a")...)
+		}
+	}
 	for name, c := range map[string]struct {
 		add  func(*world)
 		want string
@@ -154,7 +169,19 @@ func TestOnlyWorkThatMayGoOnMakesTheLeaseExpire(t *testing.T) {
 		"one that has left its loop behind": {func(w *world) {
 			w.must(w.Add(manager.RunnableFunc(func(ctx context.Context) error { go func() { <-ctx.Done() }(); return nil })))
 		}, "expire"},
-		"one in a group":                        {func(w *world) { w.must(w.Group("g", nil, func(mgr manager.Manager) error { return mgr.Add(idle) })) }, "expire"},
+		"a goroutine of a reconcile": {func(w *world) {
+			addTyped(w, ctrlcontroller.Options{}, func(ctx context.Context) { go func() { <-ctx.Done() }() }, requests("a")...)
+		}, "expire"},
+		"one that has ended": {func(w *world) {
+			addTyped(w, ctrlcontroller.Options{}, func(context.Context) { go time.Sleep(time.Millisecond) }, requests("a")...)
+		}, "release"},
+		"a reconcile whose call timed out": {failing(&url.Error{Op: "Post", URL: "http://disks.invalid", Err: os.ErrDeadlineExceeded}), "expire"},
+		"one whose call was to the API server": {func(w *world) {
+			failing(&url.Error{Op: "Post", URL: w.GetConfig().Host + "/api", Err: os.ErrDeadlineExceeded})(w)
+		}, "release"},
+		"one whose call was never sent":         {failing(&net.OpError{Op: "dial", Err: os.ErrDeadlineExceeded}), "release"},
+		"one whose call was answered":           {failing(errors.New("no quota")), "release"},
+		"a runnable in a group":                 {func(w *world) { w.must(w.Group("g", nil, func(mgr manager.Manager) error { return mgr.Add(idle) })) }, "expire"},
 		"a loop of the Operator":                {func(w *world) { w.Operator().Lead("loop", idle) }, "release"},
 		"a runnable on every replica":           {func(w *world) { w.must(w.Add(everywhere{idle})) }, "release"},
 		"the same, with Elected":                {func(w *world) { w.Elected(); w.must(w.Add(everywhere{idle})) }, "expire"},

@@ -5,9 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net"
-	"net/url"
 	"sync/atomic"
 	"time"
 
@@ -189,14 +186,7 @@ func (s *stage) dismiss(e *effect) {
 // wasCutOff reports whether an effect that has failed with err, or succeeded, may still be
 // going on at the other end.
 func (e *effect) wasCutOff(err error) bool {
-	if op, ok := errors.AsType[*net.OpError](err); ok {
-		return op.Op != "dial" // after a failed dial, nothing was sent
-	}
-	brokeOff := errors.Is(err, io.ErrUnexpectedEOF)
-	if request, ok := errors.AsType[*url.Error](err); ok {
-		brokeOff = brokeOff || request.Timeout() || errors.Is(err, io.EOF)
-	}
-	return e.ctx.Err() != nil || brokeOff || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
+	return scope.BrokeOff(err) || e.ctx.Err() != nil && !scope.NeverSent(err)
 }
 
 // explain adds the reason to an error that says only that the effect was cancelled.

@@ -5,8 +5,9 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net"
 	"net/http"
+
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // GuardHTTP returns a transport that sends each request as a [Do]. Give it to the HTTP
@@ -62,8 +63,7 @@ func (t guardedTransport) send(e *effect, req *http.Request) (*http.Response, er
 	}()
 	resp, err := t.next.RoundTrip(req.WithContext(e.ctx))
 	if err != nil {
-		op, ok := errors.AsType[*net.OpError](err)
-		cutOff = !ok || op.Op != "dial"
+		cutOff = !scope.NeverSent(err)
 		return nil, e.explain(err)
 	}
 	cutOff = resp.StatusCode == http.StatusBadGateway || resp.StatusCode == http.StatusGatewayTimeout

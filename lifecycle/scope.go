@@ -19,6 +19,8 @@ func (s runnerScope) ReleaseLast(sign string)             { s.runner.uncollected
 
 func (s runnerScope) HasStray(ctx context.Context) bool { return s.runner.hasStray(ctx) }
 
+func (s runnerScope) StrayOfWork(ctx context.Context) string { return s.runner.strayOfWork(ctx) }
+
 func (s runnerScope) CutOff(work string) {
 	if writers := s.runner.writers.Load(); writers != nil {
 		writers.account.cutOff(work)

@@ -44,10 +44,10 @@ var (
 	inHandler = regexp.MustCompile(`\.On(Add|Update|Delete)\+`)
 )
 
-// findStray describes a stray, or returns "" if there is none.
-func (r *Runner) findStray() string {
+// findStray describes a stray among the suspects, or returns "" if there is none.
+func (r *Runner) findStray(suspects func() goroutines.Stacks) string {
 	for pause, limit := time.Millisecond/4, time.Now().Add(strayPatience); ; pause *= 2 {
-		stray := firstStray(goroutines.All().With(runnerLabel, r.id))
+		stray := firstStray(suspects().With(runnerLabel, r.id))
 		if stray == "" || !time.Now().Before(limit) {
 			return stray
 		}
@@ -59,6 +59,15 @@ func (r *Runner) findStray() string {
 func (r *Runner) hasStray(ctx context.Context) bool {
 	g, ok := goroutineFrom(ctx)
 	return ok && firstStray(goroutines.All().With(runnerLabel, r.id).With(nameLabel, g.name)) != ""
+}
+
+// strayOfWork implements scope.Runner. Loops that stop together share their dumps.
+func (r *Runner) strayOfWork(ctx context.Context) string {
+	g, ok := goroutineFrom(ctx)
+	if !ok {
+		return ""
+	}
+	return r.findStray(func() goroutines.Stacks { return r.stacks.since(time.Now()).With(nameLabel, g.name) })
 }
 
 func firstStray(stacks goroutines.Stacks) string {
@@ -92,7 +101,7 @@ func (r *Runner) mayHaveUncollectedWork() bool {
 	}
 	sign := ptr.Deref(r.uncollected.Load(), "")
 	if sign == "" {
-		sign = r.findStray()
+		sign = r.findStray(goroutines.All)
 	}
 	if sign != "" {
 		r.log(func(l klog.Logger) {

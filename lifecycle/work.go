@@ -178,21 +178,22 @@ func (w *work) finish() {
 	}
 }
 
-// A stackCache shares one dump among work items that get stuck together. A dump
-// visits every goroutine, so one for each of a thousand workers would be costly.
+// A stackCache shares one dump among work items that get stuck together, or loops that stop
+// together. A dump visits every goroutine, so one for each of a thousand would be costly.
 type stackCache struct {
 	mu    sync.Mutex
 	dump  goroutines.Stacks
 	taken time.Time
 }
 
-// since returns a dump that was taken after t, and at most a second ago.
+// since returns the goroutines that tracked work runs on or has started, from a dump that
+// was taken after t, and at most a second ago.
 func (c *stackCache) since(t time.Time) goroutines.Stacks {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.taken.After(t) || time.Since(c.taken) > time.Second {
 		c.taken = time.Now()
-		c.dump = goroutines.All()
+		c.dump = goroutines.All().Having(workLabel)
 	}
 	return c.dump
 }

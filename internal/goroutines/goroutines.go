@@ -40,8 +40,14 @@ func All() (all Stacks) {
 
 // With returns the goroutines that have a label.
 func (all Stacks) With(key, value string) Stacks {
-	label := fmt.Sprintf("%q:%q", key, value)
-	return slices.DeleteFunc(slices.Clone(all), func(s Stack) bool { return !strings.Contains(string(s), label) })
+	return all.containing(fmt.Sprintf("%q:%q", key, value))
+}
+
+// Having returns the goroutines that have a label, with any value.
+func (all Stacks) Having(key string) Stacks { return all.containing(fmt.Sprintf("%q:", key)) }
+
+func (all Stacks) containing(text string) Stacks {
+	return slices.DeleteFunc(slices.Clone(all), func(s Stack) bool { return !strings.Contains(string(s), text) })
 }
 
 // String returns the labels and the frames of each goroutine.

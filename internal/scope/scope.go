@@ -41,6 +41,10 @@ type Runner interface {
 	// with a plain go statement. Its time grows with the number of goroutines.
 	HasStray(ctx context.Context) bool
 
+	// StrayOfWork describes such a goroutine that was started within lifecycle.Track, or
+	// returns "". It is for a write loop that is still running, and has no item in progress.
+	StrayOfWork(ctx context.Context) string
+
 	// StopBeforeRelease is for a background loop that may act as the leader. When a
 	// leader shuts down, the returned context ends together with those of the write
 	// loops, and the Runner keeps the Lease until the goroutine that ctx came from has
@@ -107,6 +111,7 @@ func (NoRunner) IsStopping() bool                                      { return 
 func (NoRunner) Won(Notice)                                            {}
 func (NoRunner) TermNumber() int                                       { return 0 }
 func (NoRunner) HasStray(context.Context) bool                         { return false }
+func (NoRunner) StrayOfWork(context.Context) string                    { return "" }
 func (NoRunner) CutOff(string)                                         {}
 func (NoRunner) ReleaseLast(string)                                    {}
 func (NoRunner) StopBeforeRelease(ctx context.Context) context.Context { return ctx }
