@@ -11,7 +11,8 @@ export GOLANGCI_LINT_CACHE := $(TOOLS)/lint$(CURDIR)
 export GOWORK := $(CURDIR)/test/newest.work
 
 # The linter runs go vet's checks, so the tests need not analyse every dependency again.
-GO_TEST := go test -count=1 -vet=off
+# Some tests build programs, which takes long if the caches are empty.
+GO_TEST := go test -count=1 -vet=off -timeout 30m
 # Integration tests mostly wait, so more of them run at once than there are cores.
 PARALLEL := -parallel 8
 SOAKS := soak-simulation soak-parity soak-drills soak-oldest soak-releases soak-replicas
@@ -44,7 +45,7 @@ test-oldest: ## Run the unit tests on the oldest client-go and controller-runtim
 # With the workspace off, the demo and the examples are built on the oldest versions, and
 # the suites' own programs on the newest. Each suite has an API server, so two run at a time.
 test-suites: ## Run the other suites on a real API server.
-	cd test && export GOWORK=off && $(GO_TEST) -race -p 2 $(PARALLEL) -timeout 20m $$(go list ./... | grep -v /integration)
+	cd test && export GOWORK=off && $(GO_TEST) -race -p 2 $(PARALLEL) $$(go list ./... | grep -v /integration)
 
 # With -race, the linter finds the dependencies that the tests compile in Go's cache.
 lint: $(ACTIONLINT) $(GOLANGCI_LINT) api ## Run actionlint, golangci-lint and the API check.
