@@ -35,7 +35,7 @@ type releasePolicy struct {
 	electedIsUsed atomic.Bool
 }
 
-const releaseAdvice = "set LeaderElectionReleaseOnCancel if cancelled work leaves nothing running"
+const releaseAdvice = "set LeaderElectionReleaseOnCancel once all calls to other systems go through lifecycle.Do, GuardHTTP or Command"
 
 // cutOff reports work that a stop has cancelled.
 func (p *releasePolicy) cutOff(ctx context.Context, work string) {

@@ -387,9 +387,9 @@ func (s *schedule) keepRunning(pod *scheduledPod) {
 	})
 	for life := 1; ; life++ {
 		time.Sleep(d.upTo(oneOf(d, 4*hop, s.RetryPeriod)))
-		var editedByHandAt time.Time
-		s.locked(func() { editedByHandAt = s.editedByHandAt })
-		time.Sleep(time.Until(editedByHandAt.Add(s.LeaseDuration)))
+		var claimsEnd time.Time
+		s.locked(func() { claimsEnd = s.editedByHandAt.Add(max(s.LeaseDuration, s.longestClaim)) })
+		time.Sleep(time.Until(claimsEnd))
 
 		p := s.newProcess(pod, life)
 		s.locked(func() {

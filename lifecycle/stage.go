@@ -258,6 +258,9 @@ func (s *stage) cancelAndWait(limit context.Context) []string {
 			return s.outstanding()
 		case <-progress.C:
 			left := s.outstanding()
+			if len(left) == 0 {
+				continue // the last one has just returned
+			}
 			fields := []any{"stage", s.name, "outstanding", truncateNames(left)}
 			if items := s.runner.describeWork(left); len(items) > 0 {
 				fields = append(fields, "items", items)

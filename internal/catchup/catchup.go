@@ -15,6 +15,7 @@ import (
 	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/internal/tap"
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 const (
@@ -75,18 +76,16 @@ func All(ctx context.Context, informers []*Informer) error {
 // then returns an error, which shuts the process down. It leaves a group alone, whose resources
 // are expected to come and go.
 func Hold(ctx context.Context, informers func() []*Informer) error {
-	runner := scope.From(ctx)
 	isRefused := func(i *Informer) bool {
-		proved := i.provedIn.Load() // if it is not from this term, the catch-up is still waiting
-		if proved == nil || proved.Term == 0 || proved.Term != runner.TermNumber() {
+		if code := tap.AnswerOf(i.Problem()).Code; code != http.StatusForbidden && code != http.StatusNotFound {
 			return false
 		}
-		code := tap.AnswerOf(i.Problem()).Code
-		return code == http.StatusForbidden || code == http.StatusNotFound
+		_, err := lifecycle.Leading(ctx) // until then, the catch-up holds the loops
+		return err == nil
 	}
 	for sleep.For(ctx, diagnosisInterval) {
 		for _, i := range informers() {
-			if !isRefused(i) || scope.GroupOf(ctx).Name() != "" || !runner.HasElection() {
+			if !isRefused(i) || scope.GroupOf(ctx).Name() != "" || !scope.HasElection(ctx) {
 				continue
 			}
 			// The refusal may pass, or concern only watches. A new proof then succeeds.

@@ -35,8 +35,8 @@
 //
 // There are two exceptions. A program can choose to write without a term until it first
 // wins ([Term.ContinueStandbyWrites]). And a candidate whose first sight of the lock is a
-// missing object or an empty holder takes it at once, as client-go does, although
-// someone may just have deleted or cleared it under a leader. Nor can a candidate tell
+// missing object or an empty one takes it at once, as client-go does, although
+// someone may just have deleted or emptied it under a leader. Nor can a candidate tell
 // that an old copy has been restored if it never saw a later one.
 //
 // # Why it holds

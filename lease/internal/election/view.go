@@ -69,8 +69,8 @@ func (v *View) waitAfter(now time.Time, r Record) (wait time.Duration, possibleL
 	// From here on the record names no holder.
 	case r.isRelease():
 		return r.waitAfterRelease(), ""
-	case !v.EverExisted:
-		// We know of no holder to wait for, as on the first start in a cluster.
+	case !v.EverExisted && (r.Renewed <= 0 || r.Duration <= 0):
+		// There is no sign of a holder to wait for, as on the first start in a cluster.
 		return 0, ""
 	case r.Duration <= 0 && v.ForLife:
 		// The holder released the lock, or its Pod is gone.

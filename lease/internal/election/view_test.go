@@ -19,7 +19,8 @@ func TestViewCountsExpiry(t *testing.T) {
 		reason         string
 	}{
 		{"missing", 0, "", ""},
-		{"v1 blank", 0, "", ""},
+		{"blank", 0, "", ""}, // from a chart, and never renewed
+		{"v1 blank", 15 * time.Second, "", "blanked"},
 		{"v1 rival, v2 released", time.Second, "", ""},
 		{"v1 rival 40s", 40 * time.Second, "rival", `held by "rival", with a lease duration of 40s`},
 		{"v1 rival, v2 rival", 16 * time.Second, "rival", `held by "rival"`},
