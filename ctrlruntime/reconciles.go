@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"k8s.io/klog/v2"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/stepdown/stepdown/internal/scope"
@@ -64,6 +65,7 @@ func (c *controller) runGracefully(ctx context.Context, start func(context.Conte
 			policy.cutOff(ctx, fmt.Sprintf("controller %s, whose reconciles cannot be seen", c.name))
 		}
 		for _, item := range items {
+			klog.FromContext(ctx).Info("Cancelling a reconcile that has not finished in time", "item", item)
 			policy.cutOff(ctx, c.describe(item))
 		}
 		// A reconcile may have handed its call to a goroutine, which the cancellation or the

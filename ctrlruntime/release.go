@@ -35,6 +35,11 @@ type releasePolicy struct {
 	electedIsUsed atomic.Bool
 }
 
+// exitAfterLoss is how long the process may outlive its term. The stock manager exits at once,
+// but notices the loss a retry period later than we do. Until the exit, a reconcile that
+// ignores its context can begin calls that reach into the successor's term.
+const exitAfterLoss = 2 * time.Second
+
 const releaseAdvice = "set LeaderElectionReleaseOnCancel once all calls to other systems go through lifecycle.Do, GuardHTTP or Command"
 
 // cutOff reports work that a stop has cancelled.
@@ -55,38 +60,39 @@ func (p *releasePolicy) brokeOff(err error) bool {
 	return scope.BrokeOff(err)
 }
 
-// opaque wraps the Start of a runnable that is not a controller. The adapter cannot see
-// whether that is between two pieces of work, so it counts as cut off if it is still
-// running at the stop. One that needs no election counts only if it may have heard of
-// the win.
-func (p *releasePolicy) opaque(logger klog.Logger, name string, leads bool, start func(context.Context) error) func(context.Context) error {
-	if leads && !p.cancelSuffices { // say so now, and not only at the first slow handover
-		logger.Info("Warning: if this runnable is still running at a shutdown, the Lease is left to expire. For a quick handover, "+
-			"register it with Operator().Lead, or "+releaseAdvice, "runnable", name)
+// opaque wraps the Start of a leader runnable that is not a controller. The adapter cannot
+// see whether that is between two pieces of work, so it counts as cut off if it is still
+// running at the stop.
+func (p *releasePolicy) opaque(logger klog.Logger, name string, start func(context.Context) error) func(context.Context) error {
+	if p.cancelSuffices {
+		return start
 	}
+	// Say so now, and not only at the first slow handover.
+	logger.Info("Warning: if this runnable is still running at a shutdown, the Lease is left to expire. For a quick handover, "+
+		"register it with Operator().Lead, or "+releaseAdvice, "runnable", name)
 	return func(ctx context.Context) error {
 		err := start(ctx)
 		// Many runnables start their loop with go, and return. They are still running.
 		var backoff retry.Backoff
-		for err == nil && leads && !p.cancelSuffices && ctx.Err() == nil && scope.From(ctx).HasStray(ctx) {
+		for err == nil && ctx.Err() == nil && scope.From(ctx).HasStray(ctx) {
 			backoff.Wait(ctx)
 		}
-		switch {
-		case ctx.Err() == nil:
-		case leads:
+		if ctx.Err() != nil {
 			p.cutOff(ctx, "runnable "+name)
-		case p.electedIsUsed.Load():
-			p.cutOff(ctx, "runnable "+name+", which may act on Elected()")
 		}
 		return err
 	}
 }
 
-// awaitStop returns when a term's write loops are asked to stop. It covers the
-// goroutines that wait on Elected and are no runnables: nothing stops those but the exit.
+// awaitStop returns when a term's write loops are asked to stop. It covers whatever
+// waits on Elected: a runnable that needs no election, or a goroutine that nothing stops but
+// the exit. Either may be cut off in a call.
 func (p *releasePolicy) awaitStop(ctx context.Context) {
+	scope.From(ctx).ExitAfterLoss(exitAfterLoss)
 	<-ctx.Done()
 	if p.electedIsUsed.Load() {
-		scope.From(ctx).ReleaseLast("the program uses the manager's Elected()")
+		const work = "the program uses the manager's Elected()"
+		p.cutOff(ctx, work)
+		scope.From(ctx).ReleaseLast(work)
 	}
 }

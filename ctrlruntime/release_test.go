@@ -14,13 +14,16 @@ import (
 	"github.com/go-logr/logr/funcr"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/workqueue"
 	ctrlcontroller "sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
+	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/internal/sleep"
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // A jobID is a request type of the program's own.
@@ -186,7 +189,8 @@ func TestOnlyWorkThatMayGoOnMakesTheLeaseExpire(t *testing.T) {
 		"a runnable on every replica":           {func(w *world) { w.must(w.Add(everywhere{idle})) }, "release"},
 		"the same, with Elected":                {func(w *world) { w.Elected(); w.must(w.Add(everywhere{idle})) }, "expire"},
 		"a runnable with a cache, with Elected": {func(w *world) { w.Elected(); w.must(w.Add(secondCluster{idle, w.GetCache()})) }, "expire"},
-		"a stock cache, with Elected":           {func(w *world) { w.Elected(); cacheMakers["a second cluster"](w) }, "release"},
+		"a stock cache":                         {func(w *world) { cacheMakers["a second cluster"](w) }, "release"},
+		"nothing but a call of Elected":         {func(w *world) { w.Elected() }, "expire"},
 		"a controller whose reconciles cannot be seen": {func(w *world) {
 			addTyped(w, ctrlcontroller.TypedOptions[jobID]{UsePriorityQueue: new(false)}, func(context.Context) {}, jobID{1})
 		}, "expire"},
@@ -263,5 +267,33 @@ func TestEveryRunnableStartsBeforeElectedCloses(t *testing.T) {
 		if w.finish(); started.Load() != runnables {
 			t.Errorf("%d of %d runnables started", started.Load(), runnables)
 		}
+	})
+}
+
+// A losingElector's one term ends after a second.
+type losingElector struct {
+	term
+	lost context.Context
+}
+
+func (e losingElector) Campaign(context.Context) (lifecycle.Term, error) { return e, nil }
+func (losingElector) Close(context.Context) error                        { return nil }
+func (e losingElector) Err() error                                       { return e.lost.Err() }
+func (e losingElector) Lost() <-chan struct{}                            { return e.lost.Done() }
+func (losingElector) Grace() time.Duration                               { return 5 * time.Second }
+func (losingElector) Abandon()                                           {}
+
+func TestAReconcileThatIgnoresALossGetsNoMoreTimeThanOnTheStockManager(t *testing.T) {
+	inWorld(t, manager.Options{}, func(t *testing.T, w *world) {
+		addTyped(w, ctrlcontroller.Options{}, func(context.Context) { time.Sleep(30 * time.Second) }, requests("a")...)
+		began := time.Now()
+		w.start()
+		if err, took := <-w.result, time.Since(began); err == nil || took != time.Second+exitAfterLoss {
+			t.Errorf("Start returned %v after %v", err, took)
+		}
+	}, func(_ *rest.Config, own *stepdown.Options) {
+		lost, lose := context.WithCancel(context.Background())
+		time.AfterFunc(time.Second, lose)
+		own.Lifecycle.Elector = losingElector{lost: lost}
 	})
 }

@@ -180,8 +180,8 @@ func (r *runnables) startFunc(name string, place place, runnable manager.Runnabl
 			r.caches.warm(controller)
 		}
 	} else {
-		if place != amongServers && !isStock(runnable) {
-			start = policy.opaque(r.manager.GetLogger(), name, place == onTheLeader, start)
+		if place == onTheLeader && !isStock(runnable) {
+			start = policy.opaque(r.manager.GetLogger(), name, start)
 		}
 		if place >= onEveryReplica { // servers and caches do not wait, since informers may need them
 			start = r.afterHeld(start)

@@ -237,7 +237,7 @@ func TestAnUncertainWriteDelaysTheRelease(t *testing.T) {
 		"connection reset":   {err: errReset, waits: 5*time.Second + quiet},
 		"a proxy's 502":      {answer: respond(http.StatusBadGateway, ""), waits: 5*time.Second + quiet},
 		"a proxy's 504":      {answer: respond(http.StatusGatewayTimeout, ""), later: 2 * time.Second, waits: 3*time.Second + quiet},
-		"after the deadline": {err: errReset, later: 6 * time.Second},
+		"after the deadline": {err: errReset, later: 7 * time.Second},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inWorld(t, plain, func(t *testing.T, w *world) {

@@ -97,8 +97,6 @@ type effect struct {
 	ended atomic.Bool
 }
 
-type effectKey struct{}
-
 // beginEffect admits an effect, and enters it in the term's account. r is nil unless the
 // caller knows its Runner.
 func beginEffect(caller context.Context, r *Runner, name string) (*effect, error) {
@@ -134,7 +132,7 @@ func beginEffect(caller context.Context, r *Runner, name string) (*effect, error
 
 	// The effect's context ends for the caller's own reasons, and when the term has no
 	// more time for it. It does not end because the caller was asked to stop.
-	ctx, cancel := context.WithCancelCause(context.WithValue(context.WithoutCancel(caller), effectKey{}, e))
+	ctx, cancel := context.WithCancelCause(context.WithValue(context.WithoutCancel(caller), scope.EffectKey{}, e))
 	freeTimer := context.CancelFunc(func() {})
 	if hasDeadline {
 		ctx, freeTimer = context.WithDeadline(ctx, deadline)
@@ -168,7 +166,7 @@ func (s *stage) admit(caller context.Context, e *effect, name string) error {
 	defer s.runner.mu.Unlock()
 	// Once the write loops have returned, only an effect that is under way may begin
 	// another. Otherwise a busy background loop could put off the release for ever.
-	outer, _ := caller.Value(effectKey{}).(*effect)
+	outer, _ := caller.Value(scope.EffectKey{}).(*effect)
 	if _, nested := s.effects[outer]; s.ctx.Err() != nil && s.live == 0 && !nested || s.finishing.Err() != nil {
 		return fmt.Errorf("%w: this process is stepping down", ErrNotLeading)
 	}

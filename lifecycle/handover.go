@@ -49,6 +49,13 @@ func (t *recordedTerm) Open() {
 	t.runner.log(func(l klog.Logger) { logHandover(l, opened) })
 }
 
+func (t *recordedTerm) Grace() time.Duration {
+	if limit := t.runner.maxGrace.Load(); limit != nil && !t.runner.opts.Rejoin {
+		return min(t.Term.Grace(), *limit)
+	}
+	return t.Term.Grace()
+}
+
 func (t *recordedTerm) Release(ctx context.Context) error {
 	err := t.Term.Release(ctx)
 	t.entry.End(cmp.Or(err, t.Err()))

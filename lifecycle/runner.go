@@ -67,6 +67,9 @@ type Runner struct {
 	// the Runner does not collect.
 	uncollected atomic.Pointer[string]
 
+	// maxGrace, if another package has set it, limits the grace of a process that does not rejoin.
+	maxGrace atomic.Pointer[time.Duration]
+
 	// unready ends when shutdown begins, with its cause. stopping ends when the goroutines
 	// should begin to stop, which for a leader is after the linger.
 	unready, stopping       context.Context

@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"sync"
+	"time"
 
 	"github.com/stepdown/stepdown/internal/handover"
 	"github.com/stepdown/stepdown/internal/scope"
@@ -16,6 +17,8 @@ func (s runnerScope) IsStopping() bool                    { return s.runner.isSt
 func (s runnerScope) Won(n scope.Notice)                  { s.runner.notice.Store(&n) }
 func (s runnerScope) CacheProblems() *scope.CacheProblems { return &s.runner.cacheProblems }
 func (s runnerScope) ReleaseLast(sign string)             { s.runner.uncollected.CompareAndSwap(nil, &sign) }
+
+func (s runnerScope) ExitAfterLoss(limit time.Duration) { s.runner.maxGrace.Store(&limit) }
 
 func (s runnerScope) HasStray(ctx context.Context) bool { return s.runner.hasStray(ctx) }
 

@@ -23,6 +23,7 @@ import (
 	"k8s.io/client-go/tools/metrics"
 
 	"github.com/stepdown/stepdown/internal/apirequest"
+	"github.com/stepdown/stepdown/internal/scope"
 )
 
 // ledger is global because client-go's hooks are.
@@ -130,6 +131,9 @@ func (h latencyHook) Observe(ctx context.Context, method string, template url.UR
 	defer ledger.Unlock()
 	if ledger.announced.take(info.Kind()) || !ledger.unexplained.take(method) || info.Effect == apirequest.Harmless {
 		return
+	}
+	if ctx.Value(scope.EffectKey{}) != nil {
+		return // lifecycle.Do has admitted it, and the release waits for it
 	}
 	for report := range ledger.watchers {
 		(*report)(info)

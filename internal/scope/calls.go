@@ -25,3 +25,6 @@ func NeverSent(err error) bool {
 	op, ok := errors.AsType[*net.OpError](err)
 	return ok && op.Op == "dial"
 }
+
+// EffectKey has a value in the context of a side effect that a term has admitted.
+type EffectKey struct{}

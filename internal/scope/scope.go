@@ -8,6 +8,7 @@ package scope
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/stepdown/stepdown/internal/handover"
 )
@@ -36,6 +37,9 @@ type Runner interface {
 	// ReleaseLast records that the program may have work that the Runner does not
 	// collect. The release is then the last thing that the Runner does.
 	ReleaseLast(reason string)
+
+	// ExitAfterLoss shortens the time for the shutdown that follows a lost Lease.
+	ExitAfterLoss(limit time.Duration)
 
 	// HasStray reports whether a goroutine still runs that the write loop of ctx has started
 	// with a plain go statement. Its time grows with the number of goroutines.
@@ -112,6 +116,7 @@ func (NoRunner) Won(Notice)                                            {}
 func (NoRunner) TermNumber() int                                       { return 0 }
 func (NoRunner) HasStray(context.Context) bool                         { return false }
 func (NoRunner) StrayOfWork(context.Context) string                    { return "" }
+func (NoRunner) ExitAfterLoss(time.Duration)                           {}
 func (NoRunner) CutOff(string)                                         {}
 func (NoRunner) ReleaseLast(string)                                    {}
 func (NoRunner) StopBeforeRelease(ctx context.Context) context.Context { return ctx }

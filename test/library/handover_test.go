@@ -2,6 +2,7 @@ package library
 
 import (
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -99,6 +100,18 @@ func TestAReconcilesWriteAroundTheGuardLandsBeforeTheRelease(t *testing.T) {
 	stop(b)
 }
 
+func TestAWriteInsideDoIsNoBypass(t *testing.T) {
+	s, svc := scaffold(t)
+	a, _ := svc.start("a", "--with=second-config-in-do")
+	a.Awaits(ever, proxy.Object(s.Namespace, "around"), proxy.Answered)
+	stop(a)
+	for _, line := range a.Lines() {
+		if strings.Contains(line.Msg, "around the guard") {
+			t.Errorf("it logged %s", line.Raw)
+		}
+	}
+}
+
 func TestAGoroutineThatNothingStopsEndsBeforeTheSuccessorBegins(t *testing.T) {
 	t.Parallel()
 	for _, feature := range []string{"stray", "elected-goroutine"} {
@@ -106,7 +119,7 @@ func TestAGoroutineThatNothingStopsEndsBeforeTheSuccessorBegins(t *testing.T) {
 			s, svc := scaffold(t)
 			// It can write between the release and the exit, which is why the successor waits.
 			s.Unchecked = true
-			a, b := svc.pair("--with="+feature, "--linger=1s")
+			a, b := svc.pair("--with="+feature, "--linger=1s", "--release-on-cancel=true")
 			a.Awaits(ever, proxy.Object(s.Namespace, "around"))
 			stop(a)
 			a.Awaits(ever, proxy.Release)

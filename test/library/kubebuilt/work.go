@@ -15,6 +15,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/stepdown/stepdown/lifecycle"
 )
 
 // These features do work that the guard does not see, or look as if they might.
@@ -62,6 +64,10 @@ func (p program) writeAround(ctx context.Context) error {
 }
 
 func (p program) secondConfig() error { return p.onSettings(p.writeAround) }
+
+func (p program) secondConfigInDo() error {
+	return p.onSettings(func(ctx context.Context) error { return lifecycle.Do(ctx, p.writeAround) })
+}
 
 func (p program) keepWritingAround() {
 	for range time.Tick(20 * time.Millisecond) {
