@@ -227,6 +227,7 @@ func (s *schedule) running(pod *scheduledPod) (p *process) {
 // silent sees it after one silence, and waits a lease duration. Its attempt may then go
 // to a broken connection, and has to be repeated on a new one.
 func (s *schedule) checkProgress() {
+	s.awaitEditedClaim() // until then, the schedule itself keeps replicas from starting
 	bound := s.LeaseDuration + s.MaxSilence() + s.RetryPeriod
 	s.locked(func() { bound += max(0, s.longestClaim-s.LeaseDuration) })
 	for limit := time.Now().Add(bound); !s.someoneWorks(); time.Sleep(min(s.RetryPeriod, time.Until(limit))) {
@@ -335,6 +336,14 @@ func (s *schedule) editByHand(deletes bool) {
 	}
 }
 
+// awaitEditedClaim waits until a claim that was erased by hand would have expired. A process
+// that started sooner could not know of it.
+func (s *schedule) awaitEditedClaim() {
+	var end time.Time
+	s.locked(func() { end = s.editedByHandAt.Add(max(s.LeaseDuration, s.longestClaim)) })
+	time.Sleep(time.Until(end))
+}
+
 func (p *process) hasSeenLease() (seen bool) {
 	if p.pauses.Load() == 0 {
 		p.driver.Update(func(s driver.State) { seen = len(s.Locks()) > 0 && s.Locks()[0].View().EverExisted })
@@ -387,9 +396,7 @@ func (s *schedule) keepRunning(pod *scheduledPod) {
 	})
 	for life := 1; ; life++ {
 		time.Sleep(d.upTo(oneOf(d, 4*hop, s.RetryPeriod)))
-		var claimsEnd time.Time
-		s.locked(func() { claimsEnd = s.editedByHandAt.Add(max(s.LeaseDuration, s.longestClaim)) })
-		time.Sleep(time.Until(claimsEnd))
+		s.awaitEditedClaim()
 
 		p := s.newProcess(pod, life)
 		s.locked(func() {

@@ -64,6 +64,7 @@ func scanProtobuf(body io.Reader, visit Visitor) (p page, err error) {
 				r.texts(end, []*string{listMetaVersion: &p.version, listMetaContinue: &p.next})
 			case listItem:
 				visit(r.item(end))
+			default: // fields skips it
 			}
 		}
 		break
