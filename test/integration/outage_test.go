@@ -118,8 +118,9 @@ func TestRejoinTakesItsOwnLeaseAtOnce(t *testing.T) {
 }
 
 func TestRejoinWaitsForAWriteThatItsLossCutOff(t *testing.T) {
-	const margin = 8 * time.Second
-	timings := harness.Timings(10*time.Minute+margin, 10*time.Minute, time.Second)
+	// The next term waits for the end of the last one's claim, which is well beyond the margin.
+	const least = 8 * time.Second
+	timings := harness.Timings(14*time.Second, 10*time.Second, time.Second)
 	forEach(t, operators, append(timings, rejoin), func(t *testing.T, s *harness.Scenario) {
 		a := s.Leader("a")
 		lift := a.Proxy.Inject(proxy.Delay(proxy.UntilLifted).Once(), s.Copy)
@@ -131,8 +132,8 @@ func TestRejoinWaitsForAWriteThatItsLossCutOff(t *testing.T) {
 		a.Logs("Lease lost")
 		lift()
 		s.Await(ever, proxy.Faulted, proxy.Answered)
-		if waited := a.Works().Arrived.Sub(deposed); waited < margin {
-			t.Errorf("the next term wrote %v after the loss, want %v or more", waited, margin)
+		if waited := a.Works().Arrived.Sub(deposed); waited < least {
+			t.Errorf("the next term wrote %v after the loss, want %v or more", waited, least)
 		}
 		wantTerms(t, s, 2)
 		s.Settle()
