@@ -198,6 +198,8 @@ func TestAWriteThatAProxyHasGivenUpOnHoldsTheRelease(t *testing.T) {
 // The goroutine writes through a client that the guard knows nothing about.
 func TestAStrayGoroutineEndsBeforeTheSuccessorBegins(t *testing.T) {
 	forEach(t, only(unruly), lasting, func(t *testing.T, s *harness.Scenario) {
+		// It can write between the release and the exit, which is why the successor waits.
+		s.Unchecked = true
 		a, b := s.Leader("a", "--mischief=stray", "--shutdown-linger=1s", "--metrics-final-scrape=2s"), s.Standby("b")
 		a.Send(syscall.SIGUSR1)
 		a.Says("around the guard", "PUT")
@@ -207,6 +209,8 @@ func TestAStrayGoroutineEndsBeforeTheSuccessorBegins(t *testing.T) {
 		a.Send(syscall.SIGTERM)
 		a.Exits(0)
 		b.Works()
+		won := b.Awaits(ever, proxy.Claim, proxy.Succeeded).Arrived
+		s.Never("the old leader wrote in its successor's term", a.Sent, proxy.Write, func(r proxy.Request) bool { return r.Arrived.After(won) })
 		if n, err := b.Metric(s.Context(), "stepdown_unguarded_writes_total"); n > 0 || err != nil {
 			t.Errorf("%v guarded writes were counted as unguarded: %v", n, err)
 		}
