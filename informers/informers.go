@@ -54,7 +54,7 @@ func Tap(cfg *rest.Config) *rest.Config { return tap.Config(cfg) }
 // If the server later stops serving a resource, or forbids it, its informer cannot catch
 // up. The write loops then do not start, and the replica gives up the Lease after the
 // catch-up timeout. A leader whose loops have started gives it up after 15 s. To go on
-// without a resource, use [Optional] or a group.
+// without a resource, use [Optional], or a group, which then stops until the resource is back.
 func Required(informers ...cache.SharedIndexInformer) lifecycle.Cache {
 	return required{newGroup(informers)}
 }

@@ -57,6 +57,12 @@ func (s groupScope) Name() string                 { return s.group.supervisor.na
 func (s groupScope) BeginWrite() (settled func()) { return s.group.writes.begin() }
 func (s groupScope) IsStopping() bool             { return s.group.isStopping() }
 
+func (s groupScope) Restart(reason error) {
+	s.group.runner.mu.Lock()
+	defer s.group.runner.mu.Unlock()
+	s.group.supervisor.onReport(reason)
+}
+
 func (s groupScope) SetUpEachTerm(idle func()) {
 	s.group.runner.mu.Lock()
 	defer s.group.runner.mu.Unlock()

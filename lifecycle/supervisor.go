@@ -30,10 +30,11 @@ import (
 //	        lead                 catch up, and run leader init and the write loops.
 //
 // order and lead are the process's own functions, in order.go. A run ends when its context
-// does: the condition fails, the group is removed, or the process stops. Then the calls
-// above return from the inside out, which stops the stages in reverse. So two runs of a
-// group never overlap, and the next one also waits for the writes of the last. A group whose
-// write loops can start only once, as under controller-runtime, also ends its run with each term.
+// does: the condition fails, the server refuses one of its caches, the group is removed, or the
+// process stops. Then the calls above return from the inside out, which stops the stages in
+// reverse. So two runs of a group never overlap, and the next one also waits for the writes of
+// the last. A group whose write loops can start only once, as under controller-runtime, also
+// ends its run with each term.
 //
 // A group has no lease of its own. While it takes part in a term, it counts as one more
 // goroutine in the stage of the process's write loops. So everything that waits for that

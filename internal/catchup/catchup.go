@@ -72,9 +72,9 @@ func All(ctx context.Context, informers []*Informer) error {
 
 // Hold is for informers whose stores the write loops read directly. It returns nil when ctx
 // ends. But if the server goes on refusing one during a term, its store stands still while
-// the objects change, and only the end of the term can keep the loops from acting on it. Hold
-// then returns an error, which shuts the process down. It leaves a group alone, whose resources
-// are expected to come and go.
+// the objects change, and only stopping the loops can keep them from acting on it. Hold then
+// restarts their group, whose new cache waits for the resource. Outside a group it returns an
+// error, which shuts the process down.
 func Hold(ctx context.Context, informers func() []*Informer) error {
 	isRefused := func(i *Informer) bool {
 		if code := tap.AnswerOf(i.Problem()).Code; code != http.StatusForbidden && code != http.StatusNotFound {
@@ -85,17 +85,21 @@ func Hold(ctx context.Context, informers func() []*Informer) error {
 	}
 	for sleep.For(ctx, diagnosisInterval) {
 		for _, i := range informers() {
-			if !isRefused(i) || scope.GroupOf(ctx).Name() != "" || !scope.HasElection(ctx) {
+			if !isRefused(i) || !scope.HasElection(ctx) {
 				continue
 			}
 			// The refusal may pass, or concern only watches. A new proof then succeeds.
 			limited, cancel := context.WithTimeout(ctx, maxRefusal)
 			err := i.Await(limited)
 			cancel()
-			if err != nil && ctx.Err() == nil && !i.IsStopped() && isRefused(i) {
-				return fmt.Errorf("the cache of %s has stopped, so this replica cannot go on leading: %w "+
-					"(to work without that resource, use informers.Optional or a group)", i, i.Problem())
+			if err == nil || ctx.Err() != nil || i.IsStopped() || !isRefused(i) {
+				continue
 			}
+			stopped, group := fmt.Errorf("the cache of %s has stopped: %w", i, i.Problem()), scope.GroupOf(ctx)
+			if group.Name() == "" {
+				return fmt.Errorf("%w (to go on leading without that resource, use informers.Optional or a group)", stopped)
+			}
+			group.Restart(stopped)
 		}
 	}
 	return nil

@@ -38,6 +38,6 @@
 //   - informer.go remembers the proof, and has the ways to wait for one informer.
 //   - check.go is one check, from its first list to its last repair. diff.go judges a list.
 //   - catchup.go waits for many informers, and handlers.go for their event handlers.
-//     catchup.go also has [Hold], which ends the term of a leader whose store has stopped.
+//     catchup.go also has [Hold], which stops the write loops whose store has stopped.
 //   - factory.go finds the informers of a factory, and match.go the stream of each.
 package catchup

@@ -14,6 +14,8 @@ type Group interface {
 	// IsStopping reports whether the group has been asked to stop.
 	IsStopping() bool
 
+	// Restart stops the group, and sets it up afresh. It does not wait.
+	Restart(reason error)
 	// SetUpEachTerm is for a group whose write loops can start only once. The Runner
 	// stops the group after a term, and runs its setup again. It calls idle when the
 	// group has stopped because of its condition, or has been removed.
@@ -41,4 +43,5 @@ type noGroup struct{}
 func (noGroup) Name() string         { return "" }
 func (noGroup) BeginWrite() func()   { return func() {} }
 func (noGroup) IsStopping() bool     { return false }
+func (noGroup) Restart(error)        {}
 func (noGroup) SetUpEachTerm(func()) {}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/stepdown/stepdown/informers"
 	"github.com/stepdown/stepdown/internal/drill/proxy"
+	"github.com/stepdown/stepdown/lifecycle"
 	"github.com/stepdown/stepdown/test/harness"
 )
 
@@ -75,6 +76,31 @@ func TestResourceThatHasGoneHoldsTheWriteLoopsUntilItIsBack(t *testing.T) {
 	s.renews(16) // four seconds, which is longer than any grace for a refusal
 	if len(s.first) > 0 {
 		t.Fatal("leader init ran with a cache that was not proved")
+	}
+	s.Define(harness.WidgetDefinition(s.Widgets().Group, "v1"))
+	s.wantCurrent()
+}
+
+func TestAGroupWhoseResourceGoesDuringATermStopsUntilItIsBack(t *testing.T) {
+	s := ofWidgets(embed(t))
+	op, stopped := s.operator(), make(chan struct{}, 2)
+	s.Must(op.Group("widgets", nil, func(_ context.Context, g *lifecycle.Group) error {
+		informer := s.dynamic(op.Config)
+		g.Cache("subject", informers.Required(informer))
+		g.Init("look", s.look(informer))
+		g.Lead("loop", func(ctx context.Context) error { <-ctx.Done(); stopped <- struct{}{}; return nil })
+		return nil
+	}))
+	s.create("old")
+	s.start(op.Run)
+	s.letIn()
+	s.wantCurrent()
+
+	s.Undefine(harness.WidgetDefinition(s.Widgets().Group, "v1"))
+	receive(s.Scenario, stopped)
+	s.renews(3) // the process goes on leading
+	if len(s.first) > 0 {
+		t.Fatal("the group ran again without its resource")
 	}
 	s.Define(harness.WidgetDefinition(s.Widgets().Group, "v1"))
 	s.wantCurrent()
