@@ -2,6 +2,8 @@ package lease
 
 import (
 	"cmp"
+	"fmt"
+	"io"
 	"net/http"
 	"testing"
 	"time"
@@ -87,6 +89,25 @@ func TestASlowWriteSucceedsWhenItIsTriedAgain(t *testing.T) {
 				check.Equal(t, "the claim afterwards", w.claimDuration(), w.LeaseDuration)
 			})
 		}
+	}
+}
+
+// The API server resets the stream if its handler begins to answer just as the time runs out.
+func TestOnlyAResetAtItsDeadlineShowsThatAWriteIsSlow(t *testing.T) {
+	for late, wantLonger := range map[time.Duration]bool{-5 * time.Second: false, time.Millisecond: true, 30 * time.Second: false} {
+		inWorld(t, plain, func(t *testing.T, w *world) {
+			a := w.spawn("a")
+			a.mustWin()
+			resets := transport(func(req *http.Request) (*http.Response, error) {
+				time.Sleep(callersTimeout(req.URL) + late)
+				return nil, io.ErrUnexpectedEOF
+			})
+			req, _ := http.NewRequestWithContext(t.Context(), http.MethodPut, nowhere+configMaps, nil)
+			_, err := a.guarded(t, rest.Config{Host: nowhere, Transport: resets}).Do(req) //nolint:bodyclose // there is no response
+			check.Equal(t, "the first attempt fails", err != nil, true)
+			status := a.put(t, slowServer(20*time.Second), configMaps)
+			check.Equal(t, fmt.Sprint("a longer claim after a reset at ", late), status == http.StatusOK, wantLonger)
+		})
 	}
 }
 

@@ -255,9 +255,8 @@ func (g *guard) admit(ctx context.Context, info apirequest.Info, w *work) (finis
 		var wait time.Duration
 		e.driver.Update(func(s driver.State) {
 			if delete(e.standbyWrites, w); w.ticket != nil {
-				// A write that got no answer says nothing about how long the server needs.
-				if w.status != 0 && !info.IsProxied() {
-					w.ticket.NoteWriteTime(s.Now, w.name, w.status == http.StatusTooManyRequests)
+				if !info.IsProxied() {
+					w.ticket.NoteWriteTime(s.Now, w.name, w.status)
 				}
 				wait = w.finish(s, outcome).Sub(s.Now)
 			}

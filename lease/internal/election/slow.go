@@ -1,6 +1,9 @@
 package election
 
-import "time"
+import (
+	"net/http"
+	"time"
+)
 
 // A write's deadline must come before our claim expires, which at the default timings
 // leaves it about 12 s. Some writes need longer: two dead webhooks cost 20 s. So once a
@@ -29,14 +32,19 @@ type slowWrites struct {
 	targets map[string]bool
 }
 
-// NoteWriteTime is called when a write to target has been answered, in whatever way.
-// throttled says that the answer was a 429.
-func (k *Ticket) NoteWriteTime(now time.Time, target string, throttled bool) {
+// NoteWriteTime is called when a write to target has ended. status is that of its answer,
+// or zero if it got none.
+func (k *Ticket) NoteWriteTime(now time.Time, target string, status int) {
+	// A lost connection says nothing about how long the server needs. But the server itself
+	// resets a request whose handler begins to answer just as the time runs out.
+	if late := now.Sub(k.Deadline); status == 0 && (late < 0 || late > k.term.candidate.timings.deadlineSlack()) {
+		return
+	}
 	c := k.term.candidate
 	// A write is slow if it has used all of its time, or more than it could have had
 	// without a longer claim. If the caller chose a short deadline, that does not count.
 	took, usual := now.Sub(k.admitted), c.timings.LeaseDuration-c.timings.deadlineSlack()
-	if throttled {
+	if status == http.StatusTooManyRequests {
 		// Priority and fairness lets a request queue for only a quarter of its timeout. Each
 		// retry joins the queue at its end, so without more time none would get through.
 		took *= 4
