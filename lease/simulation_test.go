@@ -310,13 +310,15 @@ func (s *schedule) injectFault() {
 }
 
 // editByHand deletes or blanks the Lease by hand, as far as the guarantees allow
-// that: only once, and only when every running standby has seen the Lease. That includes
-// the standbys that their kubelets have lost track of.
+// that: only once, and only when every running standby has seen a claim as long as the
+// present one. That includes the standbys that their kubelets have lost track of.
 func (s *schedule) editByHand(deletes bool) {
+	var claim time.Duration
+	s.locked(func() { claim = s.lease.Duration })
 	for _, pod := range s.pods {
 		var alive []*process
 		s.locked(func() { alive = slices.Clone(pod.alive) })
-		if !pod.old && slices.ContainsFunc(alive, func(p *process) bool { return !p.hasSeenLease() }) {
+		if !pod.old && slices.ContainsFunc(alive, func(p *process) bool { return !p.hasSeenClaim(claim) }) {
 			return
 		}
 	}
@@ -344,9 +346,14 @@ func (s *schedule) awaitEditedClaim() {
 	time.Sleep(time.Until(end))
 }
 
-func (p *process) hasSeenLease() (seen bool) {
+func (p *process) hasSeenClaim(length time.Duration) (seen bool) {
 	if p.pauses.Load() == 0 {
-		p.driver.Update(func(s driver.State) { seen = len(s.Locks()) > 0 && s.Locks()[0].View().EverExisted })
+		p.driver.Update(func(s driver.State) {
+			if locks := s.Locks(); len(locks) > 0 {
+				view := locks[0].View()
+				seen = view.EverExisted && max(view.Duration, view.DefaultDuration) >= length
+			}
+		})
 	}
 	return seen
 }
