@@ -77,7 +77,7 @@ func firstStray(stacks goroutines.Stacks) string {
 			continue
 		}
 		frames := stack.Frames()
-		if len(frames) == 0 {
+		if len(frames) == 0 || strings.HasPrefix(frames[len(frames)-1].Function, "runtime.goexit") {
 			continue // it is just ending
 		}
 		// Between two rounds, "go wait.Until(worker)" has nothing but starters.
