@@ -18,7 +18,6 @@ import (
 	"github.com/go-logr/logr"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/dynamic/dynamicinformer"
 	coreinformers "k8s.io/client-go/informers/core/v1"
@@ -173,9 +172,7 @@ func TestGroupRejoinsUnderTheAdapter(t *testing.T) {
 	p.await(reconciled)
 	leases := p.ControlPlane.Client().CoordinationV1().Leases(p.Namespace)
 	p.staysFlat(func() {
-		// A record that looks released ends the term, and is free at once.
-		released := []byte(`{"spec":{"holderIdentity":"","leaseDurationSeconds":1}}`)
-		_, err := leases.Patch(context.Background(), "in-process", types.MergePatchType, released, metav1.PatchOptions{})
+		_, err := forgeRelease(context.Background(), leases, "in-process")
 		p.Must(err)
 		p.await(reconciled)
 	})

@@ -3,12 +3,16 @@
 package soak
 
 import (
+	"context"
+	"fmt"
 	"math"
 	"testing"
 	"time"
 
+	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
 
 	"github.com/stepdown/stepdown/internal/drill/proxy"
 	"github.com/stepdown/stepdown/internal/drill/replica"
@@ -18,7 +22,7 @@ import (
 const (
 	// Enough to fill what is bounded, such as the list of ended terms.
 	warmUpRejoins = 300
-	// One term in so many ends with a write unanswered, and waits out the margin.
+	// One term in so many ends with a write unanswered, and waits out its claim.
 	cutOffEvery = 50
 	// A leak of one goroutine or a few hundred bytes for each term is beyond these.
 	goroutineSlack = 10
@@ -26,7 +30,7 @@ const (
 )
 
 func TestRejoins(t *testing.T) {
-	s := harness.New(t, harness.DemoOperator, harness.Timings(32*time.Second, 30*time.Second, time.Second)...)
+	s := harness.New(t, harness.DemoOperator, harness.Timings(10*time.Second, 8*time.Second, time.Second)...)
 	r := s.Add("a", "--leader-elect-rejoin")
 	// With so eager a collector, the heap in use is the live heap.
 	r.Spec.Env = []string{"GOGC=2"}
@@ -54,8 +58,20 @@ func TestRejoins(t *testing.T) {
 	}
 }
 
+// forgeRelease ends the holder's term with what looks like the release of a drained one, so
+// that the Lease is free at once.
+func forgeRelease(ctx context.Context, leases coordinationclient.LeaseInterface, name string) (*coordinationv1.Lease, error) {
+	lease, err := leases.Get(ctx, name, metav1.GetOptions{})
+	if err != nil {
+		return nil, err
+	}
+	note := fmt.Sprintf(`{"version":1,"identity":"test","released":{"transitions":%d,"drained":true}}`, *lease.Spec.LeaseTransitions)
+	patch := fmt.Appendf(nil, `{"metadata":{"annotations":{"stepdown/holder":%q}},"spec":{"holderIdentity":"","leaseDurationSeconds":1}}`, note)
+	return leases.Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
+}
+
 // rejoin ends a term, and waits until the next has done its work. It lets the
-// writes finish, since one that is cut off makes the next term wait out the margin.
+// writes finish, since one that is cut off makes the next term wait out the claim.
 func rejoin(s *harness.Scenario, r *harness.Actor, cutOff bool) {
 	lift := func() {}
 	if cutOff {
@@ -63,10 +79,8 @@ func rejoin(s *harness.Scenario, r *harness.Actor, cutOff bool) {
 		r.Works()
 	}
 
-	// A record that looks released ends the term, and is free at once.
 	before := time.Now()
-	released := []byte(`{"spec":{"holderIdentity":"","leaseDurationSeconds":1}}`)
-	blanked, err := s.Outsider.CoordinationV1().Leases(s.Namespace).Patch(s.Context(), harness.LeaseName, types.MergePatchType, released, metav1.PatchOptions{})
+	blanked, err := forgeRelease(s.Context(), s.Outsider.CoordinationV1().Leases(s.Namespace), harness.LeaseName)
 	s.Must(err)
 	identity := r.Awaits(before, proxy.Succeeded, func(req proxy.Request) bool {
 		return proxy.Claim(req) && !req.Sent.Lease.Spec.AcquireTime.Equal(blanked.Spec.AcquireTime)
