@@ -146,34 +146,33 @@ func TestALeaderThatWakesUpMakesNoOutsideCall(t *testing.T) {
 }
 
 // holdCopy has a webhook hold the next write of a copy, for limit or until the
-// server gives up on it. held is closed when it has arrived, and over when it has left.
-func holdCopy(s *harness.Scenario, limit time.Duration) (version int, held, over <-chan struct{}) {
-	arrived, left := make(chan struct{}), make(chan struct{})
+// server gives up on it. held is closed when it has arrived, and admitted says whether
+// the server was still waiting when it left.
+func holdCopy(s *harness.Scenario, limit time.Duration) (held <-chan struct{}, admitted <-chan bool) {
+	arrived, left := make(chan struct{}), make(chan bool, 1)
 	var armed atomic.Bool
 	s.AdmitCopies(func(ctx context.Context, _ admissionv1.Operation, _ *corev1.ConfigMap) *metav1.Status {
 		if armed.Swap(false) {
 			close(arrived)
-			defer close(left)
-			sleep.For(ctx, limit)
+			left <- sleep.For(ctx, limit)
 		}
 		return nil
 	})
 	armed.Store(true)
-	return s.Edit(harness.Source), arrived, left
+	s.Edit(harness.Source)
+	return arrived, left
 }
 
 // This operator sends no resourceVersion, so nothing else would stop the old write.
 func TestAWriteThatAWebhookHoldsCannotOverwriteTheSuccessors(t *testing.T) {
 	forEach(t, only(unruly), expiring, func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
-		old, held, over := holdCopy(s, 2*leaseDuration)
+		held, admitted := holdCopy(s, 2*leaseDuration)
 		<-held
 		a.Send(syscall.SIGSTOP)
 		b.Works()
-		<-over
-
-		if write := s.Await(ever, a.Sent, s.Copy, harness.AtLeast(old), proxy.Answered); write.Status != http.StatusGatewayTimeout {
-			t.Errorf("want the server to give up on %s", write)
+		if <-admitted {
+			t.Error("the server did not give up on the old leader's write")
 		}
 	})
 }
@@ -182,7 +181,7 @@ func TestAWriteThatAProxyHasGivenUpOnHoldsTheRelease(t *testing.T) {
 	forEach(t, only(unruly), expiring, func(t *testing.T, s *harness.Scenario) {
 		a, b := s.Leader("a"), s.Standby("b")
 		a.Proxy.Inject(proxy.FailAndDeliver(http.StatusBadGateway, "bad gateway", 0).Once(), s.Copy)
-		_, held, over := holdCopy(s, 3*time.Second)
+		held, over := holdCopy(s, 3*time.Second)
 		<-held
 		a.Send(syscall.SIGTERM)
 		b.Awaits(ever, proxy.Claim)

@@ -67,7 +67,7 @@ func TestTheLastReleaseHonoursALengthenedClaim(t *testing.T) {
 		a := s.Leader("a")
 		s.Program = previous
 		b := s.Standby("b")
-		_, held, _ := holdCopy(s, time.Minute)
+		held, _ := holdCopy(s, time.Minute)
 		<-held
 		a.Awaits(ever, proxy.Claim, lengthened)
 		a.Works()
