@@ -17,7 +17,7 @@ GO_TEST := go test -count=1 -vet=off -timeout 30m
 PARALLEL := -parallel 8
 SOAKS := soak-simulation soak-parity soak-drills soak-oldest soak-releases soak-replicas
 
-.PHONY: help demo cluster test test-more test-oldest test-suites lint api baseline bench soak $(SOAKS) e2e
+.PHONY: help demo cluster test test-more test-examples test-oldest test-suites lint api baseline bench soak $(SOAKS) e2e
 # Each target keeps the machine busy by itself.
 .NOTPARALLEL:
 
@@ -30,11 +30,14 @@ demo: ## Watch two operators hand over, on a real API server.
 cluster: ## Keep a control plane up until Ctrl-C, and print its kubeconfig.
 	@go -C test build -o ../bin/ ./cmd/cluster && exec bin/cluster
 
+# The integration tests come first, so that the unit tests run while they wait.
 test: ## Run the unit tests, and the step-down and the faults on a real API server.
-	$(GO_TEST) -race ./...
-	$(GO_TEST) -race $(PARALLEL) ./test/integration
+	$(GO_TEST) -race $(PARALLEL) ./test/integration $$(go list ./... | grep -v '/examples$$')
 
-test-more: test-oldest test-suites ## Run the rest of what CI tests.
+test-more: test-examples test-oldest test-suites ## Run the rest of what CI tests.
+
+test-examples: ## Build the examples and the tutorial in a module of their own.
+	$(GO_TEST) -race ./examples
 
 # The simulation and the drill gain nothing from a second run, and neither does a
 # package that imports no client.

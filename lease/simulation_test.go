@@ -23,7 +23,7 @@ import (
 
 var (
 	firstSeed = flag.Uint64("seed", 1, "seed of the first simulated schedule")
-	schedules = flag.Uint64("schedules", 1000, "number of simulated schedules")
+	schedules = flag.Uint64("schedules", 300, "number of simulated schedules")
 )
 
 // TestSimulation runs replicas through random faults, and then through none. The
