@@ -40,7 +40,7 @@ linters:
             - pkg: github.com/stepdown/stepdown/internal/apirequest
               desc: a write that the guard misjudges would then pass the checker and the drill too
         one-adapter:
-          files: ["$all", "!**/ctrlruntime/*.go", "!**/examples/controller-runtime/*.go", "!**/test/**"]
+          files: ["$all", "!**/ctrlruntime/*.go", "!**/examples/controller-runtime/*.go", "!**/sideeffects/adapter/*.go", "!**/test/**"]
           deny:
             - pkg: sigs.k8s.io/controller-runtime
               desc: it registers flags and metrics at import, so only the adapter may import it

@@ -63,7 +63,7 @@ func (op *Operator) watchBypasses(ctx context.Context) (stop func()) {
 	if op.elector == nil {
 		return func() {}
 	}
-	bypass.Install() // again, if the program's own metrics have replaced the hooks
+	bypass.Install() // again, if the program has replaced the hooks since New
 	var once sync.Once
 	return bypass.Watch(func(write apirequest.Info) {
 		op.bypasses.Inc()

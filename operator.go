@@ -58,6 +58,14 @@ type Operator struct {
 	eventSender func() (*events.Sender, error)
 }
 
+// Every request of the process reads client-go's metrics hooks without a lock, and a program
+// may have clients at work when it calls New. So the hooks are set here, as
+// controller-runtime sets its own. They only pass calls on until there is an Operator.
+func init() {
+	clientmetrics.Hook()
+	bypass.Install()
+}
+
 // New validates opts and returns an Operator. It starts no goroutine and sends no
 // request. If it fails, pass the error to [lifecycle.Exit], which chooses the
 // exit code.
@@ -130,7 +138,7 @@ func (op *Operator) serveMetrics(opts Options) (err error) {
 			return err
 		}
 	}
-	bypass.Install()
+	bypass.Install() // again, if the program's own metrics have replaced the hooks
 	op.Serve(names.Metrics, func(ctx context.Context, report func(error)) error {
 		// Servers start first, so this runs after the program has set itself up, and
 		// before anything else can write.

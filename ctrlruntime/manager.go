@@ -20,9 +20,13 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/internal/bypass"
 	"github.com/stepdown/stepdown/internal/events"
 	"github.com/stepdown/stepdown/lifecycle"
 )
+
+// controller-runtime's init replaces the hooks that package stepdown has set, if it runs later.
+func init() { bypass.Install() }
 
 // A Manager is a [manager.Manager] whose runnables a [stepdown.Operator] runs.
 type Manager interface {
@@ -110,6 +114,7 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	if err := translateFilter(opts.Metrics, &own); err != nil {
 		return nil, fmt.Errorf("making the metrics filter: %w", err)
 	}
+	own.NoClientMetrics = true // controller-runtime has installed its own
 	op, err := stepdown.New(own)
 	if err != nil {
 		return nil, err

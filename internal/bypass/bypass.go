@@ -34,6 +34,9 @@ var ledger = struct {
 	// unexplained counts, by method, the answers that the first hook could not account for.
 	unexplained counts
 	watchers    map[*func(apirequest.Info)]bool
+	// result is the one first hook that counts. If a program has wrapped an earlier one,
+	// that is called for the same answers, which must not be counted twice.
+	result *resultHook
 }{announced: counts{}, unexplained: counts{}, watchers: map[*func(apirequest.Info)]bool{}}
 
 type counts map[string]int
@@ -90,15 +93,15 @@ func Watch(report func(apirequest.Info)) (stop func()) {
 }
 
 // Install puts our hooks in front of client-go's present ones, unless they are there
-// already. client-go reads its hooks without a lock, so call Install before the process has
-// clients at work. Call it again if the program may since have registered hooks of its own.
+// already. client-go reads its hooks without a lock, so call Install from an init function.
+// Later calls are for a program that has since set hooks of its own, and change nothing in
+// any other.
 func Install() {
-	// From v0.37 on, client-go can put off a registration until it makes a transport.
-	_, _ = rest.TransportFor(&rest.Config{})
 	ledger.Lock()
 	defer ledger.Unlock()
-	if _, ours := metrics.RequestResult.(resultHook); !ours {
-		metrics.RequestResult = resultHook{metrics.RequestResult}
+	if metrics.RequestResult != ledger.result {
+		ledger.result = &resultHook{metrics.RequestResult}
+		metrics.RequestResult = ledger.result
 	}
 	if _, ours := metrics.RequestLatency.(latencyHook); !ours {
 		metrics.RequestLatency = latencyHook{metrics.RequestLatency}
@@ -107,14 +110,14 @@ func Install() {
 
 type resultHook struct{ next metrics.ResultMetric }
 
-func (h resultHook) Increment(ctx context.Context, code, method, host string) {
+func (h *resultHook) Increment(ctx context.Context, code, method, host string) {
 	h.next.Increment(ctx, code, method, host)
 	if method == http.MethodGet {
 		return
 	}
 	ledger.Lock()
 	defer ledger.Unlock()
-	if answered := code != "<error>"; !ledger.announced.take(method) && answered {
+	if answered := code != "<error>"; h == ledger.result && !ledger.announced.take(method) && answered {
 		ledger.unexplained[method]++
 	}
 }

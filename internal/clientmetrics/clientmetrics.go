@@ -1,38 +1,33 @@
 // Package clientmetrics exports client-go's work queue and REST client metrics,
 // under the names that Kubernetes components use.
 //
-// client-go accepts one provider of each for the whole process, and ignores any
-// later one. If controller-runtime or component-base has already installed its
-// own, ours receive no values and export no series, so the two never clash.
+// client-go has one provider of each for the whole process. If controller-runtime or
+// component-base has installed its own, ours receive no values and export no series, so
+// the two never clash.
 package clientmetrics
 
 import (
-	"context"
-	"net/url"
 	"sync"
-	"time"
+	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"k8s.io/client-go/tools/metrics"
 	"k8s.io/client-go/util/workqueue"
 )
 
-// Install offers client-go our providers, and returns the collector for their
-// metrics. It may be called more than once.
+var (
+	all       collector
+	installed atomic.Bool
+)
+
+// Install starts to record, and returns the collector of the metrics. It may be called
+// more than once. client-go keeps the first provider of work queue metrics, and ignores
+// any later one.
 func Install() prometheus.Collector { return install() }
 
 var install = sync.OnceValue(func() *collector {
-	c := &collector{}
-	workqueue.SetProvider(newQueueMetrics(c))
-
-	latencyBuckets := []float64{0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60}
-	metrics.Register(metrics.RegisterOpts{
-		RequestResult:      requestCounter{c.counter("rest_client_requests_total", "HTTP requests to the API server.", "code", "method", "host")},
-		RequestRetry:       requestCounter{c.counter("rest_client_request_retries_total", "Requests that client-go retried.", "code", "verb", "host")},
-		RequestLatency:     requestLatency{c.histogram("rest_client_request_duration_seconds", "Time taken by a request.", latencyBuckets, "verb", "host")},
-		RateLimiterLatency: requestLatency{c.histogram("rest_client_rate_limiter_duration_seconds", "Time that a request waited for the client's rate limiter.", latencyBuckets, "verb", "host")},
-	})
-	return c
+	workqueue.SetProvider(newQueueMetrics(&all))
+	installed.Store(true)
+	return &all
 })
 
 type collector struct{ vectors []prometheus.Collector }
@@ -63,20 +58,4 @@ func (c *collector) histogram(name, help string, buckets []float64, labels ...st
 	vector := prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, labels)
 	c.vectors = append(c.vectors, vector)
 	return vector
-}
-
-type requestCounter struct{ vector *prometheus.CounterVec }
-
-func (r requestCounter) Increment(_ context.Context, code, method, host string) {
-	r.vector.WithLabelValues(code, method, host).Inc()
-}
-
-func (r requestCounter) IncrementRetry(ctx context.Context, code, method, host string) {
-	r.Increment(ctx, code, method, host)
-}
-
-type requestLatency struct{ vector *prometheus.HistogramVec }
-
-func (r requestLatency) Observe(_ context.Context, verb string, u url.URL, latency time.Duration) {
-	r.vector.WithLabelValues(verb, u.Host).Observe(latency.Seconds())
 }

@@ -1,5 +1,5 @@
 // Package sideeffects finds changes to process-wide state. Its tests use it to
-// check that importing stepdown's packages changes nothing.
+// check what importing stepdown's packages changes, and what making an operator does not.
 package sideeffects
 
 import (
@@ -15,6 +15,7 @@ import (
 	"syscall"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/client-go/tools/metrics"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/dump"
 )
@@ -22,7 +23,20 @@ import (
 // List describes, in sorted order, how the process differs from one that has
 // just started. Call it from TestMain, before the tests start their goroutines.
 func List() []string {
-	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(flags(), metrics(), routes(), goroutines(), ignoredSignals(), logging()))))
+	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(flags(), collectors(), routes(), goroutines(), ignoredSignals(), logging()))))
+}
+
+// Hooks are what client-go calls for each request. It reads them without a lock, so a
+// change races with every client that is at work.
+type Hooks struct {
+	Result               metrics.ResultMetric
+	Retry                metrics.RetryMetric
+	Latency, RateLimiter metrics.LatencyMetric
+}
+
+// CurrentHooks returns client-go's hooks.
+func CurrentHooks() Hooks {
+	return Hooks{metrics.RequestResult, metrics.RequestRetry, metrics.RequestLatency, metrics.RateLimiterLatency}
 }
 
 func flags() (found []string) {
@@ -34,9 +48,9 @@ func flags() (found []string) {
 	return found
 }
 
-// metrics leaves out the collectors that the Prometheus client registers itself.
+// collectors leaves out those that the Prometheus client registers itself.
 // It reads descriptions, because a vector with no series is never gathered.
-func metrics() (found []string) {
+func collectors() (found []string) {
 	descs := make(chan *prometheus.Desc)
 	go func() {
 		defer close(descs)
@@ -67,7 +81,7 @@ func goroutines() (found []string) {
 	var stacks strings.Builder
 	_ = pprof.Lookup("goroutine").WriteTo(&stacks, 2) // a Builder cannot fail
 	for _, match := range regexp.MustCompile(`created by (\S+)`).FindAllStringSubmatch(stacks.String(), -1) {
-		if !strings.HasPrefix(match[1], "runtime.") && !strings.HasSuffix(match[1], "sideeffects.metrics") {
+		if !strings.HasPrefix(match[1], "runtime.") && !strings.HasSuffix(match[1], "sideeffects.collectors") {
 			found = append(found, "goroutine from "+match[1])
 		}
 	}

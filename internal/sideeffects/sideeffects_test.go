@@ -14,11 +14,12 @@ import (
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
 	// The root package imports the other public packages, apart from these three and
 	// the adapter, which has a test binary of its own.
-	_ "github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown"
 	_ "github.com/stepdown/stepdown/conditions"
 	"github.com/stepdown/stepdown/internal/sideeffects"
 	_ "github.com/stepdown/stepdown/stepdowntest"
@@ -35,6 +36,16 @@ func TestMain(m *testing.M) {
 func TestImportingHasNoSideEffects(t *testing.T) {
 	if len(afterImport) > 0 {
 		t.Errorf("importing the packages had side effects: %q", afterImport)
+	}
+}
+
+func TestNewLeavesTheHooksAlone(t *testing.T) {
+	before := sideeffects.CurrentHooks()
+	if _, err := stepdown.New(stepdown.Options{Name: "example", Namespace: "default", Config: &rest.Config{Host: "127.0.0.1:1"}}); err != nil {
+		t.Fatal(err)
+	}
+	if after := sideeffects.CurrentHooks(); after != before {
+		t.Errorf("the hooks changed from %#v to %#v", before, after)
 	}
 }
 

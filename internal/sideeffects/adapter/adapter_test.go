@@ -8,7 +8,11 @@ import (
 	"strings"
 	"testing"
 
-	_ "github.com/stepdown/stepdown/ctrlruntime"
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+
+	"github.com/stepdown/stepdown"
+	"github.com/stepdown/stepdown/ctrlruntime"
 	"github.com/stepdown/stepdown/internal/sideeffects"
 )
 
@@ -26,5 +30,15 @@ func TestImportingAddsNothingToControllerRuntime(t *testing.T) {
 	})
 	if len(added) > 0 {
 		t.Errorf("importing the adapter had side effects: %q", added)
+	}
+}
+
+func TestNewManagerLeavesTheHooksAlone(t *testing.T) {
+	before := sideeffects.CurrentHooks()
+	if _, err := ctrlruntime.NewManager(&rest.Config{Host: "127.0.0.1:1"}, manager.Options{}, stepdown.Options{}); err != nil {
+		t.Fatal(err)
+	}
+	if after := sideeffects.CurrentHooks(); after != before {
+		t.Errorf("the hooks changed from %#v to %#v", before, after)
 	}
 }
