@@ -69,6 +69,10 @@ func init() {
 // New validates opts and returns an Operator. It starts no goroutine and sends no
 // request. If it fails, pass the error to [lifecycle.Exit], which chooses the
 // exit code.
+//
+// The first call installs process-wide metrics, which client-go reads without a lock.
+// Make it before other goroutines create work queues, and before they send requests
+// if the program has client-go metrics of its own.
 func New(opts Options) (*Operator, error) {
 	if err := opts.Complete(); err != nil {
 		return nil, err

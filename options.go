@@ -73,8 +73,8 @@ type Options struct {
 	Logger klog.Logger
 
 	// NoClientMetrics stops New from installing client-go's work queue and REST client
-	// metrics. Set it if the program installs its own after calling New: client-go accepts
-	// only the first provider of work queue metrics.
+	// metrics. client-go accepts only the first provider of each, so set this if the
+	// program installs its own after calling New.
 	NoClientMetrics bool
 
 	commandLine *commandLine // set from AddFlags until Complete

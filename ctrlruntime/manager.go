@@ -93,6 +93,10 @@ type adapter struct {
 // started. The extra level of embedding lets Provider's methods take precedence.
 type stock struct{ manager.Manager }
 
+// setDefaultLogger does nothing if the program has set a logger. Two calls of SetLogger
+// at once would race.
+var setDefaultLogger = sync.OnceFunc(func() { log.SetLogger(klog.Background()) })
+
 // NewManager returns a Manager for the cluster of cfg, or of own if cfg is nil.
 //
 // The election, the addresses and the shutdown timeout that opts gives are
@@ -107,7 +111,7 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	if err := errors.Join(own.Complete(), translate(opts, &own)); err != nil {
 		return nil, err
 	}
-	log.SetLogger(klog.Background()) // which does nothing if the program has set one
+	setDefaultLogger()
 	if err := cmp.Or(checkUpstream(log.Log), tryProbeAddress(opts)); err != nil {
 		return nil, err
 	}

@@ -34,9 +34,10 @@ var ledger = struct {
 	// unexplained counts, by method, the answers that the first hook could not account for.
 	unexplained counts
 	watchers    map[*func(apirequest.Info)]bool
-	// result is the one first hook that counts. If a program has wrapped an earlier one,
-	// that is called for the same answers, which must not be counted twice.
-	result *resultHook
+	// These are the hooks that count. If a program has wrapped an earlier pair, that is
+	// called for the same requests, which must not be counted twice.
+	result  *resultHook
+	latency *latencyHook
 }{announced: counts{}, unexplained: counts{}, watchers: map[*func(apirequest.Info)]bool{}}
 
 type counts map[string]int
@@ -84,6 +85,7 @@ func (e exempt) RoundTrip(req *http.Request) (*http.Response, error) {
 func Watch(report func(apirequest.Info)) (stop func()) {
 	ledger.Lock()
 	defer ledger.Unlock()
+	clear(ledger.unexplained) // which are left over from retries
 	ledger.watchers[&report] = true
 	return func() {
 		ledger.Lock()
@@ -103,8 +105,9 @@ func Install() {
 		ledger.result = &resultHook{metrics.RequestResult}
 		metrics.RequestResult = ledger.result
 	}
-	if _, ours := metrics.RequestLatency.(latencyHook); !ours {
-		metrics.RequestLatency = latencyHook{metrics.RequestLatency}
+	if metrics.RequestLatency != ledger.latency {
+		ledger.latency = &latencyHook{metrics.RequestLatency}
+		metrics.RequestLatency = ledger.latency
 	}
 }
 
@@ -117,14 +120,18 @@ func (h *resultHook) Increment(ctx context.Context, code, method, host string) {
 	}
 	ledger.Lock()
 	defer ledger.Unlock()
-	if answered := code != "<error>"; h == ledger.result && !ledger.announced.take(method) && answered {
+	if h != ledger.result || ledger.announced.take(method) {
+		return
+	}
+	// A 429 wrote nothing. client-go retries it, and calls the second hook only once for all tries.
+	if code != "<error>" && code != "429" {
 		ledger.unexplained[method]++
 	}
 }
 
 type latencyHook struct{ next metrics.LatencyMetric }
 
-func (h latencyHook) Observe(ctx context.Context, method string, template url.URL, latency time.Duration) {
+func (h *latencyHook) Observe(ctx context.Context, method string, template url.URL, latency time.Duration) {
 	h.next.Observe(ctx, method, template, latency)
 	if method == http.MethodGet {
 		return
@@ -132,7 +139,7 @@ func (h latencyHook) Observe(ctx context.Context, method string, template url.UR
 	info := describe(method, template)
 	ledger.Lock()
 	defer ledger.Unlock()
-	if ledger.announced.take(info.Kind()) || !ledger.unexplained.take(method) || info.Effect == apirequest.Harmless {
+	if h != ledger.latency || ledger.announced.take(info.Kind()) || !ledger.unexplained.take(method) || info.Effect == apirequest.Harmless {
 		return
 	}
 	if ctx.Value(scope.EffectKey{}) != nil {

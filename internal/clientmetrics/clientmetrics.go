@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/client-go/tools/metrics"
 	"k8s.io/client-go/util/workqueue"
 )
 
@@ -20,12 +21,12 @@ var (
 )
 
 // Install starts to record, and returns the collector of the metrics. It may be called
-// more than once. client-go keeps the first provider of work queue metrics, and ignores
-// any later one.
+// more than once. From then on, client-go ignores any other provider.
 func Install() prometheus.Collector { return install() }
 
 var install = sync.OnceValue(func() *collector {
 	workqueue.SetProvider(newQueueMetrics(&all))
+	metrics.Register(metrics.RegisterOpts{}) // which works only once, and so keeps the hooks as they are
 	installed.Store(true)
 	return &all
 })

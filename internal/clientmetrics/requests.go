@@ -14,8 +14,8 @@ import (
 // taken those. They record nothing until [Install] is called. client-go reads its hooks
 // without a lock, so call Hook only from an init function.
 //
-// It does not use [metrics.Register], which works only once: that stays free for the
-// program, whose hooks then replace ours.
+// It does not use [metrics.Register], which works only once: until Install, that stays
+// free for the program, whose hooks then replace ours.
 func Hook() {
 	if !unset(metrics.RequestResult) || !unset(metrics.RequestRetry) || !unset(metrics.RequestLatency) || !unset(metrics.RateLimiterLatency) {
 		return

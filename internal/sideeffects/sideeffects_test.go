@@ -15,6 +15,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/metrics"
 	"k8s.io/klog/v2"
 
 	// The root package imports the other public packages, apart from these three and
@@ -44,6 +45,8 @@ func TestNewLeavesTheHooksAlone(t *testing.T) {
 	if _, err := stepdown.New(stepdown.Options{Name: "example", Namespace: "default", Config: &rest.Config{Host: "127.0.0.1:1"}}); err != nil {
 		t.Fatal(err)
 	}
+	// Later hooks would silently end the check for unguarded writes.
+	metrics.Register(metrics.RegisterOpts{RequestResult: struct{ metrics.ResultMetric }{before.Result}})
 	if after := sideeffects.CurrentHooks(); after != before {
 		t.Errorf("the hooks changed from %#v to %#v", before, after)
 	}

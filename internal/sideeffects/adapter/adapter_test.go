@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"k8s.io/client-go/rest"
@@ -35,9 +36,16 @@ func TestImportingAddsNothingToControllerRuntime(t *testing.T) {
 
 func TestNewManagerLeavesTheHooksAlone(t *testing.T) {
 	before := sideeffects.CurrentHooks()
-	if _, err := ctrlruntime.NewManager(&rest.Config{Host: "127.0.0.1:1"}, manager.Options{}, stepdown.Options{}); err != nil {
-		t.Fatal(err)
+	// These are the first managers of the process, so the race detector sees what they set up.
+	var managers sync.WaitGroup
+	for range 8 {
+		managers.Go(func() {
+			if _, err := ctrlruntime.NewManager(&rest.Config{Host: "127.0.0.1:1"}, manager.Options{}, stepdown.Options{}); err != nil {
+				t.Error(err)
+			}
+		})
 	}
+	managers.Wait()
 	if after := sideeffects.CurrentHooks(); after != before {
 		t.Errorf("the hooks changed from %#v to %#v", before, after)
 	}
