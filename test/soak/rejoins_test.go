@@ -76,7 +76,9 @@ func rejoin(s *harness.Scenario, r *harness.Actor, cutOff bool) {
 	lift := func() {}
 	if cutOff {
 		lift = r.Proxy.Inject(proxy.DelayAnswer(proxy.UntilLifted).Once(), s.Copy)
-		r.Works()
+		// If the cache has not yet seen the last write, the held one is a conflict, and may
+		// carry the version before this edit.
+		r.Awaits(time.Time{}, s.Copy, proxy.Faulted, harness.AtLeast(s.Edit(harness.Source)-1))
 	}
 
 	before := time.Now()
