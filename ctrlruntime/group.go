@@ -102,7 +102,7 @@ func newGroupManager(ctx context.Context, m *adapter, g *lifecycle.Group) *group
 	view.cache = &groupCache{&cacheView{caches.own.inner, caches}, view}
 	view.webhooks = &groupWebhooks{m.webhooks, view, http.NewServeMux()}
 
-	view.runnables = newRunnables(ctx, g, m, caches)
+	view.runnables = newRunnables(view.group, g, m, caches)
 	view.runnables.names.Insert(names.Condition, names.Setup)
 	view.runnables.servers.open(ctx) // as children of the setup, they too start first and stop last
 	return view

@@ -64,7 +64,7 @@ func (i *groupInformer) AddEventHandlerWithResyncPeriod(handler toolscache.Resou
 func (i *groupInformer) AddEventHandlerWithOptions(handler toolscache.ResourceEventHandler, opts toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
 	registration, err := i.Informer.AddEventHandlerWithOptions(handler, opts)
 	if err == nil {
-		context.AfterFunc(i.run.runnables.lifetime, func() { _ = i.RemoveEventHandler(registration) }) // fails only for another informer's registration
+		i.run.group.Defer(func() { _ = i.RemoveEventHandler(registration) }) // fails only for another informer's registration
 	}
 	return registration, err
 }

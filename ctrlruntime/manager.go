@@ -22,6 +22,7 @@ import (
 	"github.com/stepdown/stepdown"
 	"github.com/stepdown/stepdown/internal/bypass"
 	"github.com/stepdown/stepdown/internal/events"
+	"github.com/stepdown/stepdown/internal/scope"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -153,7 +154,7 @@ func NewManager(cfg *rest.Config, opts manager.Options, own stepdown.Options) (M
 	m.release = &releasePolicy{
 		grace: min(reconcileGrace, own.Lifecycle.ShutdownTimeout/2), cancelSuffices: opts.LeaderElectionReleaseOnCancel || !elects, apiServer: server.Host,
 	}
-	m.runnables = newRunnables(context.Background(), op, m, caches)
+	m.runnables = newRunnables(scope.GroupOf(context.Background()), op, m, caches)
 	op.Serve(nameServers, asServer(nil, m.runnables.servers.run))
 	m.unguarded = sync.OnceValue(func() manager.Manager { return m.newUnguarded(original) })
 	if m.webhooks == nil {

@@ -37,8 +37,8 @@ type runnables struct {
 	caches  *caches
 	elected chan struct{}
 
-	// lifetime ends when a group's runnables have stopped. The manager's never ends.
-	lifetime context.Context
+	// group is the run that the runnables belong to. The manager's never stops.
+	group scope.Group
 
 	// A runnable that is added after the start cannot be registered with the runner
 	// any more, so one of these starts it as a child in the right stage.
@@ -50,8 +50,8 @@ type runnables struct {
 }
 
 // newRunnables leaves it to the caller to open the starter of the servers.
-func newRunnables(lifetime context.Context, owner registrar, m *adapter, caches *caches) *runnables {
-	r := &runnables{owner: owner, manager: m, caches: caches, elected: make(chan struct{}), lifetime: lifetime, names: reservedNames()}
+func newRunnables(group scope.Group, owner registrar, m *adapter, caches *caches) *runnables {
+	r := &runnables{owner: owner, manager: m, caches: caches, elected: make(chan struct{}), group: group, names: reservedNames()}
 	owner.Cache(nameCache, caches)
 	owner.Background(nameLate, r.background.run)
 	return r
@@ -174,7 +174,7 @@ func cacheOf(runnable manager.Runnable) cache.Cache {
 func (r *runnables) startFunc(name string, place place, runnable manager.Runnable) func(context.Context) error {
 	start, policy := runnable.Start, r.manager.release
 	if controller := asController(name, runnable, r.caches); controller != nil {
-		context.AfterFunc(r.lifetime, controllerSeries.hold(controller.metricsName()))
+		r.group.Defer(controllerSeries.hold(controller.metricsName()))
 		start = controller.starting(start, policy)
 		if controller.wantsWarmInformers() {
 			r.caches.warm(controller)

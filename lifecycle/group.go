@@ -145,6 +145,8 @@ type Group struct {
 	specs    map[names.Role][]spec
 	names    map[string]bool
 	mistakes []error // in what the setup function registered
+	cleanups []func()
+	ended    bool // true once the cleanups have been taken
 }
 
 func (r *Runner) newGroup(stopping context.Context, d *deadline) *Group {

@@ -175,6 +175,29 @@ func TestAGroupThatHangsIsNamedAndKeepsTheLease(t *testing.T) {
 	}
 }
 
+func TestAGroupsStopWaitsForItsCleanups(t *testing.T) {
+	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
+		var group scope.Group
+		w.addGroup("g", nil, func(ctx context.Context, g *lifecycle.Group) error {
+			g.Background("background", w.loop("background", time.Second))
+			group = scope.GroupOf(ctx)
+			group.Defer(func() { time.Sleep(time.Second); w.note("cleaned up") })
+			return nil
+		})
+		w.run()
+		w.forget()
+		wantError(t, w.StopGroup(w.ctx, "g"), "")
+		w.note("stopped")
+		group.Defer(func() { w.note("late cleanup") })
+		w.expect(`
+			0s: background cancelled
+			1s: background down
+			2s: cleaned up, stopped, late cleanup`)
+		w.stop()
+		w.ends()
+	})
+}
+
 func TestAGroupsStopWaitsForItsWritesAndCountsAsAShutdown(t *testing.T) {
 	bubble(t, lifecycle.Options{}, func(t *testing.T, w *world) {
 		w.addGroup("g", nil, func(ctx context.Context, g *lifecycle.Group) error {

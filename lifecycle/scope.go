@@ -57,6 +57,28 @@ func (s groupScope) Name() string                 { return s.group.supervisor.na
 func (s groupScope) BeginWrite() (settled func()) { return s.group.writes.begin() }
 func (s groupScope) IsStopping() bool             { return s.group.isStopping() }
 
+func (s groupScope) Defer(cleanup func()) {
+	g := s.group
+	g.runner.mu.Lock()
+	g.cleanups = append(g.cleanups, cleanup)
+	ended := g.ended
+	g.runner.mu.Unlock()
+	if ended {
+		g.cleanUp()
+	}
+}
+
+// cleanUp calls what has been deferred so far.
+func (g *Group) cleanUp() {
+	g.runner.mu.Lock()
+	cleanups := g.cleanups
+	g.cleanups, g.ended = nil, true
+	g.runner.mu.Unlock()
+	for _, cleanup := range cleanups {
+		cleanup()
+	}
+}
+
 func (s groupScope) Restart(reason error) {
 	s.group.runner.mu.Lock()
 	defer s.group.runner.mu.Unlock()

@@ -246,6 +246,7 @@ func (s *supervisor) runOnce(running context.Context, stop context.CancelCauseFu
 
 	s.setState(stateStarting, nil)
 	defer s.watchStop(running, g)()
+	defer g.cleanUp()
 
 	// The setup's context is the last to end, when the group's writes have been answered.
 	setup := g.newStage(g.deadline.servers, names.Setup)

@@ -11,6 +11,10 @@ type Group interface {
 	// which must happen exactly once.
 	BeginWrite() (settled func())
 
+	// Defer has cleanup called when the group's goroutines have returned, and before the
+	// group counts as stopped. If that time has passed, it calls cleanup at once.
+	Defer(cleanup func())
+
 	// IsStopping reports whether the group has been asked to stop.
 	IsStopping() bool
 
@@ -42,6 +46,7 @@ type noGroup struct{}
 
 func (noGroup) Name() string         { return "" }
 func (noGroup) BeginWrite() func()   { return func() {} }
+func (noGroup) Defer(func())         {}
 func (noGroup) IsStopping() bool     { return false }
 func (noGroup) Restart(error)        {}
 func (noGroup) SetUpEachTerm(func()) {}
