@@ -194,8 +194,6 @@ type group struct {
 	err       error
 }
 
-var errRunTwice = errors.New("the informer is run by something else: hand it to one cache only, and do not start its factory, or else use informers.Factory")
-
 func newGroup(informers []cache.SharedIndexInformer) (g group) {
 	for _, informer := range informers {
 		if informer == nil {
@@ -203,7 +201,7 @@ func newGroup(informers []cache.SharedIndexInformer) (g group) {
 		}
 		followed := catchup.Wrap(informer)
 		if followed.SetWatchErrorHandlerWithContext(cache.DefaultWatchErrorHandler) != nil {
-			return group{err: fmt.Errorf("%s: %w", followed, errRunTwice)}
+			return group{err: fmt.Errorf("%s: %w", followed, catchup.ErrRunTwice)}
 		}
 		g.informers = append(g.informers, followed)
 	}
@@ -215,7 +213,7 @@ func (g group) start(ctx context.Context) error {
 	for _, informer := range g.informers {
 		lifecycle.Go(ctx, informer.Kind(), func(ctx context.Context) error {
 			if informer.RunWithContext(ctx); ctx.Err() == nil {
-				return errRunTwice
+				return catchup.ErrRunTwice
 			}
 			return nil
 		})

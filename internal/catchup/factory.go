@@ -199,7 +199,7 @@ func (f *Factory) awaitStopped() {
 	defer f.mu.Unlock()
 	var ours []*member
 	for _, m := range f.members {
-		m.informer.detach()
+		m.informer.detach(errStopped)
 		if !m.isForeign {
 			ours = append(ours, m)
 		}

@@ -40,6 +40,9 @@ var (
 		"and have its ListWatch pass on the context (ListWithContextFunc, or code-generator v0.33 and later)")
 )
 
+// ErrRunTwice is why an informer returns from its run while its context lasts.
+var ErrRunTwice = errors.New("the informer is run by something else: hand it to one cache only, and do not start its factory, or else use informers.Factory")
+
 // An Informer is a shared informer that knows whether its store is current.
 type Informer struct {
 	cache.SharedIndexInformer
@@ -55,6 +58,8 @@ type Informer struct {
 	ctx              context.Context
 	started, stopped chan struct{}
 	checks           sync.WaitGroup
+	// whyStopped may be read once stopped is closed.
+	whyStopped error
 
 	mu sync.Mutex
 	// lastError is the last that the reflector reported.
@@ -102,8 +107,12 @@ func (i *Informer) RunWithContext(ctx context.Context) {
 		return
 	}
 	i.SharedIndexInformer.RunWithContext(marked)
+	why := errStopped
+	if ctx.Err() == nil {
+		why = ErrRunTwice
+	}
 	stop()
-	i.detach()
+	i.detach(why)
 	i.stream.Load().Close()
 }
 
@@ -121,8 +130,9 @@ func (i *Informer) attach(ctx context.Context) context.Context {
 }
 
 // detach waits for the informer's check, once its context has ended.
-func (i *Informer) detach() {
+func (i *Informer) detach(why error) {
 	i.mu.Lock()
+	i.whyStopped = why
 	close(i.stopped) // under the lock, so that no check starts during the wait
 	i.mu.Unlock()
 	i.checks.Wait()
@@ -154,7 +164,7 @@ func (i *Informer) advance(insist bool) (<-chan struct{}, error) {
 
 	switch synced := i.HasSyncedChecker().Done(); {
 	case isClosed(i.stopped):
-		return nil, errStopped
+		return nil, i.whyStopped
 	case !isClosed(synced):
 		return synced, nil
 	case epoch.Term == 0 && !insist:
@@ -211,7 +221,7 @@ func (i *Informer) await(ctx context.Context, insist bool, tick <-chan time.Time
 		select {
 		case <-progress:
 		case <-i.stopped:
-			return errStopped
+			return i.whyStopped
 		case <-tick:
 			if err := meanwhile(); err != nil {
 				return err
