@@ -13,6 +13,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	pause "github.com/stepdown/stepdown/internal/sleep"
 	"github.com/stepdown/stepdown/lifecycle"
 )
 
@@ -197,12 +198,8 @@ func idle(ctx context.Context) error {
 }
 
 func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(d):
-		return nil
-	}
+	pause.For(ctx, d)
+	return ctx.Err()
 }
 
 type cache struct {
