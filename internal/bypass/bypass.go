@@ -34,8 +34,8 @@ var ledger = struct {
 	// unexplained counts, by method, the answers that the first hook could not account for.
 	unexplained counts
 	watchers    map[*func(apirequest.Info)]bool
-	// These are the hooks that count. If a program has wrapped an earlier pair, that is
-	// called for the same requests, which must not be counted twice.
+	// Only these, the newest hooks, count requests. Older ones are still called if a program
+	// has wrapped them, and would count each request again.
 	result  *resultHook
 	latency *latencyHook
 }{announced: counts{}, unexplained: counts{}, watchers: map[*func(apirequest.Info)]bool{}}
@@ -96,8 +96,7 @@ func Watch(report func(apirequest.Info)) (stop func()) {
 
 // Install puts our hooks in front of client-go's present ones, unless they are there
 // already. client-go reads its hooks without a lock, so call Install from an init function.
-// Later calls are for a program that has since set hooks of its own, and change nothing in
-// any other.
+// A later call writes them only if the program has replaced them since.
 func Install() {
 	ledger.Lock()
 	defer ledger.Unlock()

@@ -40,7 +40,7 @@ var (
 		"and have its ListWatch pass on the context (ListWithContextFunc, or code-generator v0.33 and later)")
 )
 
-// ErrRunTwice is why an informer returns from its run while its context lasts.
+// ErrRunTwice means that an informer was already running when it was started.
 var ErrRunTwice = errors.New("the informer is run by something else: hand it to one cache only, and do not start its factory, or else use informers.Factory")
 
 // An Informer is a shared informer that knows whether its store is current.

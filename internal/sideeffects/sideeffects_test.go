@@ -18,7 +18,7 @@ import (
 	"k8s.io/client-go/tools/metrics"
 	"k8s.io/klog/v2"
 
-	// The root package imports the other public packages, apart from these three and
+	// The root package imports the other public packages, apart from the blank imports and
 	// the adapter, which has a test binary of its own.
 	"github.com/stepdown/stepdown"
 	_ "github.com/stepdown/stepdown/conditions"
